@@ -17,33 +17,33 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .engine.architecture_check import check_architecture
-    from .engine.generation import Reply
+    from .engine.batching.generation import Reply
+    from .engine.diagnostics.architecture_check import check_architecture
     from .engine.llm import LLM
     from .engine.loading import load, load_tokenizer, plan
-    from .engine.profile import Profile
-    from .engine.profiling import profile
+    from .engine.profiling.model_profile import profile
+    from .engine.profiling.profile import Profile
     from .engine.program import Program, bench, compile
-    from .models.registry import architecture
+    from .models.common.registry import architecture
     from .scheduler.plan import Plan
-    from .text.tokenizer import Tokenizer
+    from .text.tokenizer.tokenizer import Tokenizer
 
 # Imported on first use, so that `seamline --help` does not wait for NumPy and LLVM.
 _HOMES = {
     "LLM": "engine.llm",
     "Plan": "scheduler.plan",
-    "Profile": "engine.profile",
+    "Profile": "engine.profiling.profile",
     "Program": "engine.program",
-    "Reply": "engine.generation",
-    "Tokenizer": "text.tokenizer",
-    "architecture": "models.registry",
+    "Reply": "engine.batching.generation",
+    "Tokenizer": "text.tokenizer.tokenizer",
+    "architecture": "models.common.registry",
     "bench": "engine.program",
-    "check_architecture": "engine.architecture_check",
+    "check_architecture": "engine.diagnostics.architecture_check",
     "compile": "engine.program",
     "load": "engine.loading",
     "load_tokenizer": "engine.loading",
     "plan": "engine.loading",
-    "profile": "engine.profiling",
+    "profile": "engine.profiling.model_profile",
 }
 
 __all__ = [

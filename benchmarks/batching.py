@@ -15,7 +15,7 @@ from statistics import median
 from time import perf_counter
 
 import seamline
-from seamline.engine.generation import Event, Request
+from seamline.engine.batching.generation import Event, Request
 from seamline.engine.llm import batcher_of, sampling_for
 
 from . import llama_cpp

@@ -24,7 +24,7 @@ from seamline import SeamlineError, load
 from seamline.backends.cuda.backend import CudaBackend
 from seamline.backends.cuda.hardware import Hardware
 from seamline.backends.devices import open_devices
-from seamline.engine.speed import measure_speed
+from seamline.engine.profiling.speed import measure_speed
 
 from .machine import usable_cores
 from .processes import BenchmarkError, run

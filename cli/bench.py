@@ -28,10 +28,10 @@ def bench(
 ) -> None:
     """Measure tokens per second in prefill and decode, summed over the --parallel sequences."""
     from ..engine.loading import open_session
-    from ..engine.profile import check_trace_path
-    from ..engine.profiling import profile_session, unprofiled_speeds
-    from ..engine.random_work import cells_needed
-    from ..engine.speed import measure_speed
+    from ..engine.profiling.model_profile import profile_session, unprofiled_speeds
+    from ..engine.profiling.profile import check_trace_path
+    from ..engine.profiling.random_work import cells_needed
+    from ..engine.profiling.speed import measure_speed
 
     if not prompt and not generate:
         raise OptionError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")

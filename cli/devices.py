@@ -5,7 +5,7 @@ from .output import result
 
 def devices() -> None:
     """Show the instruction set, threads, memory and cards, and why any cannot be used."""
-    from ..engine.machine import describe_machine
+    from ..engine.diagnostics.machine import describe_machine
 
     sections = describe_machine()
     width = max(len(label) for facts in sections.values() for label, _ in facts)

@@ -73,7 +73,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from ..engine.identity import version
+        from ..engine.cluster.identity import version
 
         result(f"seamline {version()}")
         raise typer.Exit

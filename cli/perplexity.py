@@ -32,7 +32,7 @@ def perplexity(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure perplexity on a text, in chunks of --context tokens (512 by default)."""
-    from ..engine.perplexity import score_text
+    from ..engine.diagnostics.perplexity import score_text
     from ..engine.text_files import read_text_file
 
     figures = score_text(model, read_text_file(file, "--file"), options, against, chunks).summary()

@@ -28,7 +28,7 @@ def plan(
 ) -> None:
     """Show memory, splits and their reasons. It loads no weights. The status is 1 if the model does not fit."""
     from ..engine import loading
-    from ..engine.generation import check_sampling
+    from ..engine.batching.generation import check_sampling
     from ..engine.text_files import write_page
     from ..report.table import plan_table, why_table
 

@@ -24,8 +24,8 @@ def quantize(
     plugin: Annotated[list[str] | None, typer.Option("--plugin", help="A file that adds an architecture.")] = None,
 ) -> None:
     """Convert and quantize a model, and write it as one GGUF file."""
-    from ..engine.conversion import write_model
     from ..engine.loading import describe
+    from ..engine.weights.conversion import write_model
 
     label = {each.replace("_", ""): each for each in _TYPES}.get(kind.lower().replace("_", ""))
     if label is None:

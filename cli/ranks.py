@@ -20,8 +20,8 @@ def for_this_rank(command: Command) -> Iterator[Command]:
     if "WORLD_SIZE" not in os.environ:  # spares the imports
         yield command
         return
+    from ..engine.cluster.ranks import current_launch, ending_with_the_cluster
     from ..engine.loading import do_share
-    from ..engine.ranks import current_launch, ending_with_the_cluster
 
     launch, name = current_launch(), command.__name__
     if launch is None:

@@ -13,8 +13,8 @@ from .flags import ModelArgument, shared_flags
 from .output import notice, result
 
 if TYPE_CHECKING:
+    from ..engine.batching.replies import ReplyStream
     from ..engine.llm import LLM
-    from ..engine.replies import ReplyStream
 
 
 @shared_flags
@@ -30,7 +30,7 @@ def run(
     raw: Annotated[bool, typer.Option("--raw", "-no-cnv", help="Continue the text, with no chat template.")] = False,
 ) -> None:
     """Stream a reply to a prompt, or hold a conversation."""
-    from ..engine.generation import check_sampling
+    from ..engine.batching.generation import check_sampling
     from ..engine.loading import load
 
     check_sampling(sampling)

@@ -25,7 +25,7 @@ def serve(model: ModelArgument, options: Options, sampling: dict[str, Any], serv
     from ..server.listening import is_loopback, listen
 
     with listen(settings.host, settings.port) as listener:
-        from ..engine.generation import check_sampling
+        from ..engine.batching.generation import check_sampling
         from ..server.running import run_server
         from ..server.service import Service
 

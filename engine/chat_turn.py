@@ -1,10 +1,10 @@
 """Turns of a chat, for `LLM.chat` and for fronts, which may not import text/ themselves."""
 
 from ..text import Sampling, TokenLogprobs
-from ..text.deltas import Delta
-from ..text.reply_parser import ReplyParser
-from ..text.sampling import SAMPLING_KEYWORDS
-from ..text.turn import TURN_KEYWORDS, ChatTurn, prepare_turn, with_response_format
+from ..text.chat.turn import TURN_KEYWORDS, ChatTurn, prepare_turn, with_response_format
+from ..text.sampling.keywords import SAMPLING_KEYWORDS
+from ..text.tool_calls.deltas import Delta
+from ..text.tool_calls.reply_parser import ReplyParser
 
 __all__ = [
     "SAMPLING_KEYWORDS",

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .batching.replies import ReplyStream
 from .llm import LLM
-from .replies import ReplyStream
 
 Message = dict[str, str]
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from ..errors import OptionError, SeamlineError
 from ..scheduler.plan import Plan
 from ..text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
-from .batcher import Batcher
+from .batching.batcher import Batcher
+from .batching.generation import Reply, Request
+from .batching.replies import Call, ReplyStream, await_replies
 from .chat_turn import TURN_KEYWORDS, prepare_turn
-from .checking import Comparison, check_nodes
-from .generation import Reply, Request
-from .inspection import read_nodes
-from .replies import Call, ReplyStream, await_replies
+from .diagnostics.checking import Comparison, check_nodes
+from .diagnostics.inspection import read_nodes
 from .session import Session
 
 Prompt = str | Sequence[int]

@@ -14,12 +14,12 @@ from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
-from .draft_plan import open_draft
 from .llm import LLM
 from .model import Model
 from .planning import plan_model
 from .plugins import read_plugins
 from .session import Session
+from .speculative.draft_plan import open_draft
 from .text_files import read_text_file
 
 Location = str | os.PathLike[str]
@@ -68,7 +68,7 @@ def open_session(model: Location, options: Options) -> Session:
 
 def do_share(launch: Launch, model: Location, options: Options, *, loading: bool) -> None:
     """For a rank other than 0."""
-    from .ranks import work
+    from .cluster.ranks import work
 
     work(launch, partial(describe, model, options, download=loading), loading=loading)
 
@@ -86,7 +86,7 @@ def _described(model: Location, options: Options, *, loading: bool) -> Iterator[
 
         leave_word_at_exit(launch)
         raise SystemExit(0)
-    from .ranks import joined, plan_over_ranks
+    from .cluster.ranks import joined, plan_over_ranks
 
     with joined(launch) as mesh:
         yield describe(model, options, download=loading), partial(plan_over_ranks, mesh, loading=loading)

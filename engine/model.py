@@ -14,16 +14,16 @@ from ..graph.dtypes import DTYPES
 from ..graph.indices import index_uses
 from ..graph.node import Graph
 from ..graph.ops import CacheRead, Input, Weight
-from ..models.params import Params
-from ..models.registry import ModelGraph
-from ..models.step import OUTPUT_ROWS, StepLimits
+from ..models.common.params import Params
+from ..models.common.registry import ModelGraph
+from ..models.common.step import OUTPUT_ROWS, StepLimits
 from ..options import Options
 from ..scheduler.trials import DECODE, DRAFT, PREFILL, SHORT_PREFILL, Workload
-from .draft_plan import DRAFT_KEY, as_draft, draft_options
 from .plugins import find_architecture, plugin_warnings
 from .rope_options import rope_warnings, with_rope_options
-from .translation import read_as, stored_names_shown
-from .weight_data import converted
+from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
+from .weights.checkpoint_mapping import read_as, stored_names_shown
+from .weights.weight_data import converted
 
 if TYPE_CHECKING:
     from ..backends.cpu.encoder import Encoder

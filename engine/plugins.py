@@ -11,7 +11,7 @@ from types import ModuleType
 from ..errors import OptionError, UnsupportedError
 from ..formats import ModelFile
 from ..graph.blame import blame
-from ..models.registry import Architecture, registered, withdraw
+from ..models.common.registry import Architecture, registered, withdraw
 
 ENTRY_POINTS = "seamline.architectures"
 _GUIDE = "see docs/architectures.md"

@@ -24,11 +24,11 @@ from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
 from ..scheduler.trials import Workload
-from .baton import Baton
+from .batching.step_lock import StepLock
 from .forks import refusal_after_fork, tell_of_forks
 from .index_checks import IndexChecks
-from .op_timing import Profiler
-from .profile import Profile
+from .profiling.op_timing import Profiler
+from .profiling.profile import Profile
 
 _PHASE = "run"
 _MODEL_OPTIONS = ("context", "batch", "parallel", "draft", "cache_", "quantize", "tokenizer", "chat_", "rope_", "yarn_")
@@ -41,13 +41,13 @@ class _Turns:
     """One call at a time, and none in a fork that cannot use the program."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.baton = plan, Baton()
+        self._plan, self.lock = plan, StepLock()
         self.refusal: str | None = None
         tell_of_forks(self)
 
     def after_fork(self) -> None:
-        self.refusal = self.refusal or refusal_after_fork(self._plan, bool(self.baton.claims))
-        self.baton = Baton()
+        self.refusal = self.refusal or refusal_after_fork(self._plan, bool(self.lock.claims))
+        self.lock = StepLock()
 
 
 class Program:
@@ -77,7 +77,7 @@ class Program:
 
     def close(self) -> None:
         if not self._turns.refusal:  # or what it would free is the parent's
-            with self._turns.baton.claim():
+            with self._turns.lock.claim():
                 self._loaded.close()
 
     def __enter__(self) -> Self:
@@ -90,7 +90,7 @@ class Program:
     def _in_use(self) -> Iterator[None]:
         if self._turns.refusal:
             raise SeamlineError(self._turns.refusal)
-        with self._turns.baton.claim():
+        with self._turns.lock.claim():
             if not self._loaded.runners:
                 raise SeamlineError("This program is closed. Compile it again.")
             yield

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..graph.node import Graph
 from ..graph.ops import Rope
-from ..models.params import Params
+from ..models.common.params import Params
 from ..options import Options
 
 

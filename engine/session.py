@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
-from ..models.step import OUTPUT_ROWS, OUTPUTS, TOKENS, for_window
+from ..models.common.step import OUTPUT_ROWS, OUTPUTS, TOKENS, for_window
+from ..scheduler.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
-from ..scheduler.pages import PagedCache
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
 from ..scheduler.trials import DECODE, DRAFT

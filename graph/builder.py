@@ -222,6 +222,6 @@ def _mistake(message: str) -> GraphError:
     """An error that quotes the innermost line of the model's own definition."""
     for frame in reversed(traceback.extract_stack()):
         path = Path(frame.filename).resolve()
-        if path.parent != _PACKAGE / "graph" and path != _PACKAGE / "models" / "layers.py":
+        if path.parent != _PACKAGE / "graph" and path != _PACKAGE / "models" / "common" / "layers.py":
             return GraphError(f"{message}\n  at {frame.filename}:{frame.lineno}: {frame.line}")
     return GraphError(message)

@@ -1,7 +1,7 @@
 """Architectures, one file each, and what they are written with."""
 
-from .checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings
-from .layers import (
+from .common.checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings
+from .common.layers import (
     cached_attention,
     embed,
     gated_feed_forward,
@@ -12,11 +12,11 @@ from .layers import (
     rotate,
     self_attention,
 )
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 __all__ = [
     "DECODER_NAMES",

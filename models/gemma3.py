@@ -3,13 +3,13 @@
 from typing import Any
 
 from ..graph import Builder, Node, Rotary
-from .checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings, local_layers, require_setting
-from .layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings, local_layers, require_setting
+from .common.layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 PERIOD = 6
 NORMS = {

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .checkpoint import Checkpoint, Names, Source, require_setting
-from .layers import cached_attention, embed, linear, output_logits, query_key_value
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import Checkpoint, Names, Source, require_setting
+from .common.layers import cached_attention, embed, linear, output_logits, query_key_value
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 NAMES: Names = {  # the blocks' matrices are Conv1D, which has inputs first
     "token_embd": "wte",

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph import Builder, Node
-from .checkpoint import Checkpoint, decoder_settings
-from .layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import Checkpoint, decoder_settings
+from .common.layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 
 def settings(config: Settings) -> dict[str, Any]:

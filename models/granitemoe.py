@@ -4,13 +4,13 @@ from typing import Any
 
 from ..graph import Builder, Node
 from . import granite
-from .checkpoint import DECODER_NAMES, Checkpoint, Names, Source
-from .layers import gated_feed_forward, mixture_of_experts
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import DECODER_NAMES, Checkpoint, Names, Source
+from .common.layers import gated_feed_forward, mixture_of_experts
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 MOE, SHARED = "layers.{layer}.block_sparse_moe", "layers.{layer}.shared_mlp"
 GATE_AND_UP = (f"{MOE}.input_linear", f"{MOE}.experts.gate_up_proj")

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .checkpoint import DECODER_NAMES, Checkpoint, decoder_settings
-from .layers import embed, linear, output_logits, self_attention
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import DECODER_NAMES, Checkpoint, decoder_settings
+from .common.layers import embed, linear, output_logits, self_attention
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 NAMES = {
     **DECODER_NAMES,

@@ -4,13 +4,13 @@ from typing import Any
 
 from ..graph import Builder, Node
 from . import qwen2
-from .checkpoint import Checkpoint
-from .layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
-from .params import Params
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
+from .common.checkpoint import Checkpoint
+from .common.layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 
 
 def settings(config: Settings) -> dict[str, Any]:

@@ -4,14 +4,14 @@ from typing import Any
 
 from ..graph import Builder, Node
 from . import qwen2
-from .checkpoint import DECODER_NAMES, Checkpoint, stacked_experts
-from .layers import embed, gated_feed_forward, mixture_of_experts, output_logits
-from .params import Params
+from .common.checkpoint import DECODER_NAMES, Checkpoint, stacked_experts
+from .common.layers import embed, gated_feed_forward, mixture_of_experts, output_logits
+from .common.params import Params
+from .common.registry import architecture
+from .common.settings import Settings
+from .common.step import Step
+from .common.weights import Weights
 from .qwen3 import attention
-from .registry import architecture
-from .settings import Settings
-from .step import Step
-from .weights import Weights
 
 NAMES = {**DECODER_NAMES, **stacked_experts("mlp", gate="gate_proj", up="up_proj", down="down_proj")}
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ..graph.ops import TakeRows, Weight
 from ..options import DEFAULT_BATCH, MOST_CONTEXT
-from .sharing import share_out
-from .spreading import spread_out
+from .layer_split import share_out
+from .rank_split import spread_out
 from .trials import Arrangement, Trial, Trials, expert_weights
 
 LEAST_CONTEXT = 4096

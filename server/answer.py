@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..engine.generation import Piece, Reply
+from ..engine.batching.generation import Piece, Reply
 from ..errors import DeviceError
 from .bodies import Schema, parse_body, read_body
 from .exchange import Exchange, Heard

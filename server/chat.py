@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..engine.batching.generation import Piece, Reply, Request
 from ..engine.chat_turn import ChatTurn, Delta, TokenLogprobs, prepare_turn
-from ..engine.generation import Piece, Reply, Request
 from ..engine.llm import LLM
 from .jobs import Choice, Job, Json, finite, repeated
 from .long_prompts import refuse_far_too_long

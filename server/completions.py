@@ -5,8 +5,8 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+from ..engine.batching.generation import Piece, Reply, Request
 from ..engine.chat_turn import TokenLogprobs, with_response_format
-from ..engine.generation import Piece, Reply, Request
 from .jobs import Choice, Job, Json, finite, repeated
 from .long_prompts import refuse_far_too_long
 from .refusals import ApiError

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from ..engine.batcher import Batcher
-from ..engine.generation import Event, Generation, Piece, Reply, Request
+from ..engine.batching.batcher import Batcher
+from ..engine.batching.generation import Event, Generation, Piece, Reply, Request
 
 Heard = tuple[int, Piece | Reply]
 """Something of the choice with this index."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..engine.generation import Piece, Reply, Request
+from ..engine.batching.generation import Piece, Reply, Request
 from .schemas import GenerationFields
 
 Json = dict[str, Any]

@@ -1,7 +1,7 @@
 import numpy as np
 
 import seamline
-from seamline.engine.generation import Piece, Reply, Request
+from seamline.engine.batching.generation import Piece, Reply, Request
 from seamline.engine.llm import batcher_of, sampling_for
 
 

@@ -21,7 +21,7 @@ import tokenizers
 from seamline.benchmarks import llama_cpp
 from seamline.benchmarks.peer_cache import cache_root, cached
 from seamline.benchmarks.processes import run
-from seamline.engine.random_checkpoint import random_model
+from seamline.engine.diagnostics.random_checkpoint import random_model
 
 VOCABULARY = 384
 MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<end_of_turn>")

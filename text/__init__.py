@@ -1,12 +1,12 @@
 """Tokenizers, chat templates, sampling and streaming."""
 
-from .logprobs import TokenLogprobs, row_logprobs
-from .reading import read_tokenizer
-from .sampler import Sampler
-from .sampling import SAMPLING_KEYWORDS, Sampling, recommended_sampling, resolve_sampling
+from .sampling.keywords import SAMPLING_KEYWORDS, Sampling, recommended_sampling, resolve_sampling
+from .sampling.logprobs import TokenLogprobs, row_logprobs
+from .sampling.sampler import Sampler
 from .stream import TextStream
-from .to_gguf import gguf_tokenizer_metadata
-from .tokenizer import Tokenizer
+from .tokenizer.reading import read_tokenizer
+from .tokenizer.to_gguf import gguf_tokenizer_metadata
+from .tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "SAMPLING_KEYWORDS",

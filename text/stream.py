@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from .sampling import checked_stops
-from .tokenizer import Tokenizer
+from .sampling.keywords import checked_stops
+from .tokenizer.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from seamline.backends.cpu.isa import ISA_VARIABLE
 from seamline.engine.loading import describe, start_session
-from seamline.engine.random_work import RandomWork
+from seamline.engine.profiling.random_work import RandomWork
 from seamline.options import Options
 
 from .. import llama_cpp

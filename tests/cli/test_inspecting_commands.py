@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from tiny_gguf import write_tiny
 
-from seamline.engine import speed
+from seamline.engine.profiling import speed
 from seamline.engine.session import Session
 
 

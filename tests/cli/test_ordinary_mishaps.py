@@ -9,12 +9,12 @@ import pytest
 
 import seamline
 from seamline.engine import text_files
-from seamline.text import tokenizer
+from seamline.text.tokenizer import tokenizer
 
 QUANTIZE = """
 import os, resource, signal, sys
 from seamline.cli.main import main
-from seamline.engine import conversion
+from seamline.engine.weights import conversion
 
 def midway(*arguments, pieces=conversion._pieces):
     if arguments[0].startswith("blk.1."):

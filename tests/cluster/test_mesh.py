@@ -18,7 +18,8 @@ from seamline import DeviceError, DoesNotFitError, ModelFileError, OptionError, 
 from seamline.backends.remote import mesh as mesh_module
 from seamline.backends.remote import rendezvous
 from seamline.backends.remote.launch import Launch
-from seamline.engine import identity, loading, ranks
+from seamline.engine import loading
+from seamline.engine.cluster import identity, ranks
 from seamline.engine.session import Session
 from seamline.formats import open_model
 from seamline.options import Options

@@ -17,7 +17,8 @@ import pytest
 import seamline
 from seamline.backends.cpu import jit
 from seamline.backends.cpu.pool import ThreadPool
-from seamline.engine import forks, generation
+from seamline.engine import forks
+from seamline.engine.batching import generation
 from seamline.graph import Builder, Op
 
 PROMPT, GREEDY = [1, 2, 3], {"temperature": 0, "max_tokens": 8, "ignore_eos": True}

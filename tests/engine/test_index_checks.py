@@ -8,7 +8,7 @@ from tiny_gguf import LLAMA, write_tiny
 
 import seamline
 from seamline.graph import I32, Builder, Symbol
-from seamline.models.registry import withdraw
+from seamline.models.common.registry import withdraw
 
 
 def test_a_router_with_more_rows_than_there_are_experts_is_refused():

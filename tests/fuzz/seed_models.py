@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tiny_models import checkpoint
 
-from seamline.engine.conversion import write_model
 from seamline.engine.loading import describe
+from seamline.engine.weights.conversion import write_model
 from seamline.options import Options
 
 _LONG_ROPE = {"type": "longrope", "long_factor": [2.0] * 8, "short_factor": [1.0] * 8}

@@ -15,8 +15,8 @@ from random import Random
 from mutations import mutate
 
 import seamline
-from seamline.engine.conversion import write_model
 from seamline.engine.loading import describe
+from seamline.engine.weights.conversion import write_model
 from seamline.options import Options
 
 PROCESSOR_SECONDS, WALL_SECONDS = 30, 600

@@ -9,7 +9,7 @@ from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits,
 
 import seamline
 from seamline.benchmarks.llama_cpp import SMOLLM2
-from seamline.models.registry import registered
+from seamline.models.common.registry import registered
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 each_model = pytest.mark.parametrize("name", BUILT_IN)

@@ -10,8 +10,8 @@ from tiny_models import CONFIGS, TOKENS, checkpoint, expected_logits
 from variants import VARIANTS, variant
 
 import seamline
+from seamline.engine.diagnostics.random_checkpoint import random_model
 from seamline.engine.loading import describe
-from seamline.engine.random_checkpoint import random_model
 from seamline.options import Options
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")

@@ -19,7 +19,7 @@ from tiny_models import CONFIGS, KL_LIMIT, TOKENS, checkpoint, expected_logits, 
 
 import seamline
 from seamline.cli.main import execute
-from seamline.models.registry import registered, withdraw
+from seamline.models.common.registry import registered, withdraw
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "olmo2.py"

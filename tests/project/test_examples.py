@@ -13,7 +13,7 @@ import pytest
 
 from seamline.benchmarks.shapes import write_shape
 from seamline.cli.main import execute
-from seamline.models.registry import withdraw
+from seamline.models.common.registry import withdraw
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -20,7 +20,7 @@ import seamline
 from seamline.backends import host_memory
 from seamline.benchmarks import llama_cpp, llama_cpp_logits
 from seamline.cli.main import execute
-from seamline.engine import conversion
+from seamline.engine.weights import conversion
 from seamline.formats import open_model
 from seamline.options import QUANTIZATIONS
 

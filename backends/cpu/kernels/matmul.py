@@ -90,7 +90,7 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """What becomes of the sums, in this order."""
 
     gate: ActivationKind | None = None
@@ -121,7 +121,7 @@ class _Job:
     x: Activations
     matrices: Sequence[tuple[Weights, Stored]]
     out: Output
-    finish: Finish
+    epilogue: Epilogue
     bits: int
     thread: Value
 
@@ -144,11 +144,11 @@ class _Job:
         for offset, mask in vector_loop(count):
             column = start + offset
             value = (sums[0] + offset).load(lanes)
-            if self.finish.gate:
-                value = activate(value, self.finish.gate) * (sums[1] + offset).load(lanes)
-            if self.finish.bias:
+            if self.epilogue.gate:
+                value = activate(value, self.epilogue.gate) * (sums[1] + offset).load(lanes)
+            if self.epilogue.bias:
                 value += (out.bias + column).load(lanes, mask)
-            if self.finish.residual:
+            if self.epilogue.residual:
                 value = fma(value, out.residual_scale, (out.residual.row(row) + column).load(lanes, mask))
             (out.result.row(row) + column).store(value, mask)
 
@@ -163,10 +163,10 @@ def matmul(
     *,
     stored: tuple[Stored, ...],
     bits: int,
-    finish: Finish,
+    epilogue: Epilogue,
 ) -> None:
     """A unit is one tile of rows and one of tokens. `up` is the second matrix of a gate."""
-    job = _Job(x, list(zip((weights, up), stored, strict=False)), out, finish, bits, work.thread)
+    job = _Job(x, list(zip((weights, up), stored, strict=False)), out, epilogue, bits, work.thread)
     token_tiles = ceil_divide(x.tokens, TILE_TOKENS)
     for unit in work.units():
         _run_consecutive(job, unit // token_tiles, unit % token_tiles * TILE_TOKENS)
@@ -198,7 +198,7 @@ def expert_matmul(
     offsets = stack(i64, TILE_TOKENS)
     for unit in work.units():
         expert, row_tile = unit // weights.row_tiles, unit % weights.row_tiles
-        job = _Job(x, [(weights.expert(stored, x.width, expert), stored)], out, Finish(), bits, work.thread)
+        job = _Job(x, [(weights.expert(stored, x.width, expert), stored)], out, Epilogue(), bits, work.thread)
         stop = routing.starts[expert + 1].to(i64)
         for first in loop(routing.starts[expert], stop, TILE_TOKENS):
             _run_pairs(job, row_tile, routing, routing.pairs + first, minimum(stop - first, TILE_TOKENS), offsets)
@@ -218,7 +218,7 @@ def expert_matvec(
     for unit in work.units():
         pair = unit // weights.row_tiles
         expert = weights.expert(stored, x.width, routing.chosen[pair].to(i64))
-        job = _Job(x, [(expert, stored)], out, Finish(), bits, work.thread)
+        job = _Job(x, [(expert, stored)], out, Epilogue(), bits, work.thread)
         _run_pair(job, unit % weights.row_tiles, pair, x.offset(pair // routing.pairs_per_input, bits))
 
 

@@ -10,7 +10,7 @@ from ...interface import aligned
 from ..kernels import activations, experts, matmul, norms
 from ..kernels import take_rows as take_rows_kernels
 from ..kernels.activations import TILE_TOKENS
-from ..kernels.matmul import TILE_SUMS, Finish, Stored
+from ..kernels.matmul import TILE_SUMS, Epilogue, Stored
 from ..kernels.tiles import MOST_BANDS
 from ..layout import Layout, has_layout
 from ..tasks import Count, Stage, Task
@@ -140,8 +140,8 @@ class _Products:
             "up": matrices[-1],
             "out": (out.matrix(), bias[0].dense() if bias else 0, *added),
         }
-        finish = Finish(gate.kind if gate else None, bool(bias), residual is not None)
-        kernel = matmul.matmul(stored=stored, bits=bits, finish=finish)
+        epilogue = Epilogue(gate.kind if gate else None, bool(bias), residual is not None)
+        kernel = matmul.matmul(stored=stored, bits=bits, epilogue=epilogue)
         units = [Count(row_tiles), self._x.row_count(per=TILE_TOKENS)]
         return Task(kernel, arguments, units, sum(weight.type.nbytes for weight in weights) * self._tokens.bound)
 

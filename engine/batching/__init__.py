@@ -1,0 +1,1 @@
+"""Requests, the steps that serve them, and their replies."""

@@ -1,0 +1,145 @@
+"""Which requests run, and what each adds to the next step."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+
+from ...graph.ops import PAGE_CELLS
+from ..session import Session
+from .generation import Generation
+
+_SHARE_BESIDE_REPLIES = 4
+"""While replies are under way, prompts fill only one part in this many of a batch, so that steps stay short."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A request's hold on one sequence of the cache."""
+
+    generation: Generation
+    sequence: int
+    awaits_logits: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    slot: Slot
+    tokens: list[int]
+    rows: int
+    """How many of the last tokens need logits: none within a prompt, and more than one with a draft."""
+
+
+class Schedule:
+    """First come, first served. When pages run out the youngest request gives way, and is recomputed later."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._cache = session, session.cache
+        self._parallel = len(self._cache.tokens)
+        self.waiting: deque[Generation] = deque()
+        self.running: dict[Generation, Slot] = {}
+        """Oldest first."""
+        self.prompt_tokens = self.cached_tokens = self.preempted = 0
+
+    def next_step(self) -> list[Work]:
+        """Reserves its pages. Empty if all that could run is in flight or paused."""
+        if self.waiting:
+            self._admit()
+        decoding: list[Slot] = []
+        reading: list[Slot] = []
+        in_flight = 0
+        for slot in self.running.values():
+            if slot.awaits_logits:
+                in_flight += 1
+            elif not slot.generation.is_paused():
+                (decoding if self._unfed(slot) == 1 else reading).append(slot)
+        replies = len(decoding) + in_flight
+        group = -(-replies // self._session.steps_in_flight)  # groups follow each other through a pipeline
+        step = [Work(slot, slot.generation.tokens[-1:], 1) for slot in decoding[:group] if self._take_pages(slot, 1)]
+        if reading:
+            self._add_prompts(step, reading, beside_replies=replies > 0)
+        return step
+
+    def remove(self, generation: Generation, *, keep_pages: bool = True) -> None:
+        if slot := self.running.pop(generation, None):
+            self._cache.release(slot.sequence, keep=keep_pages)
+        elif generation in self.waiting:
+            self.waiting.remove(generation)
+
+    def preempt(self, generation: Generation) -> None:
+        """It goes first in line. What is still cached when its turn comes is not computed again."""
+        self.remove(generation)
+        self.waiting.appendleft(generation)
+
+    def _unfed(self, slot: Slot) -> int:
+        return len(slot.generation.tokens) - len(self._cache.tokens[slot.sequence])
+
+    def _add_prompts(self, step: list[Work], reading: list[Slot], beside_replies: bool) -> None:
+        """Equal shares, and what a short prompt leaves goes to the longer ones. So none waits for another."""
+        batch = self._session.batch
+        room = min(batch - len(step), max(batch // _SHARE_BESIDE_REPLIES, PAGE_CELLS) if beside_replies else batch)
+        for index, slot in enumerate(sorted(reading, key=self._unfed)):
+            unfed, start = self._unfed(slot), len(self._cache.tokens[slot.sequence])
+            count = min(unfed, -(-room // (len(reading) - index)))
+            if count and self._take_pages(slot, count, by_force=not step):
+                step.append(Work(slot, slot.generation.tokens[start : start + count], int(count == unfed)))
+                room -= count
+
+    def _take_pages(self, slot: Slot, count: int, by_force: bool = True) -> bool:
+        if slot.generation not in self.running:  # it has just given way
+            return False
+        while not self._cache.reserve(slot.sequence, count):
+            slots = list(self.running.values())
+            younger = [other for other in slots[slots.index(slot) + 1 :] if not other.awaits_logits]
+            if not (by_force and (self._preempt_paused(slot) or younger)):
+                return False
+            if younger and len(slots) == len(self.running):
+                self.preempt(younger[-1].generation)
+                self.preempted += 1
+        return True
+
+    def _preempt_paused(self, spared: Slot | None = None) -> bool:
+        """A reply that nobody is reading holds nothing that another needs."""
+        for generation, slot in self.running.items():
+            if slot is not spared and generation.is_paused() and not slot.awaits_logits:
+                self.preempt(generation)
+                return True
+        return False
+
+    def _admit(self) -> None:
+        if len(self.running) == self._parallel and not any(each.is_paused() for each in self.running):
+            return
+        slots = self._parallel
+        for generation in list(islice((each for each in self.waiting if not each.is_paused()), slots)):
+            while len(self.running) >= slots:
+                if not self._preempt_paused():
+                    return
+            if self._prefix_is_coming(generation):
+                slots -= 1  # its place is kept
+                continue
+            while not self._seat(generation):
+                if not self._preempt_paused():
+                    return
+
+    def _prefix_is_coming(self, generation: Generation) -> bool:
+        """Whether the next page of a running prompt is one that this request will be able to share."""
+        for other, slot in self.running.items():
+            end = (len(self._cache.tokens[slot.sequence]) // PAGE_CELLS + 1) * PAGE_CELLS
+            shareable = end < len(generation.tokens) and end <= len(other.tokens) and not other.is_paused()
+            if shareable and generation.tokens[:end] == other.tokens[:end]:
+                return True
+        return False
+
+    def _seat(self, generation: Generation) -> bool:
+        taken = {slot.sequence: len(other.tokens) for other, slot in self.running.items()}
+        sequence = next(free for free in range(self._parallel) if free not in taken)
+        cached = self._cache.resume(sequence, generation.tokens)
+        if not self._cache.has_room([*taken.items(), (sequence, len(generation.tokens))]):
+            self._cache.release(sequence)
+            return False
+        self.waiting.remove(generation)
+        self.running[generation] = Slot(generation, sequence)
+        if generation.cached_tokens is None:
+            generation.cached_tokens = cached
+            self.prompt_tokens += generation.prompt_tokens
+            self.cached_tokens += cached
+        return True

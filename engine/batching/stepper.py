@@ -1,0 +1,194 @@
+"""Runs the open requests one step at a time, and tells each one's listener."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...errors import NumericsError, SeamlineError
+from ...scheduler.runner import Pending
+from ..session import Feed, Logits, Session, not_finite
+from ..speculative.speculation import speculation_for
+from .generation import Generation, Reply
+from .schedule import Schedule, Work
+
+
+@dataclass(frozen=True)
+class Counts:
+    waiting: int
+    running: int
+    pages: int
+    free_pages: int
+    """Those that hold only a prefix for later count as free."""
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    recomputed: int
+    """How often a request gave up its pages to an older one."""
+    steps: int
+
+
+class Stepper:
+    """Any thread may add to `submitted` and `cancelled`, and call `counts`. The rest is for one thread at a time."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.vocab_size = min(session.vocab_size, session.embedded_tokens)
+        self.submitted: deque[Generation] = deque()
+        self.cancelled: deque[Generation] = deque()
+        self._open: dict[Generation, None] = {}
+        self._schedule = Schedule(session)
+        self._speculation = speculation_for(session, self.vocab_size)
+        self._in_flight: deque[tuple[list[Work], Pending]] = deque()
+        self._advancing: Generation | None = None
+        self._lone: Work | None = None
+        """The only open request, once it decodes. Its steps need no schedule."""
+        self._steps = self._generated = 0
+
+    def counts(self) -> Counts:
+        schedule, pools = self._schedule, self._session.cache.pools
+        return Counts(
+            waiting=len(self.submitted) + len(schedule.waiting),
+            running=len(schedule.running),
+            pages=sum(len(pool.references) for pool in pools),
+            free_pages=sum(pool.free_pages for pool in pools),
+            prompt_tokens=schedule.prompt_tokens,
+            cached_tokens=schedule.cached_tokens,
+            generated_tokens=self._generated,
+            drafted_tokens=self._speculation.drafted if self._speculation else 0,
+            accepted_tokens=self._speculation.accepted if self._speculation else 0,
+            recomputed=schedule.preempted,
+            steps=self._steps,
+        )
+
+    def first_in_line(self) -> Generation | None:
+        return next((each for each in self._schedule.waiting if not each.is_paused()), None)
+
+    def is_open(self, generation: Generation) -> bool:
+        return generation in self._open
+
+    def fail_all(self, error: Exception) -> None:
+        self.take_in()
+        self._in_flight.clear()
+        for generation in list(self._open):
+            self._end(generation, error)
+
+    def step(self) -> bool:
+        """False if there was nothing to do."""
+        try:
+            if self.submitted or self.cancelled:
+                self.take_in()
+            elif (work := self._lone) and not work.slot.generation.is_paused():
+                self._steps += 1
+                self._advance(work, self._session.step_one(work.slot.sequence, work.slot.generation.tokens[-1]))
+                return True
+            self._lone = None
+            while len(self._in_flight) < self._session.steps_in_flight and (step := self._schedule.next_step()):
+                self._launch(step)
+            if not self._in_flight:
+                return False
+            self._land()
+        except Exception as error:  # of no single request, so nothing in the cache can be trusted
+            failed = list(self._schedule.running or self._open)
+            self._session.cache.clear()
+            self.requeue()
+            for generation in failed:
+                self._end(generation, error)
+        except BaseException:
+            self.requeue()
+            if self._advancing in self._open:
+                self._end(self._advancing, SeamlineError("The thread that ran this reply was interrupted. Ask again."))
+            raise
+        return True
+
+    def _launch(self, step: list[Work]) -> None:
+        if self._speculation:
+            self._speculation.extend(step, self._schedule.running.values())
+        feeds, rows, stop = [], list[int](), 0
+        for work in step:
+            stop += len(work.tokens)
+            feeds.append(Feed(work.slot.sequence, work.tokens))
+            rows += range(stop - work.rows, stop)
+            work.slot.awaits_logits = work.rows > 0
+        self._in_flight.append((step, self._session.submit(feeds, rows)))
+        self._steps += 1
+
+    def _land(self) -> None:
+        step, pending = self._in_flight.popleft()
+        logits, first = self._session.collect(pending), 0
+        for work in step:
+            if work.rows and self._schedule.running.get(work.slot.generation) is work.slot:
+                self._advance(work, logits[first : first + work.rows])
+            first += work.rows
+        running = self._schedule.running
+        if len(running) == 1 and step[0].rows and not (self._speculation or self._schedule.waiting or self._in_flight):
+            self._lone = step[0] if running.get(step[0].slot.generation) is step[0].slot else None
+
+    def _advance(self, work: Work, logits: Logits) -> None:
+        generation, work.slot.awaits_logits = work.slot.generation, False
+        if generation.cancelled:
+            return
+        self._advancing = generation
+        try:
+            token = generation.advance(logits[0, : self.vocab_size])
+            if work.rows > 1:
+                token = self._follow_draft(work, logits, token)
+        except NumericsError:
+            self._schedule.remove(generation, keep_pages=False)
+            self._end(generation, not_finite())
+        except Exception as error:
+            self._end(generation, error)
+        else:
+            self._generated += token is not None
+            if not generation.tokens_left:
+                self._end(generation)
+        self._advancing = None
+
+    def _follow_draft(self, work: Work, logits: Logits, token: int | None) -> int | None:
+        """Sample row by row, for as long as the draft foresaw what was sampled. Gives the last token."""
+        generation, drafted, accepted = work.slot.generation, work.rows - 1, 0
+        while accepted < drafted and generation.tokens_left and token == work.tokens[accepted + 1]:
+            accepted += 1
+            self._generated += 1
+            token = generation.advance(logits[accepted, : self.vocab_size])
+        assert self._speculation
+        self._speculation.record(work, accepted)
+        return token
+
+    def take_in(self) -> None:
+        self._lone = None
+        while self.submitted:
+            generation = self.submitted[0]  # it leaves the queue last, so that an interrupt cannot lose it
+            if generation not in self._open:
+                self._open[generation] = None
+                self._schedule.waiting.append(generation)
+            self.submitted.popleft()
+            if generation.cancelled or not generation.tokens_left:
+                self._end(generation)
+        while self.cancelled:
+            if self.cancelled[0] in self._open:
+                self._end(self.cancelled[0])
+            self.cancelled.popleft()
+
+    def _end(self, generation: Generation, error: Exception | None = None) -> None:
+        self._lone = None
+        self._schedule.remove(generation)
+        if not generation.cancelled:
+            try:
+                outcome: Reply | Exception = error or generation.finish()
+            except Exception as failure:
+                outcome = failure
+            with suppress(Exception):  # there is nobody left to tell
+                generation.listener(outcome)
+        del self._open[generation]
+
+    def requeue(self, keep: bool = True) -> None:
+        """Every open request waits again. It trusts only `_open`, so it also mends what Ctrl-C left half done."""
+        self._lone = None
+        self._in_flight.clear()
+        self._schedule.running.clear()
+        self._schedule.waiting = deque(self._open)
+        self._session.cache.release_all(keep=keep)
+        if self._speculation:
+            self._speculation.drafter.reset()

@@ -1,0 +1,1 @@
+"""Running over several ranks."""

@@ -1,0 +1,1 @@
+"""Checks of a model, a plan and the machine."""

@@ -1,0 +1,1 @@
+"""Timing a model, whole and op by op."""

@@ -1,0 +1,111 @@
+"""The work that a node has to do in one step, whatever its kernel makes of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.interface import Backend
+from ...graph import fused_ops, ops
+from ...graph.alias import is_cache, own_results, weight_of
+from ...graph.dtypes import I32
+from ...graph.node import Node
+from ...graph.types import Sizes, TensorType
+
+Read = Callable[[Node], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: float = 0
+    """Each operand read once and each result written once: of a table only the rows taken, of experts only those
+    chosen, and of a cache only the cells seen."""
+    int8_macs: float = 0
+    """Multiply-adds with quantized weights."""
+    f32_macs: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.bytes + other.bytes, self.int8_macs + other.int8_macs, self.f32_macs + other.f32_macs)
+
+    def __truediv__(self, count: int) -> "Cost":
+        return Cost(self.bytes / count, self.int8_macs / count, self.f32_macs / count)
+
+    @property
+    def macs(self) -> float:
+        return self.int8_macs + self.f32_macs
+
+
+def matrices_of(node: Node) -> list[Node]:
+    """The operands that it multiplies by."""
+    if isinstance(node.op, (ops.Linear, ops.ExpertLinear)):
+        return [node.inputs[1]]
+    fused = type(node.op).__module__ == fused_ops.__name__
+    return [operand for operand in node.inputs if fused and weight_of(operand) and len(operand.shape) > 1]
+
+
+def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
+    """Ask just before the node runs: `read` gives the operands that say which experts and cells it uses."""
+    results = [node.types[index] for index in own_results(node)]
+    if any(0 in kind.resolve(sizes) for kind in results):
+        return Cost()
+
+    def size_of(operand: Node) -> int:
+        weight = weight_of(operand)
+        return device.stored_size(weight) if weight else _nbytes(operand.type, sizes)
+
+    if isinstance(node.op, ops.Transfer):
+        source, *chosen = node.inputs
+        return Cost(size_of(source) * (_share_chosen(source, read(chosen[0])) if chosen else 1))
+    cost, matrices = Cost(sum(_nbytes(kind, sizes) for kind in results)), matrices_of(node)
+    for index, operand in enumerate(node.inputs):
+        if index < node.op.caches_written:
+            (tokens,) = _first_indices(node, axes=1).type.resolve(sizes)
+            cost += Cost(tokens * _cell_bytes(operand))
+        elif isinstance(node.op, ops.CacheRead) and is_cache(operand):
+            cost += _cache_read(node, node.op.window, operand, read)
+        elif isinstance(node.op, ops.TakeRows) and index == 0:
+            cost += Cost(size_of(operand) / operand.type.resolve(sizes)[0] * node.type.resolve(sizes)[0])
+        elif operand in matrices and len(operand.shape) == 3:
+            choice = read(_first_indices(node, axes=2))
+            cost += Cost(size_of(operand) * _share_chosen(operand, choice)) + _products(operand, choice.size, sizes)
+        elif operand in matrices:
+            rows = prod(node.inputs[0].type.resolve(sizes)[:-1])
+            cost += Cost(size_of(operand)) + _products(operand, rows, sizes)
+        else:
+            cost += Cost(size_of(operand))
+    return cost
+
+
+def _nbytes(kind: TensorType, sizes: Sizes) -> int:
+    return kind.dtype.nbytes(prod(kind.resolve(sizes)))
+
+
+def _cell_bytes(cache: Node) -> int:
+    return cache.type.dtype.nbytes(prod(cache.type.bounds[2:]))
+
+
+def _first_indices(node: Node, axes: int) -> Node:
+    return next(operand for operand in node.inputs if operand.type.dtype == I32 and len(operand.shape) == axes)
+
+
+def _share_chosen(experts: Node, choice: NDArray[Any]) -> float:
+    return len(np.unique(choice)) / experts.type.bounds[0]
+
+
+def _products(matrix: Node, rows: int, sizes: Sizes) -> Cost:
+    macs = rows * prod(matrix.type.resolve(sizes)[-2:])
+    return Cost(int8_macs=macs) if matrix.type.dtype.quantized else Cost(f32_macs=macs)
+
+
+def _cache_read(node: Node, window: int | None, cache: Node, read: Read) -> Cost:
+    sequences, positions = (read(operand).copy() for operand in node.inputs[3:5])
+    seen = np.minimum(positions + 1, window) if window else positions + 1
+    cells = 0
+    for sequence in np.unique(sequences):
+        own = sequences == sequence
+        cells += int(positions[own].max() - (positions - seen)[own].min())
+    heads, head_size = node.inputs[0].type.bounds[1], cache.type.bounds[3]
+    return Cost(cells * _cell_bytes(cache), f32_macs=int(seen.sum()) * heads * head_size)

@@ -1,0 +1,112 @@
+"""Writes a model as a GGUF file, with the weights that quantizing at load would give it."""
+
+import os
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gguf import GGML_QUANT_VERSION, LlamaFileType
+
+from ...backends.host_memory import upload_spans
+from ...backends.interface import WeightData
+from ...errors import ModelFileError, NumericsError, OptionError, SeamlineWarning
+from ...formats.atomic import replace_when_done
+from ...formats.codec import all_finite
+from ...formats.diagnosis import quoted
+from ...formats.file_tensor import FileTensor
+from ...formats.gguf_header import DEFAULT_ALIGNMENT
+from ...formats.gguf_writer import stored_value, write_gguf
+from ...graph.types import TensorType
+from ...scheduler.trials import DECODE
+from ...text import gguf_tokenizer_metadata
+from ...text.sampling.keywords import gguf_sampling_metadata
+from ...text.tokenizer.to_gguf import gguf_model_name
+from ..model import Model
+from ..progress import byte_progress
+from .rope_order import in_adjacent_order
+from .weight_data import Bytes
+
+_FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S"}
+"""Those that are not MOSTLY_ and the label."""
+_SIGNED_KEYS = ("general.sampling.top_k", "general.sampling.penalty_last_n")
+
+
+def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
+    _spare_the_source(model, path)
+    weights = model.weights_as(label)
+    if original_value := model.file.stored_value:
+        keys = {key: original_value(key) for key in model.file.metadata if not key.startswith("split.")}
+        alignment = model.file.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    else:
+        keys, weights = _from_checkpoint(model, weights)
+        alignment = DEFAULT_ALIGNMENT
+    keys["general.file_type"] = stored_value(LlamaFileType[_FILE_TYPES.get(label, f"MOSTLY_{label.upper()}")].value)
+    keys["general.quantization_version"] = stored_value(GGML_QUANT_VERSION)
+    if model.quantizes_again(weights):
+        _warn(f"{model.file.name} is quantized already: quantizing it again loses more than starting from f16 or bf16")
+    try:
+        with (
+            replace_when_done(path) as partial,
+            partial.open("wb") as file,
+            byte_progress(f"Writing {label}", sum(weight.type.nbytes for weight in weights.values())) as advance,
+        ):
+            tensors = {name: (weight.type, _pieces(name, weight, advance)) for name, weight in weights.items()}
+            write_gguf(file, keys, tensors, alignment)
+    finally:
+        model.encoder.close()
+
+
+def _spare_the_source(model: Model, path: str | os.PathLike[str]) -> None:
+    """However the model was named: by its folder, by another shard or by its hub name."""
+    for source in {tensor.source.name for tensor in model.file.tensors.values() if isinstance(tensor, FileTensor)}:
+        with suppress(OSError):
+            if os.path.samefile(source, os.path.expanduser(path)):
+                raise OptionError(f"{path} is the model itself, which would be lost. Choose another name.")
+
+
+def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict[str, bytes], dict[str, WeightData]]:
+    built = model.graph(DECODE, 1, 1)  # this also checks each tensor's shape
+    if built.unused:
+        _warn(f"the {model.architecture.name} architecture does not use {', '.join(built.unused[:4])}: left out")
+    weights = {name: weight for name, weight in weights.items() if name not in built.unused}
+    if model.architecture.adjacent_rope:
+        weights = {name: in_adjacent_order(name, weight, model.params) for name, weight in weights.items()}
+    name = model.architecture.name
+    values: dict[str, Any] = {
+        "general.architecture": name,
+        "general.type": "model",
+        "general.name": gguf_model_name(model.file),
+        **gguf_sampling_metadata(model.file),
+        **{f"{name}.{key}": value for key, value in model.params.values.items() if value is not None},
+        **gguf_tokenizer_metadata(model.file, built.graph.outputs["logits"].type.bounds[-1]),
+    }
+    return {key: _stored(key, value, model.file.name) for key, value in values.items()}, weights
+
+
+def _stored(key: str, value: Any, model_name: str) -> bytes:
+    try:
+        return stored_value(value, signed=key in _SIGNED_KEYS)
+    except (struct.error, OverflowError):
+        raise ModelFileError(
+            f"{model_name} gives {key} the value {quoted(value)}, which GGUF cannot hold. Correct it in its JSON files."
+        ) from None
+
+
+def _pieces(name: str, weight: WeightData, advance: Callable[[int], None]) -> Iterator[Bytes]:
+    kind = TensorType(weight.type.dtype, weight.type.shape or (1,))
+    for _, _, span in upload_spans(kind, None) if kind.nbytes else ():
+        piece = weight.rows(span)
+        if not all_finite(piece, weight.type.dtype):
+            raise NumericsError(
+                f"The tensor {name} has values that are not finite, or too large for {weight.type.dtype}. "
+                "Write bf16 or f32 if they are only large; otherwise download the model again."
+            )
+        yield piece
+        weight.release()
+        advance(piece.nbytes)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SeamlineWarning, stacklevel=3)

@@ -1,0 +1,93 @@
+"""Layers that many architectures share. They take tensors, never an architecture's name."""
+
+from ...graph.builder import Builder
+from ...graph.node import Node
+from ...graph.ops import ActivationKind
+from .params import Params
+from .step import Step
+from .weights import Weights
+
+
+def embed(g: Builder, p: Params, w: Weights, step: Step) -> Node:
+    return g.take_rows(w.shaped("token_embd", w["token_embd"].type.bounds[0], p.width), step.tokens)
+
+
+def linear(g: Builder, w: Weights, name: str, x: Node, rows: int | None = None) -> Node:
+    """With its bias, if the file has one. `rows` is what the hyper-parameters say of the result's width."""
+    weight = w.shaped(name, rows or w[name].type.bounds[0], x.type.bounds[-1])
+    return g.linear(x, weight, w.bias(name))
+
+
+def query_key_value(g: Builder, p: Params, w: Weights, x: Node) -> tuple[Node, Node, Node]:
+    """Each as [tokens, heads, head size], from three matrices or from a fused one."""
+    kv_heads = p.kv_heads(w.index)
+    widths = (p.heads(w.index) * p.head_size, kv_heads * p.head_size, kv_heads * p.value_size)
+    if "attn_qkv" in w or not any(f"attn_{part}" in w for part in "qkv"):
+        q, k, v = g.split(linear(g, w, "attn_qkv", x, sum(widths)), *widths)
+    else:
+        q, k, v = (linear(g, w, f"attn_{part}", x, rows) for part, rows in zip("qkv", widths, strict=True))
+    return g.split_heads(q, p.head_size), g.split_heads(k, p.head_size), g.split_heads(v, p.value_size)
+
+
+def rotate(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
+    """Rope, with the file's own divisors if it has any: Llama-3.1's, or one of LongRoPE's two sets."""
+    divisors = w.model.get("rope_freqs")
+    if "rope_factors_long" in w.model:
+        used, unused = ("long", "short") if step.context > p.original_context else ("short", "long")
+        step.note(
+            f"LongRoPE uses its {used} factors: the context is {step.context}, and the original {p.original_context}"
+        )
+        divisors = w.model[f"rope_factors_{used}"]
+        w.model.ignore(f"rope_factors_{unused}")
+    return g.rope(x, step.positions, p.rope, divisors)
+
+
+def cached_attention(
+    g: Builder,
+    step: Step,
+    q: Node,
+    k: Node,
+    v: Node,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> Node:
+    """Causal attention over this layer's cache, as [tokens, heads × head size]."""
+    return g.merge_heads(step.attend(q, k, v, scale=scale, window=window, soft_cap=soft_cap))
+
+
+def self_attention(g: Builder, p: Params, w: Weights, step: Step, x: Node, scale: float | None = None) -> Node:
+    """The plain kind: project, rotate, attend, project back."""
+    q, k, v = query_key_value(g, p, w, x)
+    q, k = rotate(g, p, w, step, q), rotate(g, p, w, step, k)
+    attended = cached_attention(g, step, q, k, v, scale=scale or p.head_size**-0.5, window=p.window(w.index))
+    return linear(g, w, "attn_output", attended, p.width)
+
+
+def gated_feed_forward(
+    g: Builder, w: Weights, x: Node, activation: ActivationKind = "silu", *, suffix: str = "", inner: int | None = None
+) -> Node:
+    """`suffix` ends the three matrices' names. `inner` is the width between them, if not `feed_forward_length`."""
+    inner = inner or w.params.feed_forward_width(w.index)
+    gate, up = (linear(g, w, f"ffn_{part}{suffix}", x, inner) for part in ("gate", "up"))
+    product = g.activation(gate, activation) * up
+    return linear(g, w, f"ffn_down{suffix}", product, x.type.bounds[-1])
+
+
+def mixture_of_experts(
+    g: Builder, p: Params, w: Weights, x: Node, *, inner: int | None = None, renormalise: bool = True
+) -> Node:
+    """`inner` is each expert's width, if not `feed_forward_length`."""
+    experts, width = p.integer("expert_count"), x.type.bounds[-1]
+    inner = inner or p.feed_forward_width(w.index)
+    logits = linear(g, w, "ffn_gate_inp", x, experts)
+    chosen, weights = g.route(logits, p.integer("expert_used_count", layer=w.index), renormalise=renormalise)
+    gate, up = (g.expert_linear(x, w.shaped(f"ffn_{n}_exps", experts, inner, width), chosen) for n in ("gate", "up"))
+    down = g.expert_linear(g.activation(gate, "silu") * up, w.shaped("ffn_down_exps", experts, width, inner), chosen)
+    return g.combine_experts(down, weights)
+
+
+def output_logits(g: Builder, w: Weights, x: Node) -> Node:
+    """Small models have no output matrix, and use the embedding again."""
+    return linear(g, w, "output" if "output" in w else "token_embd", x)

@@ -1,0 +1,87 @@
+"""A model's hyper-parameters, under GGUF's names whichever container they came from."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...errors import UnsupportedError
+from ...graph.rotary import Rotary, Yarn
+from .settings import MOST_LAYERS, Settings
+
+
+@dataclass(frozen=True)
+class Params(Settings):
+    """Keys lack the architecture's prefix: `p.number("attention.scale", 0)`."""
+
+    adjacent_rope: bool = False
+
+    @property
+    def layers(self) -> int:
+        return self.integer("block_count", highest=MOST_LAYERS)
+
+    @property
+    def width(self) -> int:
+        return self.integer("embedding_length")
+
+    @cached_property
+    def head_size(self) -> int:
+        if "attention.key_length" in self:
+            return self.integer("attention.key_length")
+        return self.integer("attention.key_length", self.width // self.integer("attention.head_count"))
+
+    @cached_property
+    def value_size(self) -> int:
+        return self.integer("attention.value_length", self.head_size)
+
+    def heads(self, layer: int) -> int:
+        return self.integer("attention.head_count", layer=layer)
+
+    def kv_heads(self, layer: int) -> int:
+        return self.integer("attention.head_count_kv", self.heads(layer), layer=layer)
+
+    def feed_forward_width(self, layer: int) -> int:
+        return self.integer("feed_forward_length", layer=layer)
+
+    @cached_property
+    def norm_eps(self) -> float:
+        layer_norm = "attention.layer_norm_epsilon"
+        return self.number(layer_norm if layer_norm in self else "attention.layer_norm_rms_epsilon")
+
+    def window(self, layer: int, period: int = 0) -> int | None:
+        """How many tokens a layer sees, if not all. Unless the file says otherwise, every `period`th sees all."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(flags := self.get(key), list):
+            if len(flags) != self.layers:
+                self.refuse(key, f"a period, or a flag for each of {self.layers} layers")
+            local = bool(flags[layer])
+        else:
+            period = self.integer(key, period, lowest=0)
+            local = not period or (layer + 1) % period > 0
+        return (self.integer("attention.sliding_window", 0, layer=layer, lowest=0) or None) if local else None
+
+    @property
+    def original_context(self) -> int:
+        """The length before any rope scaling."""
+        return self.integer("rope.scaling.original_context_length", 0, lowest=0) or self.integer("context_length")
+
+    @property
+    def trained_context(self) -> int:
+        stretched = int(self.original_context * self.rope.factor) if self.rope.yarn else 0
+        return max(self.integer("context_length"), stretched)
+
+    @cached_property
+    def rope(self) -> Rotary:
+        kind = self.get("rope.scaling.type", "linear")
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise UnsupportedError(f"{self.source} uses {kind!r} rope scaling. Choose another with --rope-scaling.")
+        factor = self.number("rope.scaling.factor", self.number("rope.scale_linear", 1)) or 1
+        factor = factor if kind in ("linear", "yarn") else 1
+        magnitude, yarn = self.number("rope.scaling.attn_factor", 1) or 1, None
+        if kind == "yarn" and factor > 1:
+            magnitude *= 1 + 0.1 * math.log(factor)
+            turns = (self.number(f"rope.scaling.yarn_beta_{k}", 0) or usual for k, usual in (("fast", 32), ("slow", 1)))
+            yarn = Yarn(self.original_context, *turns)
+        base = self.number("rope.freq_base", 10000, above=1)
+        return Rotary(
+            self.integer("rope.dimension_count", self.head_size), base, self.adjacent_rope, factor, yarn, magnitude
+        )

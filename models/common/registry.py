@@ -1,0 +1,130 @@
+"""Architectures by name."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from ...errors import GraphError, ModelFileError, OptionError, SeamlineError
+from ...graph.blame import blame
+from ...graph.builder import Builder
+from ...graph.node import Graph, Node
+from ...graph.ops import f32
+from ...graph.types import TensorType
+from .checkpoint import Checkpoint
+from .params import Params
+from .step import Step, StepLimits
+from .weights import Weights
+
+_ARCHITECTURES = __package__.rpartition(".")[0]
+
+Build = Callable[[Builder, Params, Weights, Step], Node]
+BuildT = TypeVar("BuildT", bound=Build)
+
+
+@dataclass(frozen=True)
+class ModelGraph:
+    graph: Graph
+    pools: Mapping[int | None, int]
+    """The pages that each window size has."""
+    notes: tuple[str, ...]
+    unused: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    build: Build
+    checkpoint: Checkpoint
+    adjacent_rope: bool
+    module: str
+    """Where it was registered."""
+
+    @property
+    def built_in(self) -> bool:
+        return self.module.startswith(f"{_ARCHITECTURES}.")
+
+    def model_graph(self, params: Params, tensors: Mapping[str, TensorType], limits: StepLimits) -> ModelGraph:
+        g = Builder()
+        weights, step = Weights(g, params, tensors), Step(g, limits)
+        with self.faults_explained(params.source):
+            logits = self.build(g, params, weights, step)
+            self._check_result(logits, step)
+            graph = g.finish(logits=logits)
+        return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph))
+
+    def _check_result(self, logits: object, step: Step) -> None:
+        if not isinstance(logits, Node) or logits.type != f32(step.output_rows.shape[0], logits.type.bounds[-1]):
+            code = getattr(self.build, "__code__", None)
+            place = f" (at {code.co_filename}:{code.co_firstlineno})" if code else ""
+            raise GraphError(
+                f"it must return logits for the rows in step.output_rows, as f32[R,vocabulary], not {logits!r}{place}"
+            )
+
+    @contextmanager
+    def faults_explained(self, source: str) -> Iterator[None]:
+        """A built-in definition is known to be right, so a fault is the file's. A user's is shown by its line."""
+        try:
+            yield
+        except OptionError:
+            raise
+        except Exception as error:
+            if not self.built_in:
+                kind = type(error) if isinstance(error, SeamlineError) else GraphError
+                raise kind(f"In the architecture {self.name}: {blame(error, self.module)}") from error
+            if not isinstance(error, GraphError):
+                raise
+            fault = str(error).partition("\n")[0]
+            raise ModelFileError(
+                f"{source} does not suit {self.name}: {fault}. Convert or download it again."
+            ) from None
+
+
+_built_in: list[Architecture] = []
+_added: list[Architecture] = []
+
+
+def architecture(
+    name: str, *, checkpoint: Checkpoint | None = None, adjacent_rope: bool = False
+) -> Callable[[BuildT], BuildT]:
+    """Register a function that builds a model's logits.
+
+    `name` is GGUF's `general.architecture`. `checkpoint` describes its safetensors, if they differ from the usual.
+    `adjacent_rope` says that its GGUF files have query and key rows reordered so that rotary pairs are neighbours.
+    """
+    if not isinstance(name, str):
+        raise OptionError('An architecture needs a name, as in @seamline.architecture("myarch").')
+    if not isinstance(checkpoint, Checkpoint | None):
+        raise OptionError(f"checkpoint is {type(checkpoint).__name__}; it must be a seamline.models.Checkpoint.")
+    module = sys._getframe(1).f_globals.get("__name__", "")
+
+    def register(build: BuildT) -> BuildT:
+        entry = Architecture(name, build, checkpoint or Checkpoint([name]), adjacent_rope, module)
+        (_built_in if entry.built_in else _added).append(entry)
+        return build
+
+    return register
+
+
+def registered() -> list[Architecture]:
+    """Users' own come last. Of two with one name, the later counts."""
+    _import_built_in()
+    return [*_built_in, *_added]
+
+
+def withdraw(module: str) -> list[Architecture]:
+    """Take back what a module registered."""
+    taken = [each for each in _added if each.module == module]
+    _added[:] = [each for each in _added if each.module != module]
+    return taken
+
+
+@cache
+def _import_built_in() -> None:
+    package = importlib.import_module(_ARCHITECTURES)
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{_ARCHITECTURES}.{module.name}")

@@ -1,0 +1,93 @@
+"""A model's tensors by their GGUF names. Looking one up adds its node to the graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+
+from ...errors import ModelFileError
+from ...graph.builder import Builder
+from ...graph.node import Graph, Node
+from ...graph.ops import Weight
+from ...graph.types import TensorType
+from .params import Params
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`w["attn_q"]` is the tensor `attn_q.weight`; within a block, `blk.N.attn_q.weight`."""
+
+    _builder: Builder
+    params: Params
+    _tensors: Mapping[str, TensorType]
+    _index: int | None = None
+    _ignored: set[str] = field(default_factory=set)
+
+    def __getitem__(self, name: str) -> Node:
+        node = self.get(name)
+        if node is None:
+            raise ModelFileError(
+                f"{self.params.source} lacks the tensor {self._key(name)}, which its architecture needs. "
+                f"{self._remedy_for_absent(name)}"
+            )
+        return node
+
+    def __contains__(self, name: str) -> bool:
+        return self._key(name) in self._tensors
+
+    def get(self, name: str) -> Node | None:
+        return self._node(self._key(name))
+
+    def bias(self, name: str) -> Node | None:
+        return self._node(self._key(name, "bias"))
+
+    def shaped(self, name: str, *shape: int) -> Node:
+        """The weight, which the hyper-parameters say has this shape."""
+        node = self[name]
+        if node.shape != shape:
+            raise ModelFileError(
+                f"In {self.params.source}, the tensor {node.name} has the shape {list(node.shape)}, but the "
+                f"hyper-parameters ask for {list(shape)}. Convert or download the model again."
+            )
+        return node
+
+    def ignore(self, name: str) -> None:
+        """Leave a tensor unused on purpose, so that the plan does not warn of it."""
+        self._ignored.add(self._key(name))
+
+    def unused_by(self, graph: Graph) -> tuple[str, ...]:
+        used = {node.name for node in graph.nodes if isinstance(node.op, Weight)} | self._ignored
+        return tuple(name for name in self._tensors if name not in used)
+
+    def blocks(self) -> Iterator["Weights"]:
+        """Each repeating layer's weights. Nodes that are added meanwhile belong to that layer."""
+        for index in range(self.params.layers):
+            self._builder.layer = index
+            yield replace(self, _index=index)
+        self._builder.layer = None
+
+    @property
+    def index(self) -> int:
+        """Of this block."""
+        if self._index is None:
+            raise ValueError("only a block has an index")
+        return self._index
+
+    @property
+    def model(self) -> "Weights":
+        """The tensors outside the blocks."""
+        return replace(self, _index=None)
+
+    def _remedy_for_absent(self, name: str) -> str:
+        """A name that GGUF does not define is more likely a slip in the architecture than a fault of the file."""
+        from gguf import TENSOR_NAMES
+
+        defined = {each.removeprefix("blk.{bid}.") for each in TENSOR_NAMES.values()}
+        close = [] if name in defined else get_close_matches(self._key(name), self._tensors, n=1, cutoff=0.85)
+        return f"Is {close[0]} meant?" if close else "Convert or download the model again."
+
+    def _key(self, name: str, suffix: str = "weight") -> str:
+        return f"{name}.{suffix}" if self._index is None else f"blk.{self._index}.{name}.{suffix}"
+
+    def _node(self, key: str) -> Node | None:
+        kind = self._tensors.get(key)
+        return None if kind is None else self._builder.weight(key, kind.shape, kind.dtype)

@@ -1,0 +1,156 @@
+import json
+import subprocess
+
+import gguf
+import pytest
+import tokenizers
+from text_support import (
+    CONTROL,
+    SMOLLM2,
+    folder_file,
+    mixed_text,
+    sentencepiece_json,
+    transformers_tokenizer,
+    user,
+    vectors,
+)
+
+from seamline.benchmarks import llama_cpp
+from seamline.errors import SeamlineError
+from seamline.formats import open_model
+from seamline.text import gguf_tokenizer_metadata, read_tokenizer
+from seamline.text.tokenizer import pre_tokenizers
+
+pytestmark = pytest.mark.programs
+
+PHI_3_MARKERS = ("<|user|>", "<|assistant|>", "<|end|>", "<|endoftext|>", "<s>", "</s>", "<unk>")
+
+
+def vocabulary_path(name):
+    return llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def tokenizer_keys(path):
+    return {key: value for key, value in open_model(path).metadata.items() if key.startswith("tokenizer.")}
+
+
+def llama_tokenize(path, text, special=True):
+    command = [llama_cpp.program("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape"]
+    flags = [] if special else ["--no-parse-special"]
+    return json.loads(subprocess.run(command + flags, input=text.encode(), capture_output=True, check=True).stdout)
+
+
+def write_vocabulary(path, metadata):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def encoded(path, text, special=True):
+    tokenizer = read_tokenizer(open_model(path))
+    return tokenizer.encode(text, add_bos=tokenizer.adds_bos, special=special)
+
+
+@pytest.fixture(scope="module")
+def sensitive_keys():
+    """A vocabulary trained without any splitting, so that a cut in the wrong place changes the ids."""
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=4000,
+        special_tokens=["<|begin|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    trained.train_from_iterator((mixed_text(2, seed=seed) for seed in range(20_000)), trainer)
+    model = json.loads(trained.to_str())["model"]
+    keys = {
+        "model": "gpt2",
+        "tokens": list(model["vocab"]),
+        "token_type": [CONTROL] + [1] * (len(model["vocab"]) - 1),
+        "merges": [" ".join(pair) for pair in model["merges"]],
+        "bos_token_id": 0,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "refact", "starcoder", "gpt-2", "llama-spm", "phi-3"])
+def test_vectors_of_llama_cpp(name):
+    tokenizer, cases = read_tokenizer(open_model(vocabulary_path(name))), vectors(vocabulary_path(name))
+    assert len(cases) > 40
+    for text, ids in cases:
+        assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, text)
+
+
+@pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
+@pytest.mark.parametrize("pre", pre_tokenizers.BY_NAME)
+def test_each_pre_tokenizer_equals_llama_tokenize(pre, sensitive_keys, tmp_path):
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", sensitive_keys | {"tokenizer.ggml.pre": pre})
+    text = mixed_text(5000, ("<|begin|>",))
+    if pre in ("tekken", "gpt-4o"):
+        text = text.replace("привет", "привет.")  # llama.cpp approximates these patterns: it knows only ASCII's case
+    assert encoded(path, text) == llama_tokenize(path, text)
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("name", ["phi-3", "llama-spm"])
+def test_sentencepiece_markers_equal_llama_tokenize(name, special):
+    path, text = vocabulary_path(name), "a" + mixed_text(3000, PHI_3_MARKERS * 2)
+    assert encoded(path, text, special) == llama_tokenize(path, text, special)
+
+
+def test_smollm2_from_the_converter_equals_transformers():
+    ours, theirs = read_tokenizer(open_model(llama_cpp.smollm2_gguf("Q8_0"))), transformers_tokenizer(SMOLLM2)
+    messages = user(mixed_text(2000))
+    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_we_write_the_keys_that_the_converter_writes(tmp_path):
+    converted = llama_cpp.smollm2_gguf("Q8_0")
+    ours, theirs = gguf_tokenizer_metadata(open_model(SMOLLM2, download=False), 49152), tokenizer_keys(converted)
+    assert [key for key in ours if ours[key] != theirs[key]] == []
+    text = mixed_text(3000, ("<|im_start|>", "<|im_end|>"))
+    assert llama_tokenize(write_vocabulary(tmp_path / "ours.gguf", ours), text) == llama_tokenize(converted, text)
+
+
+def test_scores_made_from_merges_tokenize_like_llama_2s_own(tmp_path):
+    original = vocabulary_path("llama-spm")
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in tokenizer_keys(original).items()}
+    file = folder_file({"tokenizer.json": sentencepiece_json(keys).to_str()}, {"eos_token_id": 2})
+    written = write_vocabulary(tmp_path / "ours.gguf", gguf_tokenizer_metadata(file, 32064))
+    prose = (llama_cpp.source() / "README.md").read_text("utf-8")
+    text = prose + mixed_text(3000, ("<s>", "</s>")) + "".join("x" + " " * length for length in range(70))
+    assert llama_tokenize(written, text) == llama_tokenize(original, text)
+
+
+def test_real_templates_render_as_in_transformers():
+    ours, theirs = read_tokenizer(open_model(SMOLLM2, download=False)), transformers_tokenizer(SMOLLM2)
+    city = {"type": "object", "properties": {"city": {"type": "string", "description": "é<b>"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Now.", "parameters": city}}]
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Århus"}}}
+    with_tools = [
+        *user("Weather?"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "rain"},
+    ]
+    plain = [*user(" Is 1 <"), {"role": "assistant", "content": "<think>\nHm.\n</think>\n\n2?"}, *user("Yes\n")]
+    compared = 0
+    for path in sorted((llama_cpp.source() / "models" / "templates").glob("*.jinja")):
+        template = path.read_text("utf-8")
+        for messages, offered in ((plain, None), (with_tools, tools)):
+            try:
+                expected = theirs.apply_chat_template(
+                    messages, tools=offered, chat_template=template, add_generation_prompt=True, tokenize=False
+                )
+            except Exception:
+                with pytest.raises(SeamlineError):
+                    ours.encode_chat(messages, offered, template)
+            else:
+                assert ours.encode_chat(messages, offered, template) == theirs.encode(expected), path.name
+                compared += 1
+    assert compared > 100

@@ -1,0 +1,132 @@
+"""One turn of a chat: the prompt, what the reply is held to, and how it is read."""
+
+import reprlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...errors import OptionError, SeamlineWarning
+from ..sampling.keywords import Sampling
+from ..tokenizer.tokenizer import Tokenizer
+from ..tool_calls.call_forms import HERMES
+from ..tool_calls.reply_format import ReplyFormat
+from ..tool_calls.reply_grammar import answer_rules, reply_grammar
+from ..tool_calls.reply_parser import ReplyParser
+from ..tool_calls.schemas import lark_from_gbnf, plain_json
+from ..tool_calls.tools import Toolbox, read_toolbox, response_schema
+from .abilities import Abilities
+from .history import fit_history, with_instructions
+from .messages import plain_messages
+from .template import Messages
+
+TURN_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class ChatTurn:
+    prompt: list[int]
+    sampling: Sampling
+    """The caller's, with the reply's grammar and the control tokens that the parser must see."""
+    reply: ReplyFormat
+
+    def parser(self) -> ReplyParser:
+        """A fresh one. The reply's text must go through it."""
+        return ReplyParser(self.reply)
+
+
+def prepare_turn(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    sampling: Sampling,
+    *,
+    tools: object = None,
+    tool_choice: object = None,
+    parallel_tool_calls: object = None,
+    response_format: object = None,
+    chat_template_kwargs: object = None,
+) -> ChatTurn:
+    """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included."""
+    toolbox = read_toolbox(tools, tool_choice, parallel_tool_calls)
+    sampling = with_response_format(sampling, response_format)
+    variables = _checked_variables(chat_template_kwargs)
+    template = tokenizer._choose_template(toolbox.tools, None)
+    abilities = tokenizer._abilities(template)
+
+    conversation, offered = fit_history(plain_messages(messages), abilities), toolbox.tools or None
+    if offered and abilities.form is None:
+        warnings.warn(
+            f"The chat template of {tokenizer._name} has no form of tool call that Seamline reads, so the tools are "
+            "described in the first message and called in the Hermes form. A model that was not trained for it may "
+            "need tool_choice to call one.",
+            SeamlineWarning,
+            stacklevel=2,
+        )
+        conversation, offered = with_instructions(conversation, offered, abilities), None
+        if toolbox.forced and parallel_tool_calls is None:
+            toolbox = replace(toolbox, parallel=False)  # such a model tends to repeat its call for ever
+    prompt = tokenizer._encode_conversation(template, conversation, offered, variables)
+
+    reply = _reply_format(tokenizer, template.source, abilities, toolbox, prompt)
+    lark = _grammar(tokenizer, sampling, reply)
+    return ChatTurn(prompt, replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values())), reply)
+
+
+def with_response_format(sampling: Sampling, response_format: object) -> Sampling:
+    schema = response_schema(response_format)
+    if schema is None:
+        return sampling
+    if sampling.json_schema is not None or sampling.grammar is not None:
+        raise OptionError("response_format cannot be combined with json_schema or grammar. Pass one of them.")
+    return replace(sampling, json_schema=schema)
+
+
+def grammar_of(tokenizer: Tokenizer, sampling: Sampling) -> str | None:
+    """What a reply is held to, whether or not it is a turn of a chat. It has been compiled, and so checked."""
+    return sampling.lark or _grammar(tokenizer, sampling, ReplyFormat(Toolbox([], {}, forced=False, parallel=True)))
+
+
+def _grammar(tokenizer: Tokenizer, sampling: Sampling, reply: ReplyFormat) -> str | None:
+    answer = answer_rules(sampling.json_schema, sampling.grammar and lark_from_gbnf(sampling.grammar))
+    if answer and reply.toolbox.forced and sampling.grammar:
+        raise OptionError("grammar cannot be combined with a forced tool call. Leave out one of them.")
+    lark = reply_grammar(reply, answer, tokenizer._vocabulary.space_prefix and not sampling.grammar)
+    if lark is not None:
+        if sampling.ignore_eos:
+            raise OptionError(
+                "ignore_eos cannot be combined with a schema, a grammar or a forced call, which must end."
+            )
+        tokenizer._grammars.check(lark)
+    return lark
+
+
+def _reply_format(
+    tokenizer: Tokenizer, source: str, abilities: Abilities, toolbox: Toolbox, prompt: list[int]
+) -> ReplyFormat:
+    form = (abilities.form if toolbox.callable else None) or HERMES
+    opener, closer = tags = abilities.think_tags
+    ending = tokenizer.decode(prompt[-16:]).rstrip()
+    markers = (*tags, *(form.markers if toolbox.callable else ()))
+    control = tokenizer._markers.control.ids
+    return ReplyFormat(
+        toolbox,
+        form,
+        tags,
+        may_think=(opener in source or closer in source) and not ending.endswith(closer),
+        is_thinking=ending.endswith(opener) and opener in source,
+        control_ids={marker: control[marker] for marker in markers if marker in control},
+    )
+
+
+def _checked_variables(variables: object) -> dict[str, Any]:
+    if variables is None:
+        return {}
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise OptionError(
+            f"chat_template_kwargs is {reprlib.repr(variables)}; "
+            'it must be an object such as {"enable_thinking": false}.'
+        )
+    for name in ("messages", "tools"):
+        if name in variables:
+            raise OptionError(f"chat_template_kwargs cannot hold `{name}`. Pass them as `{name}` itself.")
+    return dict(plain_json(variables, "chat_template_kwargs"))

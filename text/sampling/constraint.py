@@ -1,0 +1,146 @@
+"""Which tokens a grammar allows next, by llguidance."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import OptionError, UnsupportedError
+from ..tokenizer.bpe import TextEncoder
+from ..tokenizer.vocabulary import Vocabulary
+from ..tool_calls.schemas import llguidance
+
+MAX_SECONDS_PER_TOKEN = 1.0
+_KEPT_GRAMMARS = 16
+
+
+class Constraint:
+    """The state of one reply within its grammar."""
+
+    def __init__(self, matcher: Any, end_ids: Iterable[int], vocab_size: int) -> None:
+        self._matcher, self._vocab_size = matcher, vocab_size
+        self._end_ids = [token for token in end_ids if token < vocab_size]
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """An end token is allowed exactly where the text is complete."""
+        bits = np.frombuffer(_mask(self._matcher), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        allowed[self._end_ids] = self._matcher.is_accepting()
+        return allowed
+
+    def advance(self, token: int) -> None:
+        if token not in self._end_ids:
+            self._matcher.consume_token(token)
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise OptionError(f"The schema or grammar cannot be followed: {_reason(self._matcher)}. Simplify it.")
+
+
+class GrammarCompiler:
+    """One tokenizer's grammars. It is safe to call from several threads."""
+
+    def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
+        self._vocabulary, self._encoder = vocabulary, encoder
+        self._compile = lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
+        self._tokenizer: Any = None
+        self._building, self._copying = threading.Lock(), threading.Lock()
+
+    def check(self, lark: str) -> None:
+        self._compile(lark)
+
+    def start(self, lark: str, vocab_size: int) -> Constraint:
+        compiled = self._compile(lark)
+        with self._copying:
+            return Constraint(compiled.deep_copy(), self._vocabulary.end_ids, vocab_size)
+
+    def _new_matcher(self, lark: str) -> Any:
+        library = llguidance()
+        if not self._vocabulary.end_ids:
+            raise UnsupportedError("This tokenizer has no end token, so it cannot follow a schema. Use --tokenizer.")
+        with self._building:
+            if self._tokenizer is None:
+                spelled = library.TokenizerWrapper(_Spelled(self._vocabulary, self._encoder))
+                self._tokenizer = library.LLTokenizer(spelled)
+        grammar = json.dumps({"grammars": [{"lark_grammar": lark}]})
+        limits = library.LLParserLimits(verbose_errors=False)
+        matcher = library.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        if not matcher.is_error():
+            _mask(matcher)  # some faults show only here, such as a grammar that matches nothing
+        if matcher.is_error():
+            raise OptionError(f"The schema or grammar cannot be used: {_reason(matcher)}. Correct or simplify it.")
+        return matcher
+
+
+class _Spelled:
+    """A vocabulary as llguidance's `TokenizerWrapper` reads it."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
+        self.tokens = [vocabulary.token_bytes(token) for token in range(len(vocabulary.tokens))]
+        self.eos_token_id = min(vocabulary.end_ids)
+        special = {*filter(vocabulary.is_control, vocabulary.types), *vocabulary.end_ids}
+        self.special_token_ids = sorted(special)
+        self._ids = {text: token for token, text in enumerate(self.tokens) if text and token not in special}
+        # Markers such as `<tool_call>` are text to a grammar, but the model knows them only as one token.
+        markers = [self.tokens[token] for token in vocabulary.types if token not in special]
+        tags = [re.escape(text) for text in markers if len(text) > 2 and text[:1] in b"<[" and text in self._ids]
+        self._tags = re.compile(b"(" + (b"|".join(tags) or b"(?!)") + b")")
+        self._encoder = encoder
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens of text that the grammar leaves no choice about. They must spell exactly these bytes."""
+        tokens = []
+        for index, part in enumerate(self._tags.split(text)):
+            tokens += [self._ids[part]] if index % 2 else self._merged(part) or self._longest_first(part)
+        return tokens
+
+    def _merged(self, text: bytes) -> list[int]:
+        # After a line break, SentencePiece puts no space of its own before the text.
+        for lead in ("", "\n"):
+            tokens = self._encoder.encode(lead + text.decode(errors="replace"), at_start=False)
+            for start in range(min(len(tokens), 3 if lead else 1)):
+                if b"".join(self.tokens[token] for token in tokens[start:]) == text:
+                    return tokens[start:]
+        return []
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        """For text that the tokenizer would normalise."""
+        tokens, start = [], 0
+        while start < len(text):
+            ends = range(min(len(text), start + 32), start, -1)
+            end = next((end for end in ends if text[start:end] in self._ids), None)
+            if end is None:
+                break
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens
+
+
+def _mask(matcher: Any) -> bytes:
+    """Other requests wait for this, so a grammar that is slow once gets no second turn."""
+    start = time.thread_time()
+    mask: bytes = matcher.compute_bitmask()
+    if time.thread_time() - start > MAX_SECONDS_PER_TOKEN:
+        raise OptionError(
+            f"The schema or grammar needs more than {MAX_SECONDS_PER_TOKEN:g} s for one token. Simplify it."
+        )
+    return mask
+
+
+def _reason(matcher: Any) -> str:
+    """Without the position in, and the lines of, a grammar that the caller never saw."""
+    reason = re.split(r"\n *\d+ \|", matcher.get_error())[0]
+    reason = " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason).split())
+    if reason.startswith("NoExtension"):
+        return "it allows no text that this tokenizer can spell"
+    return (reason if len(reason) < 300 else f"{reason[:150]} … {reason[-150:]}").rstrip(". ")

@@ -1,0 +1,1 @@
+"""Tokenizers, from GGUF keys or from `tokenizer.json`."""

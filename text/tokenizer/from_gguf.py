@@ -1,0 +1,157 @@
+"""A tokenizer from the `tokenizer.*` keys of a GGUF."""
+
+import re
+import reprlib
+import warnings
+from typing import Any
+
+from ...errors import ModelFileError, SeamlineWarning, UnsupportedError
+from ...formats.model_file import ModelFile
+from . import pre_tokenizers, words
+from .bpe import TextEncoder, rank_by_merges, rank_by_scores
+from .markers import Markers, Stripping
+from .pre_tokenizers import PreTokenizer
+from .tokenizer import Tokenizer
+from .vocabulary import TokenType, Vocabulary, settle_types, text_ids
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE_KEY = "tokenizer.chat_template"
+NAMED_TOKEN_KEYS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "sep_token": "seperator_token_id",  # GGUF's own spelling
+    "pad_token": "padding_token_id",
+    "mask_token": "mask_token_id",
+}
+_END_KEYS = [f"{name}_token_id" for name in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+_SENTENCEPIECE_NAMES = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+_REMEDY = "Pass the original model's folder or hub name with --tokenizer."
+
+
+def tokenizer_from_gguf(file: ModelFile) -> Tokenizer:
+    keys = _Keys(file)
+    match keys.scalar("model", str):
+        case "gpt2":
+            vocabulary, encoder = _byte_level(keys)
+        case "llama":
+            vocabulary, encoder = _sentencepiece(keys)
+        case None | "none" | "no_vocab":
+            raise ModelFileError(f"{file.name} holds no tokenizer. {_REMEDY}")
+        case other:
+            raise UnsupportedError(
+                f"{file.name} has a tokenizer of kind {other!r}; Seamline reads 'gpt2' (byte-level BPE) and "
+                f"'llama' (SentencePiece). {_REMEDY}"
+            )
+    templates = {
+        key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": source
+        for key, source in file.metadata.items()
+        if key.startswith(TEMPLATE_KEY) and isinstance(source, str) and source
+    }
+    return Tokenizer(file.name, vocabulary, Markers(vocabulary, _stripping(file, vocabulary)), encoder, templates)
+
+
+class _Keys:
+    """The keys under `tokenizer.ggml.`, with their types checked."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.model_name = file.name
+        self._metadata = file.metadata
+
+    def scalar(self, key: str, kind: type, default: Any = None) -> Any:
+        value = self._metadata.get(PREFIX + key)
+        if value is not None and not isinstance(value, kind):
+            raise self.damaged(key, f"is {reprlib.repr(value)}, not of type {kind.__name__}")
+        return default if value is None else value
+
+    def array(self, key: str, kinds: set[type], default: list[Any] | None = None) -> list[Any]:
+        """With a `default`, the array is optional and must be as long as it."""
+        values = self._metadata.get(PREFIX + key, default)
+        if values is None:
+            raise self.damaged(key, "is missing")
+        if not isinstance(values, list) or not set(map(type, values)) <= kinds:
+            raise self.damaged(key, f"is not a list of {' or '.join(sorted(kind.__name__ for kind in kinds))}")
+        if default is not None and len(values) != len(default):
+            raise self.damaged(key, f"has {len(values)} entries for {len(default)} tokens")
+        return values
+
+    def token_id(self, key: str, count: int) -> int | None:
+        token: int | None = self.scalar(key, int)
+        if token is None or 0 <= token < count:
+            return token
+        if token not in (-1, 2**32 - 1):  # how converters write "none"
+            _warn(f"{self.model_name}: {PREFIX}{key} is {token}, but there are {count} tokens; ignoring it.")
+        return None
+
+    def damaged(self, key: str, fault: str) -> ModelFileError:
+        return ModelFileError(f"The tokenizer of {self.model_name} is damaged: {PREFIX}{key} {fault}. {_REMEDY}")
+
+
+def _byte_level(keys: _Keys) -> tuple[Vocabulary, TextEncoder]:
+    pre = _pre_tokenizer(keys)
+    vocabulary, ids = _vocabulary(keys, byte_level=True, bos_by_default=pre.adds_bos)
+    split = words.split_by_patterns(pre.patterns, nfc=keys.scalar("normalizer.nfc", bool, False))
+    return vocabulary, TextEncoder(split, rank_by_merges(keys.array("merges", {str})), ids, whole_words=pre.whole_words)
+
+
+def _sentencepiece(keys: _Keys) -> tuple[Vocabulary, TextEncoder]:
+    vocabulary, ids = _vocabulary(keys, byte_level=False, bos_by_default=True)
+    scores = keys.array("scores", {float, int}, default=[0.0] * len(vocabulary.tokens))
+    if min(scores) == max(scores) and any(len(text) > 2 and ids[text] not in vocabulary.types for text in ids):
+        _warn(f"{keys.model_name} gives all tokens the same score, so text is split unlike in training. {_REMEDY}")
+    split = words.also_before_spaces(words.mark_spaces(vocabulary.space_prefix), ids)
+    unknown_id = vocabulary.names.get("unk_token")
+    return vocabulary, TextEncoder(split, rank_by_scores(ids, scores), ids, byte_fallback=True, unknown_id=unknown_id)
+
+
+def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
+    name = keys.scalar("pre", str) or "default"
+    if name not in pre_tokenizers.BY_NAME:
+        raise UnsupportedError(
+            f"{keys.model_name} names the pre-tokenizer {name!r}, which is none of "
+            f"{', '.join(sorted(pre_tokenizers.BY_NAME))}. {_REMEDY}"
+        )
+    if name == "default":
+        _warn(
+            f"{keys.model_name} names no pre-tokenizer, so text is split by a guess and replies may suffer. {_REMEDY}"
+        )
+    return pre_tokenizers.BY_NAME[name]
+
+
+def _vocabulary(keys: _Keys, byte_level: bool, bos_by_default: bool) -> tuple[Vocabulary, dict[str, int]]:
+    tokens = keys.array("tokens", {str})
+    count = len(tokens)
+    if not count:
+        raise keys.damaged("tokens", "is empty")
+    numbers = keys.array("token_type", {int}, default=[int(TokenType.NORMAL)] * count)
+    not_normal = {int(kind): kind for kind in TokenType if kind != TokenType.NORMAL}
+    stored_types = {token: not_normal[number] for token, number in enumerate(numbers) if number in not_normal}
+
+    names = {} if byte_level else {name: token for name, token in _SENTENCEPIECE_NAMES.items() if token < count}
+    names |= {name: token for name, key in NAMED_TOKEN_KEYS.items() if (token := keys.token_id(key, count)) is not None}
+    ends = [names.get("eos_token"), *(keys.token_id(key, count) for key in _END_KEYS)]
+    ids = dict(zip(tokens, range(count), strict=True))
+    types, end_ids = settle_types(tokens, ids, stored_types, [token for token in ends if token is not None])
+    vocabulary = Vocabulary(
+        tokens=tokens,
+        types=types,
+        byte_level=byte_level,
+        space_prefix=not byte_level and keys.scalar("add_space_prefix", bool, True),
+        bos_id=names.get("bos_token"),
+        adds_bos="bos_token" in names and keys.scalar("add_bos_token", bool, bos_by_default),
+        end_ids=end_ids,
+        names=names,
+    )
+    return vocabulary, text_ids(ids, vocabulary)
+
+
+def _stripping(file: ModelFile, vocabulary: Vocabulary) -> Stripping:
+    """Phi-3's markers swallow the white space after them. GGUF has no flag for that, so go by the model's name."""
+    if not re.search("phi[-_ ]?3", str(file.metadata.get("general.name")), re.IGNORECASE):
+        return Stripping()
+    after = {token for token in vocabulary.types if vocabulary.tokens[token] not in ("<unk>", "<s>", "<|endoftext|>")}
+    return Stripping(after=frozenset(after), characters=" \t\n\v\f\r")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SeamlineWarning, stacklevel=2)

@@ -1,0 +1,105 @@
+"""Cutting text into words: the units that are merged, and cached, on their own."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import tokenizers
+
+from ...errors import OptionError
+from .bpe import WordSplitter
+from .vocabulary import SPACE_MARK
+
+Step = dict[str, Any]
+"""A normalizer, pre-tokenizer, post-processor or decoder, as `tokenizer.json` describes it."""
+
+MAX_GROWTH = 1 << 10
+
+
+def flatten(step: Step | None) -> list[Step]:
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    (children,) = (value for value in step.values() if isinstance(value, list))
+    return [leaf for child in children for leaf in flatten(child)]
+
+
+def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> WordSplitter:
+    """Run the steps in the `tokenizers` package. Raises ValueError if it refuses them."""
+    if prod(map(_growth, [*normalizers, *pre_tokenizers])) > MAX_GROWTH:
+        raise ValueError(f"its steps could make a text more than {MAX_GROWTH:,} times as long")
+    # The package sees one stretch of text at a time, and would take each for the first.
+    later_steps = [
+        {**step, "prepend_scheme": "never"} if step.get("prepend_scheme") == "first" else step
+        for step in pre_tokenizers
+    ]
+    first, later = _pipeline(normalizers, pre_tokenizers), _pipeline(normalizers, later_steps)
+
+    def split(text: str, at_start: bool) -> list[str]:
+        pipeline = first if at_start else later
+        try:
+            if normalizers:
+                text = pipeline.normalizer.normalize_str(text)
+            return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizers else [text]
+        except BaseException as error:
+            if not _is_the_packages(error):
+                raise
+            raise OptionError(
+                f"The tokenizer's pattern gave up on this text ({error}). Shorten its longest runs of one character."
+            ) from None
+
+    return split
+
+
+def split_by_patterns(patterns: Iterable[str], nfc: bool) -> WordSplitter:
+    """Byte-level words: the matches of each pattern in turn, and what lies between them."""
+    steps = [
+        {"type": "Split", "pattern": {"Regex": text}, "behavior": "Isolated", "invert": False} for text in patterns
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return split_by_steps([{"type": "NFC"}] if nfc else [], [*steps, to_bytes])
+
+
+def mark_spaces(space_prefix: bool) -> WordSplitter:
+    """SentencePiece's view: the whole text is one word."""
+    prefix = SPACE_MARK if space_prefix else ""
+    return lambda text, _: [prefix + text.replace(" ", SPACE_MARK)]
+
+
+def also_before_spaces(split: WordSplitter, tokens: Iterable[str]) -> WordSplitter:
+    """Cut SentencePiece text before each space that no token reaches across. That changes no id, but words repeat."""
+    spanning = [token for token in tokens if SPACE_MARK in token[1:]]
+    bridging = {left for token in spanning for left, right in pairwise(token) if right == SPACE_MARK} | {SPACE_MARK}
+    boundary = re.compile(f"(?<![{re.escape(''.join(bridging))}])(?={SPACE_MARK})")
+    return lambda text, at_start: [word for part in split(text, at_start) for word in boundary.split(part) if word]
+
+
+def _pipeline(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> tokenizers.Tokenizer:
+    description = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    try:
+        pipeline: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except BaseException as error:
+        if not _is_the_packages(error):
+            raise
+        raise ValueError(error) from None
+    return pipeline
+
+
+def _is_the_packages(error: BaseException) -> bool:
+    """It raises nothing narrower than Exception. Rust's panics are no Exception, and cannot be imported."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
+def _growth(step: Step) -> int:
+    """Steps multiply, so a few lines of JSON could ask for any amount of memory."""
+    if step["type"] in ("ByteLevel", "Metaspace", "Precompiled"):
+        return 4
+    return 1 + len(step.get("content") or step.get("prepend") or "")

@@ -1,0 +1,1 @@
+"""Tool calls and structured replies: their forms, parser and grammars."""
