@@ -127,7 +127,7 @@ def _evaluate_dense(op: Op, x: Array, *rest: Array) -> Array | tuple[Array, ...]
         case ops.CombineExperts():
             return np.asarray((x * rest[0][:, :, None]).sum(1))
     try:
-        results: Array | tuple[Array, ...] = op.evaluate(x, *rest)  # type: ignore[attr-defined]
+        results: Array | tuple[Array, ...] = op.evaluate(x, *rest)
     except Exception as error:
         shapes = ", ".join(str(list(operand.shape)) for operand in (x, *rest))
         raise GraphError(f"{op.name} of {shapes}: {blame(error, type(op).__module__)}") from error

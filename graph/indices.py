@@ -58,7 +58,8 @@ class CheckIndices(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]
 
-    def evaluate(self, indices: NDArray[Any]) -> NDArray[Any]:
+    def evaluate(self, *operands: NDArray[Any]) -> NDArray[Any]:
+        (indices,) = operands
         if not 0 <= indices.min() <= indices.max() < self.limit:
             raise GraphError(
                 f"a plugin's op gave {indices.min()} to {indices.max()}, where 0 to {self.limit - 1} is allowed"

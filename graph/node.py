@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from numpy.typing import NDArray
 
 from ..errors import GraphError
 from .types import Shape, TensorType
@@ -31,6 +33,10 @@ class Op:
     def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The type of each result. Raises `GraphError` for operands that do not suit."""
         raise NotImplementedError(f"{type(self).__name__} has no type rule: define infer()")
+
+    def evaluate(self, *operands: NDArray[Any]) -> NDArray[Any] | tuple[NDArray[Any], ...]:
+        """A plugin's op in NumPy, from an array for each operand to one for each result."""
+        raise NotImplementedError(f"{type(self).__name__} has no NumPy definition: define evaluate()")
 
 
 def require(condition: object, rule: str) -> None:

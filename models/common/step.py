@@ -42,13 +42,18 @@ def _pages(cells: int) -> int:
 
 
 class Step:
+    tokens: Node
+    positions: Node
+    output_rows: Node
+    """The tokens whose logits are wanted."""
+    context: int
+
     def __init__(self, g: Builder, limits: StepLimits) -> None:
         self._g, self._limits = g, limits
         self._count = Symbol(TOKENS, limits.tokens)
         self.tokens = g.input("tokens", [self._count], I32)
         self.positions = g.input("positions", [self._count], I32)
         self.output_rows = g.input(OUTPUT_ROWS, [Symbol(OUTPUTS, limits.outputs)], I32)
-        """The tokens whose logits are wanted."""
         self.context = limits.context
         self.pools: dict[int | None, int] = {}
         """The pages that each window size has."""

@@ -1,6 +1,7 @@
-"""Every op of a real model's step has enough chunks for a large machine. No kernel is compiled or run."""
+"""Every op of a real step has enough chunks for a large machine, on every instruction set. No kernel is compiled or run."""
 
 from dataclasses import replace
+from itertools import product
 from math import prod
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 
 import seamline
 from seamline.backends.cpu import backend
+from seamline.backends.cpu.isa import ISAS
 from seamline.backends.cpu.tasks import most_chunks
 from seamline.benchmarks.shapes import SHAPES, write_shape
 from seamline.engine.session import Feed
@@ -25,8 +27,8 @@ MODELS = {
     "granite-1b-a400m": (SHAPES["granite-1b-a400m"], "Q4_K_M"),
     "one-kv-head": (replace(SHAPES["llama-3.2-1b"], heads=8, kv_heads=1, head_size=256), "Q4_0"),
 }
-SHORT = {("one-kv-head", 1): 16, ("granite-1b-a400m", 512): 16}
-"""Known limits: one cache head has a unit for each segment of positions, and a router one for each tile of tokens."""
+SHORT = {("one-kv-head", 1): 16}
+"""A known limit: one cache head has a unit for each segment of positions."""
 
 
 class Recorded:
@@ -43,14 +45,15 @@ class Recorded:
         return min(prod(count.bound for count in counts), most_chunks(task.cost, THREADS))
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=list(product(MODELS, ISAS)), ids="-".join)
 def step(request, tmp_path_factory):
     """Gives the tables that run for the last tokens of a full context. Only a single token gets logits."""
-    shape, mix = MODELS[request.param]
+    (shape, mix), isa = MODELS[request.param[0]], ISAS[request.param[1]]
     path = tmp_path_factory.mktemp("division") / "model.gguf"
     write_shape(replace(shape, layers=2, vocab=32000), mix, path)
     tables = []
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "best_isa", lambda: isa)
         patch.setattr(backend, "TaskTable", Recorded)
         patch.setattr(backend, "ThreadPool", lambda *_: SimpleNamespace(run=tables.append, close=tables.clear))
         patch.setattr(backend.CpuBackend, "upload_weight", lambda *_: None)
@@ -69,7 +72,7 @@ def step(request, tmp_path_factory):
 @pytest.mark.parametrize("tokens", [1, 512])
 def test_each_large_stage_has_a_chunk_for_most_of_64_threads(step, tokens, request):
     short, checked = set(), 0
-    enough = SHORT.get((request.node.callspec.params["step"], tokens), THREADS // 2)
+    enough = SHORT.get((request.node.callspec.params["step"][0], tokens), THREADS // 2)
     for table in step(tokens):
         for stage in table.stages:
             chunks, cost = sum(map(table.chunks, stage)), sum(task.cost for task in stage)

@@ -160,6 +160,7 @@ def matmul(
     weights: Weights,
     up: Weights,
     out: Output,
+    unit_tokens: Int,
     *,
     stored: tuple[Stored, ...],
     bits: int,
@@ -167,13 +168,13 @@ def matmul(
 ) -> None:
     """A unit is one tile of rows and one of tokens. `up` is the second matrix of a gate."""
     job = _Job(x, list(zip((weights, up), stored, strict=False)), out, epilogue, bits, work.thread)
-    token_tiles = ceil_divide(x.tokens, TILE_TOKENS)
+    token_tiles = ceil_divide(x.tokens, unit_tokens)
     for unit in work.units():
-        _run_consecutive(job, unit // token_tiles, unit % token_tiles * TILE_TOKENS)
+        _run_consecutive(job, unit // token_tiles, unit % token_tiles * unit_tokens, unit_tokens)
 
 
-def _run_consecutive(job: _Job, row_tile: Value, first: Value) -> None:
-    tokens = minimum(job.x.tokens - first, TILE_TOKENS)
+def _run_consecutive(job: _Job, row_tile: Value, first: Value, most: Value) -> None:
+    tokens = minimum(job.x.tokens - first, most)
     start, step = job.x.data + job.x.offset(first, job.bits), job.x.offset(i64(1), job.bits)
     job.run(row_tile, _Tokens(tokens, start, lambda token: step * token, lambda token: first + token))
 

@@ -18,6 +18,7 @@ from .call import Call, Context, DeclinedError, Operand
 
 _NO_MATRIX = (0, 0)
 _UNITS_PER_THREAD = 2
+_FEWEST_UNIT_TOKENS = 8
 
 
 def linear(call: Call, context: Context) -> list[Stage]:
@@ -99,6 +100,14 @@ def _row_tiles(weight: Operand, context: Context, tokens: int, copies: int) -> i
     return min(max(-(-bands // most), wanted), bands)
 
 
+def _unit_tokens(tokens: int, row_tiles: int, context: Context) -> int:
+    """A matrix with few rows, as a router is, has too few units unless they share its tiles of tokens."""
+    count = TILE_TOKENS
+    while count > _FEWEST_UNIT_TOKENS and row_tiles * -(-tokens // count) < context.threads:
+        count //= 2
+    return count
+
+
 def _weights(weight: Operand, context: Context, row_tiles: int) -> tuple[int, ...]:
     stored, rows = _stored(weight, context), weight.type.bounds[-2]
     unit_rows = -(-stored.layout.bands(rows) // row_tiles) * stored.layout.band_rows
@@ -132,6 +141,7 @@ class _Products:
         stored = tuple(_stored(weight, self._context) for weight in weights)
         bits, tokens = self.bits_for(weights[0]), self._tokens.bound
         row_tiles = _row_tiles(weights[0], self._context, tokens, copies=-(-tokens // TILE_TOKENS))
+        unit_tokens = _unit_tokens(tokens, row_tiles, self._context)
         matrices = [_weights(weight, self._context, row_tiles) for weight in weights]
         added = (residual[0].matrix(), residual[1]) if residual else (_NO_MATRIX, 0.0)
         arguments = {
@@ -139,10 +149,11 @@ class _Products:
             "weights": matrices[0],
             "up": matrices[-1],
             "out": (out.matrix(), bias[0].dense() if bias else 0, *added),
+            "unit_tokens": unit_tokens,
         }
         epilogue = Epilogue(gate.kind if gate else None, bool(bias), residual is not None)
         kernel = matmul.matmul(stored=stored, bits=bits, epilogue=epilogue)
-        units = [Count(row_tiles), self._x.row_count(per=TILE_TOKENS)]
+        units = [Count(row_tiles), self._x.row_count(per=unit_tokens)]
         return Task(kernel, arguments, units, sum(weight.type.nbytes for weight in weights) * self._tokens.bound)
 
     def activations(self, bits: int) -> tuple[object, ...]:
