@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .engine.profiling.profile import Profile
     from .engine.program import Program, bench, compile
     from .models.common.registry import architecture
+    from .passes.plugin_rewrites import rewrite
     from .scheduler.plan import Plan
     from .text.tokenizer.tokenizer import Tokenizer
 
@@ -44,6 +45,7 @@ _HOMES = {
     "load_tokenizer": "engine.loading",
     "plan": "engine.loading",
     "profile": "engine.profiling.model_profile",
+    "rewrite": "passes.plugin_rewrites",
 }
 
 __all__ = [
@@ -71,6 +73,7 @@ __all__ = [
     "load_tokenizer",
     "plan",
     "profile",
+    "rewrite",
 ]
 
 if not TYPE_CHECKING:

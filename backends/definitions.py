@@ -12,6 +12,9 @@ from ..formats.codec import decode, encode, row_chunks
 from ..graph import fused_ops, ops
 from ..graph.blame import blame
 from ..graph.dtypes import I32, DType
+from ..graph.expressions import Expression
+from ..graph.formulas import SOFTMAX, SOFTMAX_WITH_SINK
+from ..graph.matmuls import Linear, Matmul
 from ..graph.node import Op
 from ..graph.types import Sizes
 
@@ -42,46 +45,37 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
     def part(op: Op, *operands: Operand) -> Array:
         return inner(evaluate(op, operands, sizes)[0])
 
+    def filled(slot: Expression | None, operands: Sequence[Operand]) -> Array:
+        return part(ops.Map(slot), *operands) if slot else operands[0][:]
+
     match op, operands:
-        case fused_ops.Attention(), [queries, keys, table, sequences, positions, values]:
+        case ops.Map(expression), _:
+            return [expression.evaluate([operand[:] for operand in operands])]
+        case Linear(), _:
+            xs, projections, chosen = op.unpack(operands)
+            x, results = filled(op.prologue, xs), []
+            for projection, (matrices, biases, others) in zip(op.projections, projections, strict=True):
+                products = [inner(_product(x, matrix, chosen)) for matrix in matrices]
+                added = [bias[:] if chosen is None else bias[chosen[:]] for bias in biases]
+                results.append(filled(projection.with_biases, [*products, *added, *others]))
+            return results
+        case fused_ops.Attention(), [queries, keys, table, sequences, positions, values, *others]:
             scores = part(ops.Scores(op.window, op.columns), queries, keys, table, sequences, positions)
-            scores = part(ops.Scale(op.scale), scores)
-            if op.soft_cap:
-                scores = part(ops.SoftCap(op.soft_cap), scores)
-            weights = part(ops.Softmax(), part(ops.Mask(op.window), scores, positions))
+            scores = filled(op.modifier, [inner(scores * np.float32(op.scale)), *others[op.sinks :]])
+            masked = part(ops.Mask(op.window), scores, positions)
+            weights = filled(SOFTMAX_WITH_SINK if op.sinks else SOFTMAX, [masked, *others[: op.sinks]])
             return [part(ops.Values(op.window), weights, values, table, sequences, positions)]
-        case fused_ops.Gate(kind), [gate, up]:
-            return [part(ops.Mul(), part(ops.Activation(kind), gate), up)]
-        case fused_ops.NormLinear(eps), [x, weight, *_]:
-            normed = part(ops.RmsNorm(eps), x, weight)
-            return [part(ops.Linear(), normed, *weights) for weights in op.maps(operands)]
-        case fused_ops.NormGatedLinear(eps, kind), _:
-            halves = evaluate(fused_ops.NormLinear(eps, (False, False)), operands, sizes, inner)
-            return evaluate(fused_ops.Gate(kind), halves, sizes, inner)
-        case fused_ops.LinearAdd(scale), [residual, *linear]:
-            return [part(ops.Add(), residual, part(ops.Scale(scale), part(ops.Linear(), *linear)))]
-        case fused_ops.LinearActivation(kind), _:
-            return [part(ops.Activation(kind), part(ops.Linear(), *operands))]
-        case fused_ops.NormAdd(eps), [residual, *norm]:
-            return [part(ops.Add(), residual, part(ops.RmsNorm(eps), *norm))]
-        case fused_ops.RotateAndWrite(rotary, eps), [keys, values, slots, k, v, *_]:
-            given, heads = op.named(operands), {"k": k}
-            for name in "qk" if rotary else "":
-                x = given[name] if eps is None else part(ops.RmsNorm(eps), given[name], given[f"{name}_norm"])
-                divisors = [given["divisors"]] if "divisors" in given else []
-                heads[name] = part(ops.Rope(rotary), x, given["positions"], *divisors) if rotary else x
-            evaluate(ops.WriteRows(), [keys, heads["k"], slots], sizes)
+        case fused_ops.RotateAndWrite(rotary), _:
+            keys, values, slots, v, ks, qs, rope = op.unpack(operands)
+            k = filled(op.k_prologue, ks)
+            evaluate(ops.WriteRows(), [keys, part(ops.Rope(rotary), k, *rope) if rotary else k, slots], sizes)
             evaluate(ops.WriteRows(), [values, v, slots], sizes)
-            return [heads["q"][:]] if rotary else []
+            return [part(ops.Rope(rotary), filled(op.q_prologue, qs), *rope)] if rotary else []
         case ops.WriteRows(), [Stored() as cache, rows, slots]:
             cache.data[np.divmod(slots[:], ops.PAGE_CELLS)] = encode(rows[:], cache.dtype)
             return []
         case ops.TakeRows(), [table, rows]:
             return [table[rows[:]]]
-        case ops.Linear(), [x, weight, *bias]:
-            return [_linear(x[:], weight) + (bias[0][:] if bias else np.float32(0))]
-        case ops.ExpertLinear(), [x, experts, chosen]:
-            return [_expert_linear(x[:], experts, chosen[:])]
         case ops.Scores(window, columns), [queries, keys, *addressing]:
             return [_scores(queries[:], _visible_rows(keys, window, addressing), sizes[columns.name])]
         case ops.Values(window), [weights, Stored() as values, *addressing]:
@@ -94,49 +88,29 @@ def _evaluate_dense(op: Op, x: Array, *rest: Array) -> Array | tuple[Array, ...]
     match op:
         case ops.Copy():
             return x
-        case ops.Add():
-            return np.asarray(x + rest[0])
-        case ops.Mul():
-            return np.asarray(x * rest[0])
-        case ops.Scale(factor):
-            return x * np.float32(factor)
-        case ops.Activation("silu"):
-            return np.asarray(x / (1 + np.exp(-x)))
-        case ops.Activation("gelu_tanh"):
-            return np.asarray(0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))))
-        case ops.Activation("relu"):
-            return np.asarray(np.maximum(x, 0))
-        case ops.SoftCap(cap):
-            return np.asarray(cap * np.tanh(x / cap))
-        case ops.Softmax():
-            return _softmax(x)
-        case ops.RmsNorm(eps):
-            return np.asarray(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * rest[0])
-        case ops.LayerNorm(eps):
-            normed = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
-            return np.asarray(normed * rest[0] + (rest[1] if len(rest) > 1 else 0))
+        case Matmul():
+            return np.asarray(x @ rest[0])
         case ops.Rope():
             return _rope(op, x, *rest)
         case ops.Mask(window):
             seen = rest[0] + 1 if window is None else np.minimum(rest[0] + 1, window)
             return np.where(np.arange(x.shape[-1]) < seen[:, None, None], x, np.float32("-inf"))
-        case ops.Route(used, renormalise):
-            chosen = np.argsort(-x, axis=-1, kind="stable")[:, :used]
-            weights = np.take_along_axis(_softmax(x), chosen, -1)
-            return chosen.astype(np.int32), weights / weights.sum(-1, keepdims=True) if renormalise else weights
-        case ops.CombineExperts():
-            return np.asarray((x * rest[0][:, :, None]).sum(1))
+        case ops.TopK(count):
+            indices = np.lexsort((-x, ~np.isnan(x)))[..., :count]
+            return indices.astype(np.int32), np.take_along_axis((x, *rest)[-1], indices, -1)
     try:
-        results: Array | tuple[Array, ...] = op.evaluate(x, *rest)
+        return op.evaluate(x, *rest)
     except Exception as error:
         shapes = ", ".join(str(list(operand.shape)) for operand in (x, *rest))
         raise GraphError(f"{op.name} of {shapes}: {blame(error, type(op).__module__)}") from error
-    return results
 
 
-def _softmax(x: Array) -> Array:
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
+def _product(x: Array, matrix: Operand, chosen: Operand | None) -> Array:
+    if chosen is not None:
+        return _expert_linear(x, matrix, chosen[:])
+    if (matrix.data if isinstance(matrix, Stored) else matrix).ndim == 2:
+        return _linear(x, matrix)
+    return _expert_linear(x, matrix, np.broadcast_to(np.arange(x.shape[1]), x.shape[:2]))
 
 
 def _linear(x: Array, weight: Operand) -> Array:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from ..errors import DeviceError, OptionError
-from ..graph import fused_ops, ops
-from ..graph.node import Op
+from ..graph.op_names import op_names
 from . import host_probe
 from .cuda import DEFAULT_CAPABILITY, OLDEST_CAPABILITY, discovery
 from .interface import Backend, DeviceSettings
@@ -15,6 +14,14 @@ from .remote.launch import MOST_RANKS, Launch
 from .sim import SimBackend
 
 _HOSTS = ("cpu", "reference")
+_FORMER_OPS = {
+    **dict.fromkeys(("linear_add", "linear_activation", "norm_gated_linear"), "epilogue"),
+    **dict.fromkeys(("gate", "norm_add"), "map"),
+    "norm_linear": "prologue",
+    "route": "top_k",
+    "combine_experts": "matmul",
+}
+"""Released names, and what does their work."""
 _KINDS = (*_HOSTS, "cuda", "sim")
 _DEVICE = re.compile(
     r"(?:rank(?P<rank>[0-9]{1,4})/)?"
@@ -140,19 +147,13 @@ def _parse_memory(text: str | None, device: str) -> int | None:
     return int(float(number) * (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " "))
 
 
-def _op_name(name: str, device: str) -> str:
-    classes = [
-        c for module in (ops, fused_ops) for c in vars(module).values() if isinstance(c, type) and issubclass(c, Op)
-    ]
-    idle = (ops.Leaf, ops.View, ops.Transfer)
-    known = sorted({c.name for c in classes if not issubclass(c, idle) and not _has_built_in_subclass(c, classes)})
-    if name.replace("-", "_") not in known:
-        raise OptionError(f"The device {device!r} refuses {name!r}, which is no op. The ops are: {', '.join(known)}.")
-    return name.replace("-", "_")
-
-
-def _has_built_in_subclass(op: type, classes: list[type[Op]]) -> bool:
-    return any(other is not op and issubclass(other, op) for other in classes)
+def _op_name(spelled: str, device: str) -> str:
+    name = _FORMER_OPS.get(spelled.replace("-", "_"), spelled.replace("-", "_"))
+    if name not in (known := op_names()):
+        raise OptionError(
+            f"The device {device!r} refuses {spelled!r}, which is no op. The ops are: {', '.join(known)}."
+        )
+    return name
 
 
 def _named(specs: list[DeviceSpec]) -> list[tuple[DeviceSpec, str]]:

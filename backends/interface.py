@@ -92,6 +92,8 @@ class Tensor:
     offset: int
     type: TensorType
     strides: tuple[int, ...]
+    dense_weight: bool = False
+    """It is a weight that must lie in row-major order."""
 
     @property
     def address(self) -> int:
@@ -187,8 +189,9 @@ class Backend(ABC):
         """All that is allocated now."""
 
     def supports_op(self, node: Node) -> Support:
-        if node.op.name in self.settings.refused_ops:
-            return Support(f"/no-{node.op.name} was asked for")
+        for name in node.op.refusable_as() if self.settings.refused_ops else ():
+            if name in self.settings.refused_ops:
+                return Support(f"/no-{name} was asked for")
         return self._supports_op(node)
 
     @abstractmethod

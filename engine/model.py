@@ -1,6 +1,7 @@
 """A model as its headers describe it: architecture, hyper-parameters, weights and graphs. It loads no weight."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -18,8 +19,9 @@ from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
 from ..models.common.step import OUTPUT_ROWS, StepLimits
 from ..options import Options
+from ..passes.plugin_rewrites import apply_rewrites
 from ..scheduler.trials import DECODE, DRAFT, PREFILL, SHORT_PREFILL, Workload
-from .plugins import find_architecture, plugin_warnings
+from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .weights.checkpoint_mapping import read_as, stored_names_shown
@@ -38,6 +40,7 @@ class Model:
         if not file.tensors:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
         self.architecture = find_architecture(file, options.plugin)
+        self._rewrites = rewrites_for(options.plugin)
         stored = read_as(file, self.architecture)
         self.stored_weights = stored.weights
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
@@ -104,6 +107,8 @@ class Model:
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
+        graph, notes = apply_rewrites(built.graph, self._rewrites)
+        built = replace(built, graph=graph, notes=(*built.notes, *notes))
         for node, source, _ in index_uses(built.graph):
             if isinstance(source.op, Weight):  # kernels trust indices, and these would be a stranger's
                 raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Finds a model's architecture: in the plugin files that the user named, the registry, or installed packages."""
+"""Finds a model's architecture and rewrites: in the user's plugin files, the registry, or installed packages."""
 
 import hashlib
 import os
@@ -7,14 +7,21 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from ..errors import OptionError, UnsupportedError
 from ..formats import ModelFile
 from ..graph.blame import blame
 from ..models.common.registry import Architecture, registered, withdraw
+from ..passes.plugin_rewrites import REGISTERED, PluginRewrite
 
 ENTRY_POINTS = "seamline.architectures"
 _GUIDE = "see docs/architectures.md"
+
+
+class Offered(NamedTuple):
+    architectures: list[Architecture]
+    rewrites: list[PluginRewrite]
 
 
 def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
@@ -22,7 +29,7 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
     wanted = str(file.metadata.get(key))[:80]
 
     def known() -> dict[str, Architecture]:
-        candidates = [*registered(), *read_plugins(plugins)]
+        candidates = [*registered(), *read_plugins(plugins).architectures]
         if file.container == "gguf":
             return {each.name: each for each in candidates}
         return {kind: each for each in candidates for kind in each.checkpoint.model_types}
@@ -37,9 +44,14 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
     )
 
 
-def read_plugins(paths: Sequence[str]) -> list[Architecture]:
-    """The architectures of these files. They are not registered: a model that is loaded without them has none."""
-    found = []
+def rewrites_for(plugins: Sequence[str]) -> list[PluginRewrite]:
+    own = read_plugins(plugins).rewrites  # first, as a plugin may import a module that registers more
+    return [*REGISTERED, *own]
+
+
+def read_plugins(paths: Sequence[str]) -> Offered:
+    """What these files add. It is not registered: a model that is loaded without them has none of it."""
+    found = Offered([], [])
     for name in paths:
         path = Path(os.path.expanduser(name)).absolute()
         try:
@@ -47,22 +59,24 @@ def read_plugins(paths: Sequence[str]) -> list[Architecture]:
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise OptionError(f"The plugin {name} cannot be read ({reason}). Name a Python file.") from None
-        found += _run_plugin(path, code)
+        architectures, rewrites = _run_plugin(path, code)
+        found = Offered(found.architectures + architectures, found.rewrites + rewrites)
     return found
 
 
 def plugin_warnings(paths: Sequence[str], used: Architecture) -> Iterator[str]:
-    if paths and used not in (offered := read_plugins(paths)):
+    offered, rewrites = read_plugins(paths)
+    if offered and used not in offered and not rewrites:
         names = ", ".join(each.name for each in offered)
         yield f"plugin has no effect: it adds {names}, but this model's architecture is {used.name}"
 
 
 @cache
-def _run_plugin(path: Path, code: bytes) -> list[Architecture]:
+def _run_plugin(path: Path, code: bytes) -> Offered:
     module = ModuleType(f"seamline_plugin_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look for it there
-    before = len(registered())
+    before, rewrites_before = len(registered()), len(REGISTERED)
     try:
         exec(compile(code, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
@@ -71,10 +85,14 @@ def _run_plugin(path: Path, code: bytes) -> list[Architecture]:
             fault = f"SyntaxError: {error.msg}\n  at {error.filename}:{error.lineno}: {(error.text or '').strip()}"
         raise OptionError(f"The plugin {path} failed: {fault}") from error
     finally:
-        found = registered()[before:]
+        found = Offered(registered()[before:], [each for each in REGISTERED if each.module == module.__name__])
         withdraw(module.__name__)
-    if not found:
-        raise OptionError(f'The plugin {path} adds no architecture. It needs @seamline.architecture("name"): {_GUIDE}.')
+        REGISTERED[:] = [each for each in REGISTERED if each not in found.rewrites]
+    if not any(found) and len(REGISTERED) == rewrites_before:
+        raise OptionError(
+            f'The plugin {path} adds no architecture. It needs @seamline.architecture("name") or @seamline.rewrite: '
+            f"{_GUIDE}."
+        )
     return found
 
 

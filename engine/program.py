@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..graph.node import Graph
 from ..graph.ops import Cache, Input, Weight
 from ..graph.types import Symbol
 from ..options import Options
+from ..passes.plugin_rewrites import apply_rewrites
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
@@ -27,6 +29,7 @@ from ..scheduler.trials import Workload
 from .batching.step_lock import StepLock
 from .forks import refusal_after_fork, tell_of_forks
 from .index_checks import IndexChecks
+from .plugins import rewrites_for
 from .profiling.op_timing import Profiler
 from .profiling.profile import Profile
 
@@ -139,10 +142,13 @@ def compile(graph: Graph, weights: Mapping[str, ArrayLike] | None = None, **opti
     weights = {} if weights is None else weights
     if not isinstance(weights, Mapping):
         raise OptionError(f"weights must map each weight's name to its array, and is a {type(weights).__name__}.")
-    data = {node.op.key: _weight(node.op, weights) for node in graph.nodes if isinstance(node.op, Weight)}
+    graph, notes = apply_rewrites(graph, rewrites_for(checked.plugin))
+    stored = [node.op for node in graph.nodes if isinstance(node.op, Weight)]
+    data = {op.key: _weight(Weight(op.key, op.file_type or op.type), weights) for op in stored}
     layers = sorted({node.layer for node in graph.nodes if node.layer is not None})
     workload = Workload("graph", [_PHASE], lambda *_: graph, layers)
     plan = make_plan(workload, open_devices(checked.devices, checked.threads, checked.cuda_graphs), checked)
+    plan = replace(plan, choices=[*plan.choices, *notes])
     unused = [f"the graph's outputs do not use the weight {key}" for key in weights if key not in data]
     for warning in (*plan.warnings, *unused):
         warnings.warn(warning, SeamlineWarning, stacklevel=2)

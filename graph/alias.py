@@ -1,9 +1,10 @@
 """Where each value lives. The verifier, the splitter and the memory planner all ask here."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .node import Node
-from .ops import Cache, Permute, Pick, Slice, Transfer, View, Weight
+from .ops import Cache, Permute, Pick, Slice, Transfer, Weight
 from .types import TensorType
 
 
@@ -28,12 +29,12 @@ class Alias(NamedTuple):
 
 def own_results(node: Node) -> range:
     """Those that need memory. The others live in an operand's storage."""
-    return range(0) if isinstance(node.op, View) else range(node.op.caches_written, len(node.types))
+    return range(0) if node.op.is_view else range(node.op.caches_written, len(node.types))
 
 
 def storage_of(node: Node) -> Storage:
     result = 0
-    while isinstance(node.op, View) or result < node.op.caches_written:
+    while node.op.is_view or result < node.op.caches_written:
         node, result = node.inputs[result], node.op.index if isinstance(node.op, Pick) else 0
     return Storage(node, result)
 
@@ -48,14 +49,14 @@ def weight_of(node: Node) -> Weight | None:
     if isinstance(node.op, Weight):
         return node.op
     if isinstance(node.op, Transfer) and isinstance(node.inputs[0].op, Weight):
-        return Weight(node.inputs[0].op.key, node.type)
+        return replace(node.inputs[0].op, in_file=False)
     return None
 
 
 def alias_of(node: Node) -> Alias | None:
     """None for a reshape that no strides can express."""
     views = []
-    while isinstance(node.op, View) and not isinstance(node.op, Pick):
+    while node.op.is_view and not isinstance(node.op, Pick):
         views.append(node)
         node = node.inputs[0]
     offset, strides = 0, node.type.strides

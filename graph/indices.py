@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import GraphError
 from . import ops
+from .matmuls import ExpertLinear
 from .node import Graph, Node, Op
 from .types import Sizes, Symbol, TensorType
 
@@ -22,8 +23,8 @@ def index_limits(op: Op, inputs: Sequence[Node], sizes: Sizes) -> dict[int, int]
     match op:
         case ops.TakeRows():
             return {1: size(0, 0)}
-        case ops.ExpertLinear():
-            return {2: size(1, 0)}
+        case ExpertLinear():
+            return {len(inputs) - 1: op.weight_matrices(inputs)[0].type.bounds[0]}
         case ops.WriteRows():
             return {2: size(0, 0) * ops.PAGE_CELLS}
         case ops.CacheRead():
@@ -37,7 +38,7 @@ def index_limits(op: Op, inputs: Sequence[Node], sizes: Sizes) -> dict[int, int]
 
 def origin(indices: Node) -> Node:
     """The node that makes these values. Views and copies only pass them on."""
-    while isinstance(indices.op, (ops.View, ops.Copy)):
+    while indices.op.is_view or isinstance(indices.op, ops.Copy):
         indices = indices.inputs[0]
     return indices
 

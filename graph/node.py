@@ -3,32 +3,64 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 from numpy.typing import NDArray
 
 from ..errors import GraphError
+from .ranges import UNBOUNDED, Range
 from .types import Shape, TensorType
 
 if TYPE_CHECKING:
     from .builder import Builder
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Op:
-    """An operation's attributes and type rule. Its name is its class's, in snake case."""
+    """An operation's attributes, type rule and traits. Its name is its class's, in snake case.
+
+    Passes ask for the traits. Each default is the answer that is always safe.
+    """
 
     name: ClassVar[str]
     built_in: ClassVar[bool]
+    is_view: ClassVar[bool] = False
+    """It is another look at its operand's memory, and runs nothing."""
+    row_by_row: ClassVar[bool] = False
+    """Along a first axis that operands and results share, it treats each row alone."""
+    reads_values: ClassVar[bool] = False
+    """It reads a weight as it would a computed value, and not in a layout of the back end's own."""
+    takes_narrow: ClassVar[bool] = False
+    """Its operands may have the range of f16, whatever its result needs."""
+    rounds_activations: ClassVar[bool] = False
+    cache_operands: ClassVar[tuple[tuple[int, str], ...]] = ()
+    """The position of each, and what it must hold: keys, values, or any rows."""
     caches_written: ClassVar[int] = 0
     """This many of its first results are the next versions of as many first operands, in the same memory."""
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         cls.built_in = cls.__module__.startswith(f"{__package__}.")
+
+    def refusable_as(self) -> tuple[str, ...]:
+        """The names by which a device can be told to refuse it."""
+        return (self.name,)
+
+    def weight_matrices(self, operands: Sequence[T]) -> Sequence[T]:
+        """The weights that it multiplies by."""
+        return ()
+
+    def result_range(self, *operands: Range) -> Range:
+        return UNBOUNDED
+
+    def passes_range_on(self) -> bool:
+        """Whether its operands need no more range than its result does."""
+        return False
 
     def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The type of each result. Raises `GraphError` for operands that do not suit."""
@@ -60,6 +92,8 @@ class Placement:
     reason: str
     fell_back: bool = False
     """Another device was meant to run it, and declined."""
+    parts: int = 1
+    """How many nodes were fused into it."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -95,21 +129,74 @@ class Node:
     def placed(self, placement: Placement, inputs: tuple[Node, ...] | None = None) -> Node:
         return Node(self.op, inputs or self.inputs, self.types, self.name, self.layer, self.precision, placement)
 
-    def __add__(self, other: Node) -> Node:
+    def __add__(self, other: Node | float) -> Node:
         return self._building().add(self, other)
+
+    def __radd__(self, other: float) -> Node:
+        return self._building().add(other, self)
+
+    def __sub__(self, other: Node | float) -> Node:
+        return self._building()._function("sub", self, other)
+
+    def __rsub__(self, other: float) -> Node:
+        return self._building()._function("sub", other, self)
 
     def __mul__(self, other: Node | float) -> Node:
         return self._building().mul(self, other) if isinstance(other, Node) else self._building().scale(self, other)
 
     __rmul__ = __mul__
 
+    def __truediv__(self, other: Node | float) -> Node:
+        return self._building()._function("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Node:
+        return self._building()._function("div", other, self)
+
+    def __neg__(self) -> Node:
+        return self._building()._function("neg", self)
+
+    def __abs__(self) -> Node:
+        return self._building().abs(self)
+
+    def __pow__(self, exponent: float) -> Node:
+        return self._building()._power(self, exponent)
+
+    def __matmul__(self, other: Node) -> Node:
+        return self._building().matmul(self, other)
+
+    def __gt__(self, other: Node | float) -> Node:
+        return self._building()._compare("greater", self, other)
+
+    def __ge__(self, other: Node | float) -> Node:
+        return self._building()._compare("greater_equal", self, other)
+
+    def __lt__(self, other: Node | float) -> Node:
+        return self._building()._compare("greater", other, self)
+
+    def __le__(self, other: Node | float) -> Node:
+        return self._building()._compare("greater_equal", other, self)
+
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to the node
+
     def _building(self) -> Builder:
         if self.builder is None:
-            raise GraphError(f"{self.name} belongs to no builder: use + and * only while building a graph")
+            raise GraphError(f"{self.name} belongs to no builder: use operators only while building a graph")
         return self.builder
 
     def __repr__(self) -> str:
         return f"%{self.name}: {', '.join(map(repr, self.types))}"
+
+
+class Condition(Node):
+    """A comparison, as a builder gives it."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError(
+            f"{self.name} has no truth value until the graph runs: in place of `if`, `and`, min() and max(), "
+            "use g.where, a product of comparisons, g.minimum and g.maximum"
+        )
 
 
 def result_types(op: Op, inputs: Iterable[Node]) -> tuple[TensorType, ...]:

@@ -3,18 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass
 from math import prod
+from numbers import Integral
 from typing import Literal
 
 from ..errors import GraphError
 from .dtypes import F32, FLOATS, I32
+from .expressions import Expression
 from .node import Op, require
+from .ranges import PROJECTED, UNBOUNDED, WEIGHT, Range, range_of
 from .rotary import Rotary
-from .types import Shape, Symbol, TensorType
+from .types import Dim, Shape, Symbol, TensorType, upper_bound
 
 PAGE_CELLS = 32
 """How many positions one cache page holds."""
-
-ActivationKind = Literal["silu", "gelu_tanh", "relu"]
 
 
 def f32(*shape: int | Symbol) -> TensorType:
@@ -55,6 +56,16 @@ class Input(Leaf):
 class Weight(Leaf):
     in_file: bool = False
     """It is read where it lies in the mapped file, and takes none of the device's memory."""
+    file_type: TensorType | None = None
+    """Its type as it was given, if ops read it value by value, and perhaps in another shape."""
+
+    @property
+    def dense(self) -> bool:
+        """Whether it lies in row-major order. Each back end has its own layouts for the others."""
+        return self.file_type is not None or len(self.type.shape) == 1
+
+    def result_range(self, *operands: Range) -> Range:
+        return WEIGHT if self.dense and self.type.dtype in FLOATS else UNBOUNDED
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(self.type.shape == self.type.bounds, "a weight's sizes are numbers")
@@ -74,13 +85,31 @@ class Cache(Leaf):
 
 
 @dataclass(frozen=True)
-class View(Op):
-    """Another look at its operand's memory. It runs nothing."""
+class Rearrangement(Op):
+    """Its result holds values of its first operand, or values that are no larger."""
+
+    def result_range(self, *operands: Range) -> Range:
+        return operands[0]
+
+    def passes_range_on(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class View(Rearrangement):
+    is_view = row_by_row = True
+
+    def with_rows(self, rows: Dim) -> "View":
+        """The same view of an operand whose first axis has another size."""
+        return self
 
 
 @dataclass(frozen=True)
 class Reshape(View):
     shape: Shape
+
+    def with_rows(self, rows: Dim) -> View:
+        return Reshape((rows, *self.shape[1:]))
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
@@ -136,13 +165,18 @@ class Pick(View):
     index: int
     type: TensorType
 
+    def with_rows(self, rows: Dim) -> View:
+        return Pick(self.index, TensorType(self.type.dtype, (rows, *self.type.shape[1:])))
+
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
 
 
 @dataclass(frozen=True)
-class Copy(Op):
+class Copy(Rearrangement):
     """The same values, laid out in row-major order."""
+
+    row_by_row = reads_values = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
@@ -158,7 +192,7 @@ class Transfer(Op):
 
 
 @dataclass(frozen=True)
-class TakeRows(Op):
+class TakeRows(Rearrangement):
     def infer(self, *operands: TensorType) -> TensorType:
         table, rows = operands
         require(len(table.shape) == 2 and table.dtype != I32, "the table must be a matrix of floats")
@@ -167,105 +201,42 @@ class TakeRows(Op):
 
 
 @dataclass(frozen=True)
-class Linear(Op):
-    """x · weightᵀ, plus an optional bias."""
+class Map(Op):
+    """An expression of its operands, which broadcast as in NumPy. Integers count as f32."""
+
+    expression: Expression
+    label: str = "map"
+    """Its name: that of the builder's method, until a chain is fused."""
+    row_by_row = reads_values = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.label)
 
     def infer(self, *operands: TensorType) -> TensorType:
-        x, weight, *bias = operands
-        require(x.dtype == F32 and weight.dtype != I32, "it multiplies f32 values by a float or quantized weight")
-        require(weight.shape[1:] == x.shape[-1:], f"the weight must be [rows,{x.shape[-1]}]")
-        require(all(_is_float_vector(b, weight.shape[0]) for b in bias), f"the bias must be [{weight.shape[0]}]")
-        return f32(*x.shape[:-1], weight.shape[0])
+        require(len(operands) == self.expression.arity, f"the expression takes {self.expression.arity} operands")
+        require(not any(x.dtype.quantized for x in operands), "a quantized operand must be copied first")
+        return f32(*self.expression.shape([x.shape for x in operands]))
 
+    def result_range(self, *operands: Range) -> Range:
+        return range_of(self.expression, operands)
 
-def _is_float_vector(vector: TensorType, size: int | Symbol) -> bool:
-    return vector.dtype in FLOATS and vector.shape == (size,)
-
-
-@dataclass(frozen=True)
-class Binary(Op):
-    """Element by element. The second operand may lack leading axes."""
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        a, b = operands
-        require(a.dtype in FLOATS and b.dtype in FLOATS, "both operands must be floats")
-        require(a.shape[-len(b.shape) :] == b.shape, "the second shape must equal the end of the first")
-        return f32(*a.shape)
+    def passes_range_on(self) -> bool:
+        return self.expression.pointwise
 
 
 @dataclass(frozen=True)
-class Add(Binary): ...
-
-
-@dataclass(frozen=True)
-class Mul(Binary): ...
-
-
-@dataclass(frozen=True)
-class Unary(Op):
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
-        require(x.dtype == F32, "the operand must be f32")
-        return x
-
-
-@dataclass(frozen=True)
-class Scale(Unary):
-    factor: float
-
-
-@dataclass(frozen=True)
-class Activation(Unary):
-    kind: ActivationKind
-
-
-@dataclass(frozen=True)
-class SoftCap(Unary):
-    """cap · tanh(x / cap)"""
-
-    cap: float
-
-
-@dataclass(frozen=True)
-class Softmax(Unary):
-    """Along the last axis."""
-
-
-@dataclass(frozen=True)
-class Norm(Op):
-    """Along the last axis, times a weight."""
-
-    eps: float
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, *vectors = operands
-        require(x.dtype == F32, "the operand must be f32")
-        require(vectors and all(_is_float_vector(v, x.shape[-1]) for v in vectors), f"weights must be [{x.shape[-1]}]")
-        return x
-
-
-@dataclass(frozen=True)
-class RmsNorm(Norm): ...
-
-
-@dataclass(frozen=True)
-class LayerNorm(Norm):
-    """With an optional bias."""
-
-
-@dataclass(frozen=True)
-class Rope(Op):
+class Rope(Rearrangement):
     """Rotates [tokens, heads, head size] by position. An optional third operand divides the frequencies."""
 
     rotary: Rotary
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, positions, *divisors = operands
-        dims = self.rotary.dims
+        dims, pairs = self.rotary.dims, (self.rotary.dims // 2,)
         require(x.dtype == F32 and len(x.shape) == 3, "the operand must be f32[tokens, heads, head size]")
         require(positions == i32(x.shape[0]), "there must be one i32 position per token")
         require(0 < dims <= x.bounds[2] and dims % 2 == 0, f"the rotary width {dims} must be even and fit a head")
-        require(all(_is_float_vector(d, dims // 2) for d in divisors), f"the divisors must be [{dims // 2}]")
+        require(all(d.dtype in FLOATS and d.shape == pairs for d in divisors), f"the divisors must be {list(pairs)}")
         return x
 
 
@@ -274,6 +245,8 @@ class WriteRows(Op):
     """Consumes one version of a cache and yields the next. A slot is page × PAGE_CELLS + cell."""
 
     caches_written = 1
+    cache_operands = ((0, "rows"),)
+    takes_narrow = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         cache, rows, slots = operands
@@ -292,6 +265,7 @@ class CacheRead(Op):
     """
 
     window: int | None
+    takes_narrow = True
 
     def check(self, x: TensorType, cache: TensorType, *addressing: TensorType) -> None:
         table, sequences, positions = addressing
@@ -307,6 +281,7 @@ class Scores(CacheRead):
     """Each query's product with the keys that it sees; zero in the columns beyond."""
 
     columns: Symbol
+    cache_operands = ((1, "keys"),)
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.check(*operands)
@@ -332,44 +307,31 @@ class Mask(Op):
 class Values(CacheRead):
     """The weighted sum of the values that each token sees."""
 
+    cache_operands = ((1, "values"),)
+
+    def result_range(self, *operands: Range) -> Range:
+        return PROJECTED if operands[0].size <= 1 else UNBOUNDED
+
     def infer(self, *operands: TensorType) -> TensorType:
         self.check(*operands)
         return f32(*operands[0].shape[:2], operands[1].shape[3])
 
 
 @dataclass(frozen=True)
-class Route(Op):
-    """The `used` experts with the highest logits (the first on ties), and a softmax over just those."""
+class TopK(Op):
+    """The indices of the largest along the last axis, and what its last operand holds there.
 
-    used: int
-    renormalise: bool = True
-    """False takes the weights from a softmax over all experts."""
+    They come in falling order, and the first wins a tie. A NaN ranks above all, so that it reaches the result.
+    """
+
+    count: int
+    row_by_row = reads_values = True
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        (logits,) = operands
-        require(logits.dtype == F32 and len(logits.shape) == 2, "the logits must be f32[tokens, experts]")
-        require(0 < self.used <= logits.bounds[1], f"it cannot choose {self.used} of {logits.shape[1]} experts")
-        return i32(logits.shape[0], self.used), f32(logits.shape[0], self.used)
-
-
-@dataclass(frozen=True)
-class ExpertLinear(Op):
-    """Multiplies [tokens, width] or [tokens, used, width] by each chosen expert of [experts, rows, width]."""
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, experts, chosen = operands
-        require(chosen.dtype == I32 and len(chosen.shape) == 2, "the choice must be i32[tokens, used]")
-        require(x.dtype == F32 and x.shape[:-1] in (chosen.shape[:1], chosen.shape), "values and choice must match")
-        require(experts.shape[2:] == x.shape[-1:], f"the experts must be [experts,rows,{x.shape[-1]}]")
-        return f32(*chosen.shape, experts.shape[1])
-
-
-@dataclass(frozen=True)
-class CombineExperts(Op):
-    """Sums [tokens, used, width] over the used experts, by their weights."""
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, weights = operands
-        require(x.dtype == F32 and len(x.shape) == 3, "the values must be f32[tokens, used, width]")
-        require(weights == f32(*x.shape[:2]), "there must be one weight per token and expert")
-        return f32(x.shape[0], x.shape[2])
+        *rows, width = operands[0].shape
+        require(all(x.dtype in FLOATS for x in operands), "it takes floats")
+        require(operands[-1].shape == operands[0].shape, "the values must have the shape of what is ranked")
+        require(isinstance(width, int), "the last axis must have a fixed size")
+        within = isinstance(self.count, Integral) and 0 < self.count <= upper_bound(width)
+        require(within, f"it cannot choose {self.count} of {width}")
+        return i32(*rows, self.count), f32(*rows, self.count)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
+from .expressions import Expression
 from .node import Graph, Node
-from .ops import Leaf
+from .ops import Leaf, Map
 from .types import Symbol
 
 _WIDEST_ALIGNED = 72
@@ -29,9 +31,10 @@ def _columns(node: Node) -> tuple[str, ...]:
     words = [node.op.name]
     if node.inputs:
         words.append(", ".join(f"%{operand.name}" for operand in node.inputs))
-    if not isinstance(node.op, Leaf):
-        attributes = ((field.name, getattr(node.op, field.name)) for field in fields(node.op))
-        words += [f"{name}={_attribute(value)}" for name, value in attributes if value is not None and name != "type"]
+    if isinstance(node.op, Map):
+        words.append(repr(node.op.expression))
+    elif not isinstance(node.op, Leaf):
+        words += _attributes(node.op)
     if node.precision and node.precision.wide:
         words.append("{f32}")
     if node.precision and node.precision.activation_bits > 8:
@@ -40,12 +43,21 @@ def _columns(node: Node) -> tuple[str, ...]:
     return f"%{node.name}", f": {', '.join(map(repr, node.types))}", f"= {' '.join(words)}", *where
 
 
+def _attributes(holder: Any) -> list[str]:
+    """Those that are set, and differ from their defaults."""
+    values = ((field, getattr(holder, field.name)) for field in fields(holder) if field.name != "type")
+    return [f"{field.name}={_attribute(value)}" for field, value in values if not _is_usual(value, field.default)]
+
+
+def _is_usual(value: object, default: object) -> bool:
+    return value is None or (type(value) is type(default) and value == default)
+
+
 def _attribute(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, tuple):
         return f"({','.join(map(_attribute, value))})"
-    if hasattr(value, "__dataclass_fields__") and not isinstance(value, Symbol):
-        changed = [f for f in value.__dataclass_fields__.values() if getattr(value, f.name) != f.default]
-        return f"({','.join(f'{f.name}={_attribute(getattr(value, f.name))}' for f in changed)})"
+    if hasattr(value, "__dataclass_fields__") and not isinstance(value, (Symbol, Expression)):
+        return f"({','.join(_attributes(value))})"
     return str(value)

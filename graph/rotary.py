@@ -14,6 +14,8 @@ class Yarn:
     original_context: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+    truncate: bool = True
+    """Whether the blend begins and ends at whole pairs."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,13 @@ class Rotary:
         plain = self.base ** (-2.0 * pairs / self.dims)
         scaled_share = np.ones(len(pairs))
         if self.yarn:
-            first = max(math.floor(self._pair_making(self.yarn.beta_fast, self.yarn.original_context)), 0)
-            last = min(math.ceil(self._pair_making(self.yarn.beta_slow, self.yarn.original_context)), self.dims - 1)
+            yarn = self.yarn
+            first, last = (
+                self._pair_making(turns, yarn.original_context) for turns in (yarn.beta_fast, yarn.beta_slow)
+            )
+            if yarn.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.dims - 1)
             scaled_share = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
         return np.asarray(plain * (1 - scaled_share + scaled_share / self.factor), np.float32)
 

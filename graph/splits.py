@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from .node import Graph, Node
-from .ops import Input, Leaf, Transfer, View
+from .ops import Input, Leaf, Transfer
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Split:
 
 
 def does_work(node: Node) -> bool:
-    return not isinstance(node.op, (Leaf, View))
+    return not (node.op.is_view or isinstance(node.op, Leaf))
 
 
 def splits_of(graph: Graph) -> tuple[Split, ...]:
@@ -28,7 +28,7 @@ def splits_of(graph: Graph) -> tuple[Split, ...]:
 
 
 def needs_kernel(node: Node) -> bool:
-    return not isinstance(node.op, (Leaf, View, Transfer))
+    return does_work(node) and not isinstance(node.op, Transfer)
 
 
 def dependents(graph: Graph, input_key: str) -> tuple[Node, ...]:

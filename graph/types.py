@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -14,7 +15,7 @@ from .dtypes import DType
 _instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class _Interned(type):
+class Interned(type):
     """Equal arguments give the same object. Passes compare and hash types all the time, and identity is fastest."""
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -27,7 +28,7 @@ class _Interned(type):
 
 
 @dataclass(frozen=True, eq=False)
-class Symbol(metaclass=_Interned):
+class Symbol(metaclass=Interned):
     """A size that changes from step to step. Memory is planned for `bound`."""
 
     name: str
@@ -47,8 +48,22 @@ def upper_bound(dim: Dim) -> int:
     return dim.bound if isinstance(dim, Symbol) else dim
 
 
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's rule. A symbol suits only itself and 1."""
+    result: list[Dim] = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        larger = list(dict.fromkeys(size for size in sizes if size != 1))
+        if len(larger) > 1:
+            raise GraphError(
+                f"the sizes {larger[0]} and {larger[1]} do not broadcast: counted from the last axis, "
+                "sizes must be equal or 1"
+            )
+        result.append(larger[0] if larger else 1)
+    return tuple(reversed(result))
+
+
 @dataclass(frozen=True, eq=False)
-class TensorType(metaclass=_Interned):
+class TensorType(metaclass=Interned):
     """A row-major shape: the last axis is the innermost."""
 
     dtype: DType

@@ -4,9 +4,8 @@ from collections.abc import Container
 
 from ..errors import GraphError
 from .alias import alias_of, storage_of
-from .fused_ops import Attention, RotateAndWrite
 from .node import Graph, Node, require, result_types
-from .ops import Cache, Pick, Reshape, Scores, Transfer, Values, View, Weight, WriteRows
+from .ops import Cache, Pick, Reshape, Transfer, Weight
 from .printer import format_nodes
 from .types import Symbol
 
@@ -61,7 +60,7 @@ def _check_types(node: Node) -> None:
         return
     for operand in node.inputs:
         require(len(operand.types) == 1, "an operand has several results: pick one")
-    if isinstance(node.op, View):
+    if node.op.is_view:
         require(not isinstance(node.inputs[0].op, Weight), "a weight has no views: copy it first")
         require(not isinstance(node.op, Reshape) or alias_of(node), "no strides express this reshape: copy first")
 
@@ -75,7 +74,7 @@ class _CacheVersions:
         self.unpicked: set[tuple[Node, int]] = set()
 
     def visit(self, node: Node) -> None:
-        expected = _cache_operands(node)
+        expected = dict(node.op.cache_operands)
         for index, operand in enumerate(node.inputs):
             if operand in self.replaced:
                 raise GraphError(f"it uses %{operand.name}, a cache version that an earlier write replaced")
@@ -94,18 +93,5 @@ class _CacheVersions:
             require((node.inputs[0], node.op.index) in self.unpicked, "a cache version is picked only once")
             self.unpicked.remove((node.inputs[0], node.op.index))
             self.current.add(node)
-        elif isinstance(node.op, (Cache, WriteRows)):
+        elif isinstance(node.op, Cache) or node.op.caches_written:
             self.current.add(node)
-
-
-_CACHE_OPERANDS: dict[type, dict[int, str]] = {
-    WriteRows: {0: "rows"},
-    RotateAndWrite: {0: "keys", 1: "values"},
-    Scores: {1: "keys"},
-    Values: {1: "values"},
-    Attention: {1: "keys", 5: "values"},
-}
-
-
-def _cache_operands(node: Node) -> dict[int, str]:
-    return _CACHE_OPERANDS.get(type(node.op), {})

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ..backends.interface import Backend
 from ..graph.node import Graph, Node, Placement
-from ..graph.ops import Leaf, View, WriteRows
+from ..graph.splits import does_work
 
 _HERE, _THERE = -1, -2
 _Net = tuple[int, tuple[int, ...]]
@@ -39,14 +39,14 @@ def _values_touching(graph: Graph) -> dict[Node, dict[Node, list[Node]]]:
     touching: dict[Node, dict[Node, list[Node]]] = {}
     ends: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        if isinstance(node.op, (Leaf, View)):
+        if not does_work(node):
             continue
         touching[node] = {}
         for value in node.inputs:
             maker = value
-            while isinstance(maker.op, View):
+            while maker.op.is_view:
                 maker = maker.inputs[0]
-            if not isinstance(maker.op, (Leaf, WriteRows)):
+            if does_work(maker) and not maker.op.caches_written:
                 ends.setdefault(value, [maker]).append(node)
                 touching[node][value] = touching[maker][value] = ends[value]
     return touching

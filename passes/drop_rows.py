@@ -1,11 +1,10 @@
 """Drops the rows whose logits nobody wants, as early as the mathematics allows."""
 
 from ..graph import ops
+from ..graph.alias import alias_of
 from ..graph.node import Graph, Node, result_types
 from ..graph.types import Dim
 from .target import Compilation
-
-_ROW_BY_ROW = (ops.Linear, ops.Binary, ops.Unary, ops.Norm, ops.Route, ops.ExpertLinear, ops.CombineExperts, ops.Pick)
 
 
 def drop_rows(graph: Graph, compilation: Compilation) -> Graph:
@@ -21,15 +20,25 @@ def _wanted_only_by(take: Node, graph: Graph) -> set[Node]:
     rows, outputs = take.inputs[0].shape[0], set(graph.outputs.values())
     if isinstance(rows, int) or take.type.bounds[0] >= rows.bound:  # as in decode, where every row is wanted
         return set()
-    narrowed = {take}
-    for node in reversed(graph.nodes):
-        if node not in outputs and _treats_rows_alone(node, rows) and narrowed.issuperset(graph.users[node]):
-            narrowed.add(node)
-    narrowed.remove(take)
-    # Only matrices of floats can have rows taken from them.
-    entering = {x for node in narrowed for x in node.inputs if x not in narrowed and _has_rows(x, rows)}
-    takeable = all(len(x.types) == 1 and x.type == ops.f32(rows, x.shape[-1]) for x in entering)
-    return narrowed if takeable else set()
+    kept_whole = outputs
+    while True:
+        narrowed = {take}
+        for node in reversed(graph.nodes):
+            if node not in kept_whole and narrowed.issuperset(graph.users[node]) and _treats_rows_alone(node, rows):
+                narrowed.add(node)
+        narrowed.remove(take)
+        blocked = {node for node in narrowed for x in node.inputs if x not in narrowed and not _can_enter(x, rows)}
+        if not blocked:
+            return narrowed
+        kept_whole |= blocked
+
+
+def _can_enter(node: Node, rows: Dim) -> bool:
+    """Only matrices of floats can have rows taken from them."""
+    if not _has_rows(node, rows):
+        return True
+    alias = alias_of(node)
+    return node.types == (ops.f32(rows, node.shape[-1]),) and alias is not None and alias.strides[-1] == 1
 
 
 def _has_rows(node: Node, rows: Dim) -> bool:
@@ -37,13 +46,9 @@ def _has_rows(node: Node, rows: Dim) -> bool:
 
 
 def _treats_rows_alone(node: Node, rows: Dim) -> bool:
-    if not (isinstance(node.op, _ROW_BY_ROW) or (isinstance(node.op, ops.Slice) and node.op.axis > 0)):
-        return False
     shapes = [node.shape, *(operand.shape for operand in node.inputs)]
-    # A first axis of `rows` must mean rows: not a vector along the last axis, nor the outputs of a weight.
-    plain = all(rows not in shape[1:] and shape != (rows,) for shape in shapes)
-    broadcast = isinstance(node.op, ops.Binary) and _has_rows(node.inputs[1], rows) and shapes[1] != shapes[2]
-    return _has_rows(node, rows) and plain and not broadcast
+    # A first axis of `rows` must mean rows: not a vector along the last axis, nor one that is summed over.
+    return node.op.row_by_row and _has_rows(node, rows) and all(rows not in s[1:] and s != (rows,) for s in shapes)
 
 
 def _take_first(take: Node, narrowed: set[Node], graph: Graph) -> Graph:
@@ -60,7 +65,7 @@ def _take_first(take: Node, narrowed: set[Node], graph: Graph) -> Graph:
                     taken[x] = Node(take.op, operands, result_types(take.op, operands), f"{x.name}.rows", node.layer)
                     nodes.append(taken[x])
             inputs = tuple(taken.get(x) or new[x] for x in node.inputs)
-            op = ops.Pick(node.op.index, inputs[0].types[node.op.index]) if isinstance(node.op, ops.Pick) else node.op
+            op = node.op.with_rows(wanted.shape[0]) if isinstance(node.op, ops.View) else node.op
             new[node] = Node(op, inputs, result_types(op, inputs), node.name, node.layer)
             nodes.append(new[node])
         elif node is not wanted:

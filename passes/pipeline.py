@@ -9,7 +9,7 @@ from ..graph.node import Graph, Node
 from ..graph.splits import Split, dependents, splits_of
 from ..graph.verifier import verify
 from .drop_rows import drop_rows
-from .fuse import fuse
+from .fusion import fuse
 from .memory import Arena, plan_memory
 from .memory_check import check_memory
 from .place import place

@@ -11,8 +11,6 @@ from ..graph.splits import does_work
 from .boundaries import settle_boundaries
 from .target import Compilation
 
-_CACHE_OPS = (ops.WriteRows, ops.CacheRead)
-
 
 def place(graph: Graph, compilation: Compilation) -> Graph:
     placer = _Placer(graph, compilation)
@@ -23,9 +21,7 @@ def place(graph: Graph, compilation: Compilation) -> Graph:
 
 
 def _cache_of(node: Node) -> Node | None:
-    if not isinstance(node.op, _CACHE_OPS):
-        return None
-    return storage_of(node.inputs[0 if isinstance(node.op, ops.WriteRows) else 1]).node
+    return next((storage_of(node.inputs[position]).node for position, _ in node.op.cache_operands), None)
 
 
 class _Placer:
@@ -143,7 +139,7 @@ class _Placer:
         def leaf(node: Node, placement: Placement) -> Node:
             if (node, placement.device) not in copies:
                 op, on_host = node.op, self.devices[placement.device].is_host
-                if isinstance(op, ops.Weight) and op.key in self.target.in_file and on_host:
+                if isinstance(op, ops.Weight) and op.key in self.target.in_file and on_host and not op.dense:
                     op, placement = replace(op, in_file=True), replace(placement, reason="stays in the mapped file")
                 copies[node, placement.device] = Node(op, (), node.types, node.name, node.layer, None, placement)
                 nodes.append(copies[node, placement.device])

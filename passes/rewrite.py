@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from ..graph.alias import is_cache
 from ..graph.node import Graph, Node, Op, Placement, Precision, result_types
-from ..graph.ops import Cache, Pick, Weight, WriteRows
+from ..graph.ops import Pick, Weight
 from .target import Compilation
+
+_FUSED = "; fused from "
 
 Rule = Callable[[Node, "Rewrite"], Node | None]
 """Gives a node's replacement, or None to keep it. The node's operands are already rewritten."""
@@ -23,10 +26,13 @@ class Rewrite:
 
     def users(self, node: Node) -> Sequence[Node]:
         """As they were before this rewrite."""
-        return self._users[self._originals.get(node, node)]
+        return self._users[self.original(node)]
 
     def is_output(self, node: Node) -> bool:
-        return self._originals.get(node, node) in self._outputs
+        return self.original(node) in self._outputs
+
+    def original(self, node: Node) -> Node:
+        return self._originals.get(node, node)
 
     def rewritten(self, original: Node) -> Node | None:
         """None if it is still to be visited."""
@@ -43,8 +49,9 @@ class Rewrite:
             return None
         marks = [part.precision for part in parts if part.precision]
         precision = Precision(any(m.wide for m in marks), max(m.activation_bits for m in marks)) if marks else None
-        anchor = _anchor(parts)
-        placement = Placement(last.device, f"{anchor.reason}; fused from {len(parts)} nodes", anchor.fell_back)
+        anchor, count = _anchor(parts), sum(part.placement.parts for part in parts if part.placement)
+        reason = f"{anchor.reason.partition(_FUSED)[0]}{_FUSED}{count} nodes"
+        placement = Placement(last.device, reason, anchor.fell_back, count)
         fused = Node(op, inputs, result_types(op, inputs), name or last.name, last.layer, precision, placement)
         self.refusal = self.compilation.target.devices[last.device].supports_op(fused).refusal
         return None if self.refusal else fused
@@ -53,7 +60,7 @@ class Rewrite:
         """Let each of `nodes`, whose users are still to be visited, become one result of `fused`."""
         for index, node in enumerate(nodes):
             pick = Node(Pick(index, node.type), (fused,), node.types, node.name, node.layer, None, fused.placement)
-            self._replacements[self._originals.get(node, node)] = pick if len(nodes) > 1 else fused
+            self._replacements[self.original(node)] = pick if len(nodes) > 1 else fused
 
     def apply(self, graph: Graph, rule: Rule) -> Graph:
         replacements = self._replacements
@@ -84,7 +91,7 @@ def _anchor(parts: Sequence[Node]) -> Placement:
     """The placement of the part that holds the most in weights or cache."""
 
     def held(part: Node) -> int:
-        return sum(x.type.nbytes for x in part.inputs if isinstance(x.op, (Weight, Cache, WriteRows)))
+        return sum(x.type.nbytes for x in part.inputs if isinstance(x.op, Weight) or is_cache(x))
 
     placement = max(parts, key=held).placement
     assert placement is not None

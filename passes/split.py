@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from ..graph.matmuls import ExpertLinear
 from ..graph.node import Graph, Node, Placement
-from ..graph.ops import ExpertLinear, Leaf, Transfer, View, Weight
+from ..graph.ops import Transfer, Weight
+from ..graph.splits import does_work
 from .target import Compilation
 
 
@@ -46,8 +48,8 @@ def split(graph: Graph, compilation: Compilation) -> Graph:
         for node in members:
             local = {x: arrived.get((x, device)) or emit(x) for x in node.inputs}
             for x in (x for x in local if x.device != device and isinstance(x.op, Weight)):
-                in_use = [local[node.inputs[2]]] if isinstance(node.op, ExpertLinear) and x is node.inputs[1] else []
-                local[x] = transfer(x, node, *in_use)
+                routed = isinstance(node.op, ExpertLinear) and x in node.op.weight_matrices(node.inputs)
+                local[x] = transfer(x, node, *[local[node.inputs[-1]]] * routed)
             new[node] = node.with_inputs(tuple(local[x] for x in node.inputs))
             nodes[new[node]] = None
     outputs = {name: emit(node) for name, node in graph.outputs.items()}
@@ -56,7 +58,7 @@ def split(graph: Graph, compilation: Compilation) -> Graph:
 
 def _few_crossings(graph: Graph) -> Iterator[Node]:
     """The working nodes in their own order, except that a device goes on for as long as it has any that are ready."""
-    work = [node for node in graph.nodes if not isinstance(node.op, (Leaf, View))]
+    work = list(filter(does_work, graph.nodes))
     order = {node: index for index, node in enumerate(work)}
     followers: dict[Node, list[Node]] = defaultdict(list)
     waiting: dict[Node, int] = {}
@@ -81,7 +83,7 @@ def _few_crossings(graph: Graph) -> Iterator[Node]:
 def _must_precede(node: Node, graph: Graph) -> Sequence[Node]:
     makers = []
     for maker in node.inputs:
-        while isinstance(maker.op, View):
+        while maker.op.is_view:
             maker = maker.inputs[0]
         makers.append(maker)
     for replaced in node.inputs[: node.op.caches_written]:  # whoever reads a version that it replaces

@@ -124,7 +124,7 @@ class _Search:
             graph = next(iter(trial.phases.values())).stages["build"]
             multiplied = {x.name for node in graph.nodes if not isinstance(node.op, TakeRows) for x in node.inputs}
             resident = [op for op in trial.footprints[host].offsets if isinstance(op, Weight)]
-            movable = [op for op in resident if op.key in self.trials.workload.mapped and len(op.type.shape) > 1]
+            movable = [op for op in resident if op.key in self.trials.workload.mapped and not op.dense]
             # Tables and experts go first: a step reads only a little of them.
             movable.sort(key=lambda op: (op.key in multiplied, len(op.type.shape) == 2, -op.type.nbytes))
             if not movable:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from ..backends.host_memory import ArrayWeight
 from ..backends.interface import Backend, Bindings, Buffer, BufferKind, Tensor, WeightData, host_beside
-from ..graph.alias import Storage, alias_of, own_results
+from ..graph.alias import Storage, alias_of, own_results, weight_of
 from ..graph.node import Node
-from ..graph.ops import Cache, Input, View, Weight
+from ..graph.ops import Cache, Input, Weight
 from ..passes.memory import SCRATCH
 from ..passes.pipeline import Phase
 from .footprint import Footprint
@@ -33,14 +34,14 @@ class Residence:
                 self.arenas[name] = buffers["compute"]
             for op, offset in footprint.offsets.items():
                 buffer = buffers["weights" if isinstance(op, Weight) else "cache"]
-                self._lasting[name, op] = Tensor(buffer, offset, op.type, op.type.strides)
+                self._lasting[name, op] = Tensor(buffer, offset, op.type, op.type.strides, _is_dense(op))
 
     def load(self, weights: Mapping[str, WeightData], progress: Progress) -> None:
         for name, footprint in self._footprints.items():
             device = self._devices[name]
             for op in footprint.offsets:
                 if isinstance(op, Weight):
-                    device.upload_weight(self._lasting[name, op], weights[op.key])
+                    device.upload_weight(self._lasting[name, op], _as_read(op, weights[op.key]))
                     progress(device.stored_size(op))
             for op in footprint.in_file:
                 self._lasting[name, op] = device.map_weight(weights[op.key])
@@ -52,8 +53,8 @@ class Residence:
         freed: dict[Node, list[Tensor]] = defaultdict(list)
         for name, arena in phase.arenas.items():
             for block in arena.blocks if name in self._footprints else ():
-                kind = block.storage.type
-                tensor = stored[block.storage] = Tensor(arenas[name], block.offset, kind, kind.strides)
+                kind, dense = block.storage.type, _is_dense(weight_of(block.storage.node))
+                tensor = stored[block.storage] = Tensor(arenas[name], block.offset, kind, kind.strides, dense)
                 if block.storage.result == SCRATCH:
                     scratch[block.storage.node] = tensor
                 elif block.last < len(nodes) and not isinstance(block.storage.node.op, Input):
@@ -62,7 +63,7 @@ class Residence:
         for node in (node for node in nodes if node.device in self._footprints):
             if isinstance(node.op, (Weight, Cache)):
                 stored[Storage(node)] = self._lasting[node.device, node.op]
-            if isinstance(node.op, View):
+            if node.op.is_view:
                 alias = alias_of(node)
                 assert alias is not None
                 whole = stored[alias.storage]
@@ -71,3 +72,16 @@ class Residence:
                 caches = [results[written][0] for written in node.inputs[: node.op.caches_written]]
                 results[node] = (*caches, *(stored[Storage(node, result)] for result in own_results(node)))
         return Bindings(results, scratch, freed)
+
+
+def _is_dense(op: Weight | Cache | None) -> bool:
+    return isinstance(op, Weight) and op.dense
+
+
+def _as_read(op: Weight, data: WeightData) -> WeightData:
+    """In the shape that the graph reads it in."""
+    if data.type == op.type:
+        return data
+    reshaped = ArrayWeight(op.type, data.rows(slice(None)).copy())
+    data.release()
+    return reshaped

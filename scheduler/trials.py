@@ -8,8 +8,9 @@ from itertools import repeat
 
 from ..backends.interface import Backend, local_name, rank_of
 from ..errors import OptionError
+from ..graph.matmuls import ExpertLinear
 from ..graph.node import Graph, Node, Placement
-from ..graph.ops import ExpertLinear, Transfer, Weight
+from ..graph.ops import Transfer, Weight
 from ..options import Options
 from ..passes.pipeline import Phase, run_passes
 from ..passes.target import Target
@@ -184,8 +185,9 @@ def borrowed_weights(phase: Phase) -> list[Node]:
 
 
 def expert_weights(graph: Graph) -> dict[str, int]:
-    """Each stack of experts, with its layer."""
-    return {node.inputs[1].name: node.layer or 0 for node in graph.nodes if isinstance(node.op, ExpertLinear)}
+    """Each stack of experts or of their biases, with its layer."""
+    routed = (node for node in graph.nodes if isinstance(node.op, ExpertLinear))
+    return {x.name: node.layer or 0 for node in routed for x in node.inputs if isinstance(x.op, Weight)}
 
 
 def _check_card_options(options: Options, cards: Sequence[str], ranks: int) -> None:

@@ -100,11 +100,11 @@ def _own_cases():
     }.items():
         yield Case(f"heads-{name}", partial(heads, **settings), op_cases.ROUNDED_CACHE, "rotate_and_write")
     for tokens in (3, 20):
-        yield Case(f"norm_linear-four-maps-{tokens}", partial(many_maps, tokens=tokens), runs="norm_linear")
+        yield Case(f"norm_linear-four-maps-{tokens}", partial(many_maps, tokens=tokens), runs="linear prologue")
         yield Case(f"linear-beyond-f16-{tokens}", partial(huge_activations, dtype="q8_0", tokens=tokens), INT8)
         activated = lambda m, tokens=tokens: m.g.activation(linear(m, "f16", tokens, bias=True), "gelu_tanh")  # noqa: E731
-        yield Case(f"linear_activation-{tokens}", activated, runs="linear_activation")
-    yield Case("norm_add", norm_add, runs="norm_add")
+        yield Case(f"linear_activation-{tokens}", activated, runs="linear epilogue")
+    yield Case("norm_add", norm_add, runs="map")
     yield Case("experts-f32-19", partial(experts, dtype="f32", tokens=19))
     yield Case("copy-quantized", lambda m: m.g.copy(m.weight(3, 5, 64, dtype="q5_1")))
     for keys, values in ((k, v) for k in ("f16", "f32", "q8_0", "q4_0") for v in ("f16", "f32", "q8_0", "q4_0")):

@@ -11,6 +11,7 @@ import seamline
 from seamline.formats.quants import BLOCK_FORMATS
 from seamline.graph import DTYPES, I32, Builder, Rotary, Symbol
 from seamline.graph.rotary import Yarn
+from seamline.graph.splits import needs_kernel
 
 FLOAT_TYPES = ["f32", "f16", "bf16"]
 QUANT_TYPES = [
@@ -88,7 +89,7 @@ class Case:
     tolerance: float = EXACT
     """Of the largest error against the largest value, where activations keep f32."""
     runs: str = ""
-    """An op that the compiled graph must hold, for the cases of fused ops."""
+    """For the cases of fused ops: an op that the compiled graph must hold, then the slots that it must have filled."""
     options: dict = field(default_factory=dict)
 
     def make(self):
@@ -98,6 +99,12 @@ class Case:
         return maker.g.finish(**{f"y{index}": node for index, node in enumerate(outputs)}), maker
 
 
+def ops_of(graph, layer=None):
+    """What runs, in order, as in "linear prologue epilogue"."""
+    nodes = (node for node in graph.nodes if needs_kernel(node) and layer in (None, node.layer))
+    return [" ".join(node.op.refusable_as()) for node in nodes]
+
+
 def check_case(case, devices, least_tolerance=0.0, **options):
     """The first of `devices` must run every node itself, and give what the unfused reference does."""
     graph, maker = case.make()
@@ -105,7 +112,7 @@ def check_case(case, devices, least_tolerance=0.0, **options):
         expected = reference(**maker.inputs)
     with seamline.compile(graph, maker.weights, devices=devices, strict=True, **case.options | options) as program:
         actual = program(**maker.inputs)
-        assert not case.runs or case.runs in [row["op"] for row in program.plan.why("")]
+        assert not case.runs or case.runs in ops_of(program.plan.phases["run"].graph)
     for name, wanted in expected.items():
         assert_close(actual[name], wanted, max(case.tolerance, least_tolerance))
     return actual
@@ -211,13 +218,13 @@ def _matmul_cases():
     for tokens in (1, 67):
         for dtypes in (("q4_k", "q8_0", "q6_k"), ("f16", "q8_0"), ("f32",)):
             build = partial(norm_linear, dtypes=dtypes, tokens=tokens)
-            yield Case(f"norm_linear-{'-'.join(dtypes)}-{tokens}", build, _tolerance(*dtypes), "norm_linear")
+            yield Case(f"norm_linear-{'-'.join(dtypes)}-{tokens}", build, _tolerance(*dtypes), "linear prologue")
         for gate, up, kind in (("q4_k", "q6_k", "silu"), ("f16", "f16", "gelu_tanh")):
             build = partial(norm_gated_linear, gate=gate, up=up, kind=kind, tokens=tokens)
-            yield Case(f"norm_gated_linear-{gate}-{tokens}", build, _tolerance(gate), "norm_gated_linear")
+            yield Case(f"norm_gated_linear-{gate}-{tokens}", build, _tolerance(gate), "linear prologue epilogue")
         for dtype, scale in (("q5_0", 1), ("bf16", 0.22)):
             build = partial(linear_add, dtype=dtype, tokens=tokens, scale=scale)
-            yield Case(f"linear_add-{dtype}-{tokens}", build, _tolerance(dtype), "linear_add")
+            yield Case(f"linear_add-{dtype}-{tokens}", build, _tolerance(dtype), "linear epilogue")
         for dtype in ("q4_k", "f16"):
             yield Case(f"experts-{dtype}-{tokens}", partial(experts, dtype=dtype, tokens=tokens), _tolerance(dtype))
 
@@ -257,7 +264,7 @@ CASES = [
     Case("scale", lambda m: _rows(m) * -0.3),
     *(Case(k, lambda m, k=k: m.g.activation(_rows(m, scale=40), k)) for k in ("silu", "gelu_tanh", "relu")),
     Case("silu-small", lambda m: m.g.activation(_rows(m, scale=0.01), "silu")),
-    Case("gate", lambda m: m.g.activation(_rows(m), "silu") * _rows(m), runs="gate"),
+    Case("gate", lambda m: m.g.activation(_rows(m), "silu") * _rows(m), runs="map"),
     Case("soft_cap", lambda m: m.g.soft_cap(_rows(m, scale=100), 30)),
     Case("soft_cap-small", lambda m: m.g.soft_cap(_rows(m, scale=0.01), 30)),
     Case("softmax", lambda m: m.g.softmax(_rows(m, scale=50))),

@@ -10,7 +10,7 @@ from ...formats.codec import decode, encode
 from ...formats.quants import PACKED_FORMATS
 from ...graph.alias import alias_of, storage_of, weight_of
 from ...graph.dtypes import I32
-from ...graph.node import Node
+from ...graph.node import Node, Precision
 from ...graph.ops import Cache, Weight
 from ...graph.types import Sizes, TensorType
 from ..host_memory import ArrayWeight, HostMemoryBackend, upload_spans
@@ -75,11 +75,11 @@ class CpuBackend(HostMemoryBackend):
         return answer
 
     def stored_size(self, weight: Weight) -> int:
-        *experts, rows, columns = (1, *weight.type.bounds)
-        if not experts:
-            return 4 * columns
+        if weight.dense:
+            return 4 * prod(weight.type.bounds)
         if _stays_packed(weight.type):
             return weight.type.nbytes
+        *experts, rows, columns = weight.type.bounds
         return prod(experts) * Layout(weight.type.dtype, self.isa.lanes).matrix_bytes(rows, columns)
 
     def upload_weight(self, tensor: Tensor, data: WeightData, experts: Iterable[int] | None = None) -> None:
@@ -87,10 +87,11 @@ class CpuBackend(HostMemoryBackend):
             super().upload_weight(tensor, data, experts)
             return
         dtype, shape = tensor.type.dtype, tensor.type.bounds
-        if len(shape) == 1:
-            stored = data.rows(slice(None))[0]
-            tensor.bytes(4 * shape[0])[:] = stored if dtype == I32 else decode(stored, dtype).view(np.uint8)
-            data.release()
+        if tensor.dense_weight:
+            values = tensor.bytes(4 * prod(shape)).reshape(-1, 4 * shape[-1])
+            for _, _, span in upload_spans(tensor.type, None):
+                values[span] = data.rows(span) if dtype == I32 else decode(data.rows(span), dtype).view(np.uint8)
+                data.release()
             return
         layout, (height, columns) = Layout(dtype, self.isa.lanes), shape[-2:]
         for matrix, first, span in upload_spans(tensor.type, experts):
@@ -105,10 +106,11 @@ class CpuBackend(HostMemoryBackend):
     def download_weight(self, tensor: Tensor) -> WeightData:
         if _stays_packed(tensor.type):
             return super().download_weight(tensor)
-        stored = tensor.bytes(self.stored_size(Weight("", tensor.type)))
-        if len(tensor.type.shape) == 1:
+        if tensor.dense_weight:
+            stored = tensor.bytes(4 * prod(tensor.type.bounds))
             own_type = stored if tensor.type.dtype == I32 else encode(stored.view(np.float32), tensor.type.dtype)
             return ArrayWeight(tensor.type, own_type)
+        stored = tensor.bytes(self.stored_size(Weight("", tensor.type)))
         return RepackedWeight(tensor.type, Layout(tensor.type.dtype, self.isa.lanes), stored)
 
     def compile(self, nodes: Sequence[Node], bindings: Bindings) -> Executable:
@@ -164,12 +166,12 @@ def _call(node: Node, bindings: Bindings | None = None) -> Call:
     if bindings:
         operands = [o._replace(address=t.address) for o, t in zip(operands, bindings.operands(node), strict=True)]
         results = [r._replace(address=t.address) for r, t in zip(results, bindings.results[node], strict=True)]
-    return Call(node.op, tuple(operands), tuple(results), node.precision.activation_bits if node.precision else 8)
+    return Call(node.op, tuple(operands), tuple(results), node.precision or Precision(wide=True))
 
 
 def _operand(node: Node) -> Operand:
     match weight_of(node) or storage_of(node).node.op:
-        case Weight(in_file=in_file) if len(node.shape) > 1:
+        case Weight(in_file=in_file, dense=False):
             return Operand(node.type, node.type.strides, "file" if in_file or _stays_packed(node.type) else "bands")
         case Cache(holds=holds):
             return Operand(node.type, node.type.strides, holds)

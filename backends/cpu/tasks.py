@@ -117,6 +117,9 @@ class TaskTable:
         if isinstance(form, tuple):
             for field, part in zip(form, value, strict=True):
                 self._encode(field, part, slots)
+        elif isinstance(form, list):
+            for item in value:
+                self._encode(form[0], item, slots)
         elif form == "size":
             count = value if isinstance(value, Count) else Count(value)
             slots += self._cell(count.dim), count.times

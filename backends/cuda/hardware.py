@@ -91,7 +91,10 @@ class Hardware:
                 arguments["num_stages"] -= 1
 
     def multiply(self, x: torch.Tensor, transposed_weight: torch.Tensor, result: torch.Tensor) -> None:
-        torch.mm(x, transposed_weight, out=result)
+        if result.dtype == x.dtype:
+            torch.mm(x, transposed_weight, out=result)
+        else:
+            torch.mm(x, transposed_weight, out_dtype=result.dtype, out=result)
 
     def mark(self) -> Mark:
         event: Mark = self._stream.record_event()
@@ -144,6 +147,9 @@ class Interpreter(Hardware):
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         with np.errstate(all="ignore"):  # masked lanes hold anything
             super().launch(kernel, grid, arguments)
+
+    def multiply(self, x: torch.Tensor, transposed_weight: torch.Tensor, result: torch.Tensor) -> None:
+        result.copy_(x.float() @ transposed_weight.float())  # only a card has `out_dtype`
 
     def mark(self) -> Mark:
         return self

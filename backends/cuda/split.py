@@ -9,7 +9,18 @@ from ...graph.node import Node
 from ...graph.types import Sizes, Symbol
 from ..interface import Bindings, Event
 from .lowering import call_of, lower
-from .lowering.call import Context, Count, Launch, LibraryProduct, Pointer, Table, Work, leading_symbols, power_of_two
+from .lowering.call import (
+    Context,
+    Count,
+    Generated,
+    Launch,
+    LibraryProduct,
+    Pointer,
+    Table,
+    Work,
+    leading_symbols,
+    power_of_two,
+)
 from .lowering.tiles import BLACKWELL
 
 if TYPE_CHECKING:
@@ -63,6 +74,10 @@ class CompiledSplit:
         return partial(card.hardware.launch, kernel_of(work), work.grid, arguments | options_of(work, card.capability))
 
     def _argument(self, value: Any) -> Any:
+        if isinstance(value, Generated):
+            return import_module(".kernels.generated", __package__).functions_of(value.source)
+        if type(value) is tuple:
+            return tuple(map(self._argument, value))
         if isinstance(value, Count) and isinstance(value.dim, Symbol):
             self._read_sizes.add(value.dim.name)
         if isinstance(value, (Count, Table)):

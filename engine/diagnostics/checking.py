@@ -7,7 +7,6 @@ import numpy as np
 
 from ...backends.definitions import Array, Operand, Stored, evaluate
 from ...errors import DoesNotFitError
-from ...graph import fused_ops
 from ...graph.alias import storage_of, weight_of
 from ...graph.node import Node
 from ...graph.ops import PAGE_CELLS, Cache, Transfer
@@ -42,7 +41,7 @@ def check_nodes(session: Session, tokens: Sequence[int]) -> list[Comparison]:
     found = checker.run(PREFILL, session.loaded.runners[PREFILL], tokens)
     if not found[-1].fault and len(tokens) < session.plan.context:
         found += checker.run(DECODE, session.loaded.runners[DECODE], tokens[-1:])
-    elif found[-1].fault and type(found[-1].node.op).__module__ == fused_ops.__name__:
+    elif found[-1].fault and (placed := found[-1].node.placement) and placed.parts > 1:
         found += _look_inside(session, tokens)
     session.cache.release(0, keep=False)
     return found

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.interface import Backend
-from ...graph import fused_ops, ops
+from ...graph import ops
 from ...graph.alias import is_cache, own_results, weight_of
 from ...graph.dtypes import I32
+from ...graph.matmuls import ExpertLinear, Matmul
 from ...graph.node import Node
 from ...graph.types import Sizes, TensorType
 
@@ -38,14 +39,6 @@ class Cost:
         return self.int8_macs + self.f32_macs
 
 
-def matrices_of(node: Node) -> list[Node]:
-    """The operands that it multiplies by."""
-    if isinstance(node.op, (ops.Linear, ops.ExpertLinear)):
-        return [node.inputs[1]]
-    fused = type(node.op).__module__ == fused_ops.__name__
-    return [operand for operand in node.inputs if fused and weight_of(operand) and len(operand.shape) > 1]
-
-
 def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
     """Ask just before the node runs: `read` gives the operands that say which experts and cells it uses."""
     results = [node.types[index] for index in own_results(node)]
@@ -59,23 +52,22 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
     if isinstance(node.op, ops.Transfer):
         source, *chosen = node.inputs
         return Cost(size_of(source) * (_share_chosen(source, read(chosen[0])) if chosen else 1))
-    cost, matrices = Cost(sum(_nbytes(kind, sizes) for kind in results)), matrices_of(node)
+    cost, matrices = Cost(sum(_nbytes(kind, sizes) for kind in results)), node.op.weight_matrices(node.inputs)
     for index, operand in enumerate(node.inputs):
         if index < node.op.caches_written:
-            (tokens,) = _first_indices(node, axes=1).type.resolve(sizes)
+            (tokens,) = _slots(node).type.resolve(sizes)
             cost += Cost(tokens * _cell_bytes(operand))
         elif isinstance(node.op, ops.CacheRead) and is_cache(operand):
             cost += _cache_read(node, node.op.window, operand, read)
         elif isinstance(node.op, ops.TakeRows) and index == 0:
             cost += Cost(size_of(operand) / operand.type.resolve(sizes)[0] * node.type.resolve(sizes)[0])
-        elif operand in matrices and len(operand.shape) == 3:
-            choice = read(_first_indices(node, axes=2))
-            cost += Cost(size_of(operand) * _share_chosen(operand, choice)) + _products(operand, choice.size, sizes)
         elif operand in matrices:
-            rows = prod(node.inputs[0].type.resolve(sizes)[:-1])
-            cost += Cost(size_of(operand)) + _products(operand, rows, sizes)
+            share = _share_chosen(operand, read(node.inputs[-1])) if isinstance(node.op, ExpertLinear) else 1
+            cost += Cost(size_of(operand) * share) + _products(operand, prod(node.type.resolve(sizes)[:-1]), sizes)
         else:
             cost += Cost(size_of(operand))
+    if isinstance(node.op, Matmul):
+        cost += Cost(f32_macs=prod(node.type.resolve(sizes)) * node.inputs[0].type.resolve(sizes)[-1])
     return cost
 
 
@@ -87,8 +79,8 @@ def _cell_bytes(cache: Node) -> int:
     return cache.type.dtype.nbytes(prod(cache.type.bounds[2:]))
 
 
-def _first_indices(node: Node, axes: int) -> Node:
-    return next(operand for operand in node.inputs if operand.type.dtype == I32 and len(operand.shape) == axes)
+def _slots(node: Node) -> Node:
+    return next(operand for operand in node.inputs if operand.type.dtype == I32)
 
 
 def _share_chosen(experts: Node, choice: NDArray[Any]) -> float:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ...formats.atomic import replace_when_done
 from ...graph.node import Node
-from .op_costs import Cost, matrices_of
+from .op_costs import Cost
 from .profile_text import profile_text
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class _LeaveUnwrittenError(Exception):
 
 
 def _weights(node: Node) -> str:
-    return " ".join(str(matrix.type) for matrix in matrices_of(node))
+    return " ".join(str(matrix.type) for matrix in node.op.weight_matrices(node.inputs))
 
 
 def _grouped(spans: Iterable[Span], key: Callable[[Node], Key]) -> dict[Key, list[Span]]:

@@ -2,7 +2,7 @@
 
 from ...graph.builder import Builder
 from ...graph.node import Node
-from ...graph.ops import ActivationKind
+from ...graph.formulas import ActivationKind
 from .params import Params
 from .step import Step
 from .weights import Weights

@@ -121,7 +121,7 @@ def describe(compiled, job, grid, arguments):
             target = re.search(r"\.L_x_\d+", found[2])
             if found[1].startswith("BRA") and target and target[0] in labels:
                 loops.append(len(instructions) - labels[target[0]])
-    constants = {name: value for name, value in arguments.items() if not isinstance(value, torch.Tensor)}
+    constants = {name: value for name, value in arguments.items() if not isinstance(value, (torch.Tensor, tuple))}
     return {
         "name": compiled.name,
         "job": job,
@@ -145,7 +145,7 @@ def main(capability, *jobs):
                 compile_cases(detail, hardware)
             else:
                 compile_scenario(name, folder, [int(batch) for batch in detail.split(",") if batch])
-    print(json.dumps([describe(*kernel) for kernel in hardware.kernels.values()]))
+    print(json.dumps([describe(*kernel) for kernel in hardware.kernels.values()], default=repr))
 
 
 if __name__ == "__main__":

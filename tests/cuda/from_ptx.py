@@ -11,6 +11,7 @@ import traceback
 import torch
 from ahead_of_time import pretend
 from cuda_cases import CASES, check_on
+from guarded_interpreter import flattened
 from ptx_machine import Machine
 
 from seamline.backends.cuda.hardware import Interpreter
@@ -25,7 +26,7 @@ class PtxHardware(Interpreter):
 
     def launch(self, kernel, grid, arguments):
         compiled = kernel.warmup(grid=grid, **arguments)
-        given = [arguments[name] for name, kind in compiled.src.signature.items() if kind != "constexpr"]
+        given = flattened(arguments[name] for name, kind in compiled.src.signature.items() if kind != "constexpr")
         spans = [(value.data_ptr(), value.nbytes) for value in given if isinstance(value, torch.Tensor)]
         parameters = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in given]
         threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared

@@ -18,6 +18,10 @@ class OutOfBoundsError(AssertionError):
     pass
 
 
+def flattened(arguments):
+    return [item for value in arguments for item in (value if isinstance(value, tuple) else [value])]
+
+
 def guard(monkeypatch):
     spans, patched = [], set()
     load, store, set_index = BUILDER.create_masked_load, BUILDER.create_masked_store, BUILDER.set_grid_idx
@@ -44,7 +48,7 @@ def guard(monkeypatch):
         return store(pointers, value, mask, *rest)
 
     def checked_launch(executor, **arguments):
-        tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+        tensors = [value for value in flattened(arguments.values()) if isinstance(value, torch.Tensor)]
         spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         patched.clear()
         launch(executor, **arguments)

@@ -4,7 +4,7 @@ from .control import both_ways, call_address, first_lanes, loop, repeat_while, u
 from .dots import Dot, byte_dot, dot_bytes, even_and_odd, short_dot, wants_signed_bytes
 from .function import target
 from .kernel import Bytes, Float, Floats, Int, Ints, Kernel, Longs, Size, Work
-from .maths import LOWEST, cos_and_sin, exp, exp2_negative, round_to_int, sigmoid_times, sqrt, tanh
+from .maths import LOWEST, cos_and_sin, exp, exp2_negative, floor, log, round_to_int, softplus, sqrt, tanh
 from .memory import Pointer, Variable, stack, table
 from .primitives import broadcast_item, fma, look_up, narrow_to_f16, pause, widen_f16
 from .values import (
@@ -60,6 +60,7 @@ __all__ = [
     "exp2_negative",
     "f32",
     "first_lanes",
+    "floor",
     "fma",
     "fold",
     "i8",
@@ -68,6 +69,7 @@ __all__ = [
     "i64",
     "intrinsic",
     "join",
+    "log",
     "look_up",
     "loop",
     "maximum",
@@ -78,7 +80,7 @@ __all__ = [
     "round_to_int",
     "select",
     "short_dot",
-    "sigmoid_times",
+    "softplus",
     "sqrt",
     "stack",
     "table",

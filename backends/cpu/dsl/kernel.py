@@ -1,6 +1,7 @@
 """Turns an annotated Python function into a kernel.
 
 Positional parameters arrive at run time, in 64-bit slots; their annotations say how to read them.
+The last may be an `Iterator`, from which the kernel takes as many as its fixed parameters call for.
 Keyword-only parameters are fixed when the kernel is compiled.
 """
 
@@ -27,8 +28,8 @@ Size = Annotated[Value, "size"]
 """A number that may change from step to step. Its two slots hold an address, and a factor for what is there."""
 
 
-Form = str | tuple["Form", ...]
-"""How an argument goes into slots: as "size", "float" or "int", or field by field."""
+Form = str | tuple["Form", ...] | list["Form"]
+"""How an argument goes into slots: as "size", "float" or "int"; field by field; or, for a list, item by item."""
 
 
 class Work(NamedTuple):
@@ -87,6 +88,8 @@ def _fields_of(annotation: Any) -> list[Any] | None:
 
 
 def _form_of(annotation: Any) -> Form:
+    if get_origin(annotation) is Iterator:
+        return [_form_of(get_args(annotation)[0])]
     if fields := _fields_of(annotation):
         return tuple(map(_form_of, fields))
     kind = get_args(annotation)[1]
@@ -94,6 +97,8 @@ def _form_of(annotation: Any) -> Form:
 
 
 def _read(annotation: Any, slots: Iterator[Value]) -> object:
+    if get_origin(annotation) is Iterator:
+        return (_read(get_args(annotation)[0], slots) for _ in count())
     if fields := _fields_of(annotation):
         return annotation(*(_read(field, slots) for field in fields))
     match get_args(annotation)[1]:

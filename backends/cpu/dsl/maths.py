@@ -11,6 +11,7 @@ LOWEST = -3.4028234663852886e38
 
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
+_SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 0.693359375  # has few bits, so that its product with an exponent is exact
 _EXP2_MINIMAX = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)  # for sizes up to ½
 
@@ -25,13 +26,41 @@ def round_to_int(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """Exactly 1 at 0, and exactly 0 below -88. It stops growing at 88."""
-    x = minimum(maximum(x, -88.0), 88.0)
+    """Exactly 1 at 0, and exactly 0 below -87."""
+    x = minimum(maximum(x, -87.25), 89.0)
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     exponent = shifted - _ROUNDER
     rest = fma(exponent, _LN2_HIGH - math.log(2), fma(exponent, -_LN2_HIGH, x))
-    power_of_two = ((shifted.view(i32) + 127) << 23).view(f32)
-    return _polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * power_of_two
+    # Half the power of two, as the whole one overflows before the result does.
+    half = ((shifted.view(i32) + 126) << 23).view(f32)
+    return _polynomial(rest, [2 / math.factorial(n) for n in range(7)]) * half
+
+
+def log(x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = select(subnormal, x * 2.0**24, x).view(i32)
+    exponent = (bits - _SQRT_HALF_BITS) >> 23
+    mantissa = (bits - (exponent << 23)).view(f32)  # from √½ to √2
+    twos = exponent.to(f32) - select(subnormal, f32(24), 0.0)
+    ordinary = fma(twos, math.log(2), _twice_atanh((mantissa - 1.0) / (mantissa + 1.0)))
+    return select((x > 0) & (x < math.inf), ordinary, select(x.equals(0), -math.inf, sqrt(x)))
+
+
+def softplus(x: Value) -> Value:
+    small = exp(-intrinsic("fabs", x))
+    return maximum(x, 0.0) + _twice_atanh(small / (small + 2.0))
+
+
+def _twice_atanh(x: Value) -> Value:
+    """The logarithm of (1 + x) / (1 - x), for sizes up to ⅓."""
+    return x * _polynomial(x * x, [2 / (2 * n + 1) for n in range(7)])
+
+
+def floor(x: Value) -> Value:
+    """Without an instruction for it, LLVM's own would be a call into the C library."""
+    fractional = intrinsic("fabs", x) < 2.0**23
+    cut = select(fractional, x, 0.0).to(i32).to(f32)
+    return select(fractional, cut - (cut > x).to(f32), x)
 
 
 def exp2_negative(x: Value) -> Value:
@@ -39,10 +68,6 @@ def exp2_negative(x: Value) -> Value:
     x = maximum(x, -127.0)
     shifted = x + (_ROUNDER + 127)
     return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2_MINIMAX) * (shifted.view(i32) << 23).view(f32)
-
-
-def sigmoid_times(x: Value, factor: Value) -> Value:
-    return factor / (1.0 + exp(-x))
 
 
 def tanh(x: Value) -> Value:

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from ....errors import UnsupportedError
 from .function import current
-from .values import Element, Index, Operand, Value, as_index, i32, i64
+from .values import Element, Index, Operand, Value, as_index, boolean, i32, i64
 
 POINTER = ir.PointerType()
 CACHE_LINE = 64
@@ -55,6 +55,18 @@ class Pointer:
         name = f"llvm.masked.load.{self.element.suffix(lanes)}.p0"
         loaded = current().call(name, kind, [self.llvm, mask.llvm, self.element(0, lanes).llvm])
         return Value(loaded, self.element, lanes)
+
+    def gather(self, step: Value, lanes: int, mask: Value | None = None) -> Value:
+        """Like `load`, of elements that lie `step` apart."""
+        builder, kind = current().builder, self.element.llvm(lanes)
+        start = Value(builder.ptrtoint(self.llvm, i64.llvm()), i64, None)
+        addresses = start + step * i64(lane * self.element.bits // 8 for lane in range(lanes))
+        pointers = builder.inttoptr(addresses.llvm, ir.VectorType(POINTER, lanes))
+        wanted = boolean(1, lanes) if mask is None else mask
+        name = f"llvm.masked.gather.{self.element.suffix(lanes)}.v{lanes}p0"
+        return Value(
+            current().call(name, kind, [pointers, wanted.llvm, self.element(0, lanes).llvm]), self.element, lanes
+        )
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         if value.element != self.element:

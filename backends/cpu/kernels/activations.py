@@ -4,12 +4,11 @@ A slab is its codes, then four f32: the scale, and the sum of the codes (all, th
 Tokens lie in tiles; within a tile, slab by slab. So a matmul reads a tile from start to end.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..dsl import (
     Bytes,
-    Float,
-    Floats,
     Int,
     Kernel,
     Pointer,
@@ -28,8 +27,8 @@ from ..dsl import (
     total,
 )
 from ..layout import SLAB
-from .norms import inverse_rms
-from .rows import Matrix
+from .expressions import Formula, Row, Source
+from .rows import Extent
 
 TILE_TOKENS = 64
 SCALE, SUM, FIRST_HALF_SUM = range(3)
@@ -66,17 +65,14 @@ class Activations(NamedTuple):
 
 @Kernel
 def quantize(
-    work: Work, x: Matrix, norm_weight: Floats, eps: Float, out: Activations, *, bits: int, norm: bool
+    work: Work, extent: Extent, out: Activations, operands: Iterator[Source], *, bits: int, prologue: Formula
 ) -> None:
-    """A unit is one token. With `norm`, an RMS norm comes first."""
+    """A unit is one token."""
+    sources = prologue.sources(operands)
     for token in work.units():
-        row, slabs = x.row(token), out.data + out.offset(token, bits)
-        factor = inverse_rms(row, out.width, eps) if norm else None
+        row, slabs = Row(prologue, sources, extent.index(token, prologue.axes)), out.data + out.offset(token, bits)
         for slab in loop(out.width // SLAB):
-            values = (row + slab * SLAB).load(SLAB)
-            if factor is not None:
-                values = values * factor * (norm_weight + slab * SLAB).load(SLAB)
-            _store_slab(values, slabs + slab * out.stride, bits)
+            _store_slab(row.at(slab * SLAB, SLAB), slabs + slab * out.stride, bits)
 
 
 def largest_size(values: Value) -> Value:

@@ -4,6 +4,7 @@ Positions are cut into segments at fixed boundaries, whose partial results merge
 one thread does a row's segments in turn (for many tokens) or several share them (for a few).
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..dsl import (
@@ -26,8 +27,9 @@ from ..dsl import (
     when,
 )
 from .cache_products import Addressing
+from .expressions import Source
 from .rows import Heads
-from .segments import SEGMENT, AttentionShape, Operands, Rows, clear, finish, merge
+from .segments import SEGMENT, AttentionShape, Operands, Rows, begin, finish, merge
 
 
 class Partials(NamedTuple):
@@ -42,8 +44,11 @@ class Partials(NamedTuple):
 
 
 @Kernel
-def attend_tiles(work: Work, x: Operands, tokens: Size, out: Heads, *, shape: AttentionShape) -> None:
+def attend_tiles(
+    work: Work, x: Operands, tokens: Size, out: Heads, others: Iterator[Source], *, shape: AttentionShape
+) -> None:
     """A unit is one token of a tile, for one group of heads. The first token of each run in a tile does all the run."""
+    sources = shape.modifier.sources(others) if shape.modifier else []
     tiles, size = ceil_divide(tokens, shape.tile_tokens), shape.tile_tokens
     for unit in work.units():
         # Later tokens see more, so they go first, and the small chunks at the end stay small.
@@ -52,7 +57,7 @@ def attend_tiles(work: Work, x: Operands, tokens: Size, out: Heads, *, shape: At
         with when(token < stop), when((unit % size).equals(0) | _follows(x.addressing, token).equals(0)):
             count = _run_length(x.addressing, token, stop)
             for single in both_ways(count.equals(1)):
-                _attend_run(shape, Rows(shape, x, group, token, None if single else count), group, token, out)
+                _attend_run(shape, Rows(shape, x, sources, group, token, None if single else count), x.sinks, out)
 
 
 def _follows(addressing: Addressing, token: Value) -> Value:
@@ -69,25 +74,33 @@ def _run_length(addressing: Addressing, first: Value, stop: Value) -> Value:
     return end.value - first
 
 
-def _attend_run(shape: AttentionShape, rows: Rows, group: Value, first: Value, out: Heads) -> None:
+def _attend_run(shape: AttentionShape, rows: Rows, sinks: Heads, out: Heads) -> None:
     size = shape.partial_size
     merged = stack(f32, rows.capacity * size)
     for row in loop(rows.number):
-        clear(shape, merged + row * size)
+        begin(shape, merged + row * size, sinks.at(*rows.token_and_head(row)))
     start, stop = rows.span()
     for segment in loop(start - start % SEGMENT, stop, SEGMENT):
         rows.attend(segment)
         for row in loop(rows.number):
             merge(shape, merged + row * size, rows.partial(row))
     for row in loop(rows.number):
-        finish(shape, merged + row * size, out.at(first + row // shape.group, group * shape.group + row % shape.group))
+        finish(shape, merged + row * size, out.at(*rows.token_and_head(row)))
 
 
 @Kernel
 def attend_segments(
-    work: Work, x: Operands, tokens: Size, columns: Size, partials: Partials, *, shape: AttentionShape
+    work: Work,
+    x: Operands,
+    tokens: Size,
+    columns: Size,
+    partials: Partials,
+    others: Iterator[Source],
+    *,
+    shape: AttentionShape,
 ) -> None:
     """A unit is one segment of one group of heads for one token."""
+    sources = shape.modifier.sources(others) if shape.modifier else []
     segments = ceil_divide(columns, SEGMENT) + (shape.window is not None)
     for unit in work.units():
         index, rest = unit % segments, unit // segments
@@ -95,7 +108,7 @@ def attend_segments(
         start, stop = x.addressing.visible(token, shape.window)
         segment = (start // SEGMENT + index) * SEGMENT
         with when(segment < stop):
-            rows = Rows(shape, x, group, token, None)
+            rows = Rows(shape, x, sources, group, token, None)
             rows.attend(segment)
             for row in loop(shape.group):
                 into = partials.of(shape, token, index, group * shape.group + row)
@@ -104,14 +117,14 @@ def attend_segments(
 
 @Kernel
 def merge_segments(
-    work: Work, addressing: Addressing, partials: Partials, out: Heads, *, shape: AttentionShape
+    work: Work, addressing: Addressing, sinks: Heads, partials: Partials, out: Heads, *, shape: AttentionShape
 ) -> None:
     """A unit is one head of one token."""
     heads, merged = shape.groups * shape.group, stack(f32, shape.partial_size)
     for unit in work.units():
         token, head = unit // heads, unit % heads
         start, stop = addressing.visible(token, shape.window)
-        clear(shape, merged)
+        begin(shape, merged, sinks.at(token, head))
         for index in loop(ceil_divide(stop, SEGMENT) - start // SEGMENT):
             merge(shape, merged, partials.of(shape, token, index, head))
         finish(shape, merged, out.at(token, head))

@@ -1,88 +1,79 @@
-"""Choosing experts, grouping tokens by expert, and combining the results."""
+"""Matmuls by a stack of matrices: by each token's chosen experts, or by a matrix for each head."""
 
-from ..dsl import (
-    Int,
-    Ints,
-    Kernel,
-    Pointer,
-    Size,
-    Value,
-    Variable,
-    Work,
-    exp,
-    f32,
-    fma,
-    i32,
-    i64,
-    loop,
-    select,
-    target,
-    vector_loop,
-)
-from .matmul import Routing
-from .norms import row_maximum, row_sum
-from .rows import Heads, Matrix
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..dsl import Int, Ints, Kernel, Pointer, Size, Value, Work, i32, i64, loop, minimum, stack
+from .activations import TILE_TOKENS
+from .expressions import Source
+from .matmul import Job, Operands, Product, Tokens
 
 
-@Kernel
-def route(
-    work: Work, logits: Matrix, experts: Int, chosen: Ints, weights: Matrix, *, used: int, renormalise: bool
-) -> None:
-    """A unit is one token."""
-    for token in work.units():
-        _choose(logits.row(token), experts, chosen + token * used, used)
-        _weigh(logits.row(token), experts, chosen + token * used, weights.row(token), used, renormalise)
+class Routing(NamedTuple):
+    """A pair is a token and one of its experts, numbered token × used + choice."""
 
+    chosen: Ints
+    experts: Int
+    pairs_per_input: Int
+    """How many pairs read the same row of activations."""
+    starts: Ints
+    pairs: Ints
+    """Sorted by expert: `starts` says where each expert's begin."""
 
-def _choose(logits: Pointer, experts: Value, chosen: Pointer, used: int) -> None:
-    """Ranks by one integer, the logit's bits above the index, so even NaNs give distinct, valid experts."""
-    ceiling = Variable(2**63 - 1)
-    for choice in loop(used):
-        best = Variable(-(2**63))
-        for expert in loop(experts):
-            bits = (logits[expert] + 0.0).view(i32)
-            rank = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(i64) << 32 | (experts - 1 - expert)
-            best.value = select((rank > best.value) & (rank < ceiling.value), rank, best.value)
-        chosen[choice] = (experts - 1).to(i32) - best.value.to(i32)
-        ceiling.value = best.value
-
-
-def _weigh(logits: Pointer, experts: Value, chosen: Pointer, weights: Pointer, used: int, renormalise: bool) -> None:
-    largest = row_maximum(logits, experts)
-    everyone = row_sum(logits, experts, lambda x: exp(x - largest))
-    # A NaN among the experts that lost must still show in the result.
-    among_chosen = Variable(everyone * 0.0)
-    for choice in loop(used):
-        weights[choice] = exp(logits[chosen[choice]] - largest)
-        among_chosen.value += weights[choice]
-    for choice in loop(used):
-        weights[choice] /= among_chosen.value if renormalise else everyone
+    def expert(self, pair: Value, routed: bool) -> Value:
+        """Unless `routed`, every token has every expert: they are its heads."""
+        return self.chosen[pair].to(i64) if routed else pair % self.experts
 
 
 @Kernel
-def sort_pairs(work: Work, routing: Routing, pairs: Size) -> None:
+def sort_pairs(work: Work, routing: Routing, pairs: Size, *, routed: bool) -> None:
     """A counting sort, in a single unit."""
     starts = routing.starts
     for expert in loop(routing.experts + 1):
         starts[expert] = 0
     for pair in loop(pairs):
-        starts[routing.chosen[pair]] += 1
+        starts[routing.expert(pair, routed)] += 1
     for expert in loop(routing.experts):
         starts[expert + 1] += starts[expert]
     for countdown in loop(pairs):
         pair = pairs - 1 - countdown
-        starts[routing.chosen[pair]] -= 1
-        routing.pairs[starts[routing.chosen[pair]]] = pair.to(i32)
+        expert = routing.expert(pair, routed)
+        starts[expert] -= 1
+        routing.pairs[starts[expert]] = pair.to(i32)
 
 
 @Kernel
-def combine_experts(work: Work, x: Heads, weights: Matrix, used: Int, width: Int, out: Matrix) -> None:
-    """A unit is one token."""
-    lanes = target().lanes
-    for token in work.units():
-        for offset, mask in vector_loop(width):
-            running = Variable(f32(0, lanes))
-            for choice in loop(used):
-                values = (x.at(token, choice) + offset).load(lanes, mask)
-                running.value = fma(values, weights.row(token)[choice], running.value)
-            (out.row(token) + offset).store(running.value, mask)
+def expert_matmul(
+    work: Work, operands: Operands, routing: Routing, others: Iterator[Source], *, product: Product
+) -> None:
+    """A unit is one tile of rows of one expert, for all the tokens that chose it."""
+    offsets, sources, row_tiles = stack(i64, TILE_TOKENS), product.epilogue.sources(others), operands.first.row_tiles
+    for unit in work.units():
+        expert = unit // row_tiles
+        job, stop = Job(product, operands, sources, work.thread, expert), routing.starts[expert + 1].to(i64)
+        for first in loop(routing.starts[expert], stop, TILE_TOKENS):
+            count = minimum(stop - first, TILE_TOKENS)
+            job.run(unit % row_tiles, _listed(job, routing, routing.pairs + first, count, offsets))
+
+
+def _listed(job: Job, routing: Routing, pairs: Pointer, count: Value, offsets: Pointer) -> Tokens:
+    x = job.operands.x
+    for index in loop(count):
+        offsets[index] = x.offset(pairs[index].to(i64) // routing.pairs_per_input, job.product.bits)
+    return Tokens(count, x.data, offsets.__getitem__, lambda index: pairs[index].to(i64))
+
+
+@Kernel
+def expert_matvec(
+    work: Work, operands: Operands, routing: Routing, others: Iterator[Source], *, product: Product, routed: bool
+) -> None:
+    """For one token. A unit is one tile of rows of one chosen expert."""
+    x, sources, row_tiles = operands.x, product.epilogue.sources(others), operands.first.row_tiles
+    for unit in work.units():
+        pair = unit // row_tiles
+        job = Job(product, operands, sources, work.thread, routing.expert(pair, routed))
+        job.run(unit % row_tiles, _lone(x.data + x.offset(pair // routing.pairs_per_input, product.bits), pair))
+
+
+def _lone(start: Pointer, pair: Value) -> Tokens:
+    return Tokens(i64(1), start, lambda _: i64(0), lambda _: pair)

@@ -1,24 +1,19 @@
 """Matrix multiplication: how it is divided into units, and what happens to the sums afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ....graph.ops import ActivationKind
 from ..dsl import (
     Bytes,
-    Float,
-    Floats,
     Index,
     Int,
-    Ints,
     Kernel,
     Pointer,
     Value,
     Work,
     ceil_divide,
     f32,
-    fma,
     i64,
     loop,
     minimum,
@@ -28,11 +23,11 @@ from ..dsl import (
 )
 from ..layout import Layout
 from .activations import TILE_TOKENS, Activations
-from .elementwise import activate
+from .expressions import Formula, Row, Source
 from .float_product import FloatProduct
 from .integer_product import IntegerProduct
 from .repack import band_bytes, repack_band, row_bytes
-from .rows import Matrix
+from .rows import Extent, Matrix
 from .tiles import Bands, Tile
 
 TILE_SUMS = 64 * TILE_TOKENS
@@ -90,22 +85,25 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Epilogue:
-    """What becomes of the sums, in this order."""
+class Product:
+    """What is fixed about a matmul when its kernel is compiled."""
 
-    gate: ActivationKind | None = None
-    bias: bool = False
-    residual: bool = False
+    stored: tuple[Stored, ...]
+    """One matrix, or the two of a gate."""
+    bits: int
+    epilogue: Formula
 
 
-class Output(NamedTuple):
+class Operands(NamedTuple):
+    x: Activations
+    first: Weights
+    second: Weights
     result: Matrix
-    bias: Floats
-    residual: Matrix
-    residual_scale: Float
+    extent: Extent
+    """Of the result's rows, as the epilogue counts them."""
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
     """The tokens of a tile, and how to find each among the activations and in the output."""
 
     number: Value
@@ -115,113 +113,55 @@ class _Tokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Job:
-    """Multiplies a few bands of one matrix, or of a gate and an up matrix, by a tile of tokens."""
+class Job:
+    """Multiplies a few bands of one matrix, or of the two of a gate, by a tile of tokens."""
 
-    x: Activations
-    matrices: Sequence[tuple[Weights, Stored]]
-    out: Output
-    epilogue: Epilogue
-    bits: int
+    product: Product
+    operands: Operands
+    sources: Sequence[Source]
+    """The epilogue's."""
     thread: Value
+    expert: Value | None = None
 
-    def run(self, row_tile: Value, tokens: _Tokens) -> None:
-        first, layout = self.matrices[0][0], self.matrices[0][1].layout
-        spread, band_rows = first.spread(layout, row_tile, tokens.number), layout.band_rows
-        sums = [stack(f32, TILE_SUMS) for _ in self.matrices]
-        for (weights, stored), into in zip(self.matrices, sums, strict=True):
-            product = FloatProduct(stored.layout) if self.bits == 32 else IntegerProduct(stored.layout, self.bits)
-            bands = weights.bands(stored, self.x.width, spread, self.thread)
-            product.multiply(Tile(self.x, tokens.number, tokens.start, tokens.offset_of, bands, into))
+    def run(self, row_tile: Value, tokens: Tokens) -> None:
+        stored, (_, first, second, result, extent) = self.product.stored, self.operands
+        layout, epilogue = stored[0].layout, self.product.epilogue
+        spread, sums = first.spread(layout, row_tile, tokens.number), stack(f32, len(stored) * TILE_SUMS)
+        if stored == (stored[0], stored[0]):  # one copy of the code serves both, and compiles in half the time
+            for which in loop(2):
+                weights = first._replace(data=first.data.unless(which > 0, second.data))
+                self._multiply(weights, stored[0], spread, tokens, sums + which * TILE_SUMS)
+        else:
+            for number, (weights, kind) in enumerate(zip((first, second), stored, strict=False)):
+                self._multiply(weights, kind, spread, tokens, sums + number * TILE_SUMS)
         for band in loop(spread.number):
-            start = (spread.first + band * spread.step) * band_rows
+            start = (spread.first + band * spread.step) * layout.band_rows
             for token in loop(tokens.number):
-                own = [each + (band * tokens.number + token) * band_rows for each in sums]
-                self._store(own, tokens.row_of(token), start, minimum(first.rows - start, band_rows))
+                own, index = sums + (band * tokens.number + token) * layout.band_rows, tokens.row_of(token)
+                row = Row(epilogue, self.sources, extent.index(index, epilogue.axes), self.expert)
+                for offset, mask in vector_loop(minimum(first.rows - start, layout.band_rows)):
+                    products = [(own + (offset + n * TILE_SUMS)).load(layout.lanes) for n in range(len(stored))]
+                    values = row.at(start + offset, layout.lanes, mask, products)
+                    (result.row(index) + (start + offset)).store(values, mask)
 
-    def _store(self, sums: Sequence[Pointer], row: Value, start: Value, count: Value) -> None:
-        lanes, out = self.matrices[0][1].layout.lanes, self.out
-        for offset, mask in vector_loop(count):
-            column = start + offset
-            value = (sums[0] + offset).load(lanes)
-            if self.epilogue.gate:
-                value = activate(value, self.epilogue.gate) * (sums[1] + offset).load(lanes)
-            if self.epilogue.bias:
-                value += (out.bias + column).load(lanes, mask)
-            if self.epilogue.residual:
-                value = fma(value, out.residual_scale, (out.residual.row(row) + column).load(lanes, mask))
-            (out.result.row(row) + column).store(value, mask)
+    def _multiply(self, weights: Weights, stored: Stored, spread: Spread, tokens: Tokens, into: Pointer) -> None:
+        x, bits = self.operands.x, self.product.bits
+        weights = weights if self.expert is None else weights.expert(stored, x.width, self.expert)
+        product = FloatProduct(stored.layout) if bits == 32 else IntegerProduct(stored.layout, bits)
+        bands = weights.bands(stored, x.width, spread, self.thread)
+        product.multiply(Tile(x, tokens.number, tokens.start, tokens.offset_of, bands, into))
 
 
 @Kernel
-def matmul(
-    work: Work,
-    x: Activations,
-    weights: Weights,
-    up: Weights,
-    out: Output,
-    unit_tokens: Int,
-    *,
-    stored: tuple[Stored, ...],
-    bits: int,
-    epilogue: Epilogue,
-) -> None:
-    """A unit is one tile of rows and one of tokens. `up` is the second matrix of a gate."""
-    job = _Job(x, list(zip((weights, up), stored, strict=False)), out, epilogue, bits, work.thread)
+def matmul(work: Work, operands: Operands, unit_tokens: Int, others: Iterator[Source], *, product: Product) -> None:
+    """A unit is one tile of rows and one of tokens."""
+    job, x = Job(product, operands, product.epilogue.sources(others), work.thread), operands.x
     token_tiles = ceil_divide(x.tokens, unit_tokens)
     for unit in work.units():
-        _run_consecutive(job, unit // token_tiles, unit % token_tiles * unit_tokens, unit_tokens)
+        first = unit % token_tiles * unit_tokens
+        job.run(unit // token_tiles, _consecutive(x, product.bits, first, minimum(x.tokens - first, unit_tokens)))
 
 
-def _run_consecutive(job: _Job, row_tile: Value, first: Value, most: Value) -> None:
-    tokens = minimum(job.x.tokens - first, most)
-    start, step = job.x.data + job.x.offset(first, job.bits), job.x.offset(i64(1), job.bits)
-    job.run(row_tile, _Tokens(tokens, start, lambda token: step * token, lambda token: first + token))
-
-
-class Routing(NamedTuple):
-    """A pair is a token and one of its experts, numbered token × used + choice."""
-
-    chosen: Ints
-    experts: Int
-    pairs_per_input: Int
-    """How many pairs read the same row of activations."""
-    starts: Ints
-    pairs: Ints
-    """Sorted by expert: `starts` says where each expert's begin."""
-
-
-@Kernel
-def expert_matmul(
-    work: Work, x: Activations, weights: Weights, routing: Routing, out: Output, *, stored: Stored, bits: int
-) -> None:
-    """A unit is one tile of rows of one expert, for all the tokens that chose it."""
-    offsets = stack(i64, TILE_TOKENS)
-    for unit in work.units():
-        expert, row_tile = unit // weights.row_tiles, unit % weights.row_tiles
-        job = _Job(x, [(weights.expert(stored, x.width, expert), stored)], out, Epilogue(), bits, work.thread)
-        stop = routing.starts[expert + 1].to(i64)
-        for first in loop(routing.starts[expert], stop, TILE_TOKENS):
-            _run_pairs(job, row_tile, routing, routing.pairs + first, minimum(stop - first, TILE_TOKENS), offsets)
-
-
-def _run_pairs(job: _Job, row_tile: Value, routing: Routing, pairs: Pointer, count: Value, offsets: Pointer) -> None:
-    for index in loop(count):
-        offsets[index] = job.x.offset(pairs[index].to(i64) // routing.pairs_per_input, job.bits)
-    job.run(row_tile, _Tokens(count, job.x.data, offsets.__getitem__, lambda index: pairs[index].to(i64)))
-
-
-@Kernel
-def expert_matvec(
-    work: Work, x: Activations, weights: Weights, routing: Routing, out: Output, *, stored: Stored, bits: int
-) -> None:
-    """For one token. A unit is one tile of rows of one chosen expert."""
-    for unit in work.units():
-        pair = unit // weights.row_tiles
-        expert = weights.expert(stored, x.width, routing.chosen[pair].to(i64))
-        job = _Job(x, [(expert, stored)], out, Epilogue(), bits, work.thread)
-        _run_pair(job, unit % weights.row_tiles, pair, x.offset(pair // routing.pairs_per_input, bits))
-
-
-def _run_pair(job: _Job, row_tile: Value, pair: Value, offset: Value) -> None:
-    job.run(row_tile, _Tokens(i64(1), job.x.data + offset, lambda _: i64(0), lambda _: pair))
+def _consecutive(x: Activations, bits: int, first: Value, count: Value) -> Tokens:
+    step = x.offset(i64(1), bits)
+    return Tokens(count, x.data + x.offset(first, bits), lambda token: step * token, lambda token: first + token)

@@ -1,35 +1,21 @@
 """Addressing for kernels that work on one row at a time."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..dsl import Floats, Int, Pointer, Size, Value, Work
+from ..dsl import Floats, Int, Pointer, Size, Value
 
 
 class Extent(NamedTuple):
-    """A shape of four axes, less the first, which the units of work imply."""
+    """The sizes of up to three leading axes, less the first, which the units of work imply."""
 
     second: Size
     third: Size
-    width: Size
 
-    def rows(self, work: Work) -> Iterator[tuple[Value, Value, Value]]:
-        """The three leading indices of each row that `work` holds."""
-        for row in work.units():
-            outer = row // self.third
-            yield outer // self.second, outer % self.second, row % self.third
-
-
-class Rows(NamedTuple):
-    """A tensor of four axes whose last is contiguous. A stride of 0 repeats it."""
-
-    data: Floats
-    first: Int
-    second: Int
-    third: Int
-
-    def at(self, index: tuple[Value, Value, Value]) -> Pointer:
-        return self.data + (index[0] * self.first + index[1] * self.second + index[2] * self.third)
+    def index(self, row: Value, axes: int) -> list[Value]:
+        inner: list[Value] = []
+        for size in reversed(self[: axes - 1]):
+            row, inner = row // size, [row % size, *inner]
+        return [row, *inner]
 
 
 class Matrix(NamedTuple):

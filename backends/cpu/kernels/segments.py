@@ -36,7 +36,7 @@ from ..dsl import (
 )
 from .cache import CacheShape, widen_page
 from .cache_products import Addressing, Ahead, cells_within, most_rows, score_page, weigh_page
-from .elementwise import soft_cap
+from .expressions import Formula, Row, Source
 from .rows import Heads, pieces
 
 SEGMENT = 256
@@ -55,7 +55,9 @@ class AttentionShape:
     groups: int
     """A multiple of the cache heads."""
     window: int | None
-    soft_cap: float | None
+    modifier: Formula | None
+    """Of the scaled scores. Its rows are indexed by token and head."""
+    sinks: bool
 
     @property
     def partial_size(self) -> int:
@@ -81,13 +83,23 @@ class Operands(NamedTuple):
     keys: Bytes
     values: Bytes
     addressing: Addressing
+    sinks: Heads
 
 
 class Rows:
     """The rows of one group of heads, for consecutive tokens of one sequence. They go in blocks of equal height."""
 
-    def __init__(self, shape: AttentionShape, x: Operands, group: Value, first: Value, tokens: Value | None) -> None:
-        """`tokens` is None for a single one."""
+    def __init__(
+        self,
+        shape: AttentionShape,
+        x: Operands,
+        sources: Sequence[Source],
+        group: Value,
+        first: Value,
+        tokens: Value | None,
+    ) -> None:
+        """`sources` are the modifier's. `tokens` is None for a single one."""
+        self._sources, self._group, self._first = sources, group, first
         self._shape, self._x, self._pages = shape, x, x.addressing.pages(first)
         self._head = group // (shape.groups // shape.keys.heads)
         most = shape.group * (1 if tokens is None else shape.tile_tokens)
@@ -100,14 +112,17 @@ class Rows:
         self._queries, self._spans = stack(f32, self.capacity * shape.keys.head_size), stack(i64, 2 * self.capacity)
         self._scores = stack(f32, self.capacity * _SCORE_STRIDE)
         self._partials = stack(f32, self.capacity * shape.partial_size)
-        scale = x.scale if shape.soft_cap else x.scale * _LOG2_E
+        scale = x.scale if shape.modifier else x.scale * _LOG2_E
         for row in loop(self._padded):
-            real = minimum(row, self.number - 1)  # the last row stands in for those that a ragged end lacks
-            token = first + real // shape.group
-            query = x.queries.at(token, group * shape.group + real % shape.group)
+            token, head = self.token_and_head(row)
+            query = x.queries.at(token, head)
             for start, count in pieces(shape.keys.head_size, target().lanes):
                 self._queries[row * shape.keys.head_size + start] = (query + start).load(count) * scale
             self._spans[2 * row], self._spans[2 * row + 1] = x.addressing.visible(token, shape.window)
+
+    def token_and_head(self, row: Value) -> tuple[Value, Value]:
+        real, size = minimum(row, self.number - 1), self._shape.group  # the last stands in for a ragged end's rows
+        return self._first + real // size, self._group * size + real % size
 
     def span(self) -> tuple[Value, Value]:
         """The positions that any row sees."""
@@ -135,7 +150,8 @@ class Rows:
             pages = start - start % PAGE_CELLS, select(start < stop, stop, 0)
             partial = self.partial(row)
             partial.store(f32(0, shape.values.head_size))
-            facts = _exponentiate(shape, scores + row * _SCORE_STRIDE, pages, self._spans + 2 * row)
+            modifier = Row(shape.modifier, self._sources, self.token_and_head(row)) if shape.modifier else None
+            facts = _exponentiate(modifier, scores + row * _SCORE_STRIDE, pages, self._spans + 2 * row)
             partial[shape.values.head_size], partial[shape.values.head_size + 1] = facts
         following = minimum(segment + SEGMENT, self.span()[1] - 1) // PAGE_CELLS
         then = shape.keys.head_of(x.keys, self._pages[following], head)
@@ -171,18 +187,23 @@ def _clipped(span: tuple[Value, Value], segment: Value) -> tuple[Value, Value]:
 
 
 def _exponentiate(
-    shape: AttentionShape, scores: Pointer, pages: tuple[Value, Value], span: Pointer
+    modifier: Row | None, scores: Pointer, pages: tuple[Value, Value], span: Pointer
 ) -> tuple[Value, Value]:
     """Turn scores into weights, exactly 0 outside the row's span. Gives the largest score and the weights' sum."""
     start, stop = span[0], span[1]
+
+    def seen(position: Value) -> Value:
+        at = i32(range(PAGE_CELLS)) + position.to(i32)
+        return (at >= start.to(i32)) & (at < stop.to(i32))
+
     largest, weight_sum = Variable(f32(LOWEST, PAGE_CELLS)), Variable(f32(0, PAGE_CELLS))
     for position in loop(*pages, PAGE_CELLS):
         page = scores + position
-        if shape.soft_cap:
-            page.store(soft_cap(page.load(PAGE_CELLS), shape.soft_cap) * _LOG2_E)
+        if modifier:
+            changed = modifier.at(position - start, PAGE_CELLS, seen(position), [page.load(PAGE_CELLS)])
+            page.store(changed * _LOG2_E)
         with when((position < start) | (position + PAGE_CELLS > stop)):
-            at = i32(range(PAGE_CELLS)) + position.to(i32)
-            page.store(select((at >= start.to(i32)) & (at < stop.to(i32)), page.load(PAGE_CELLS), -math.inf))
+            page.store(select(seen(position), page.load(PAGE_CELLS), -math.inf))
         largest.value = maximum(largest.value, page.load(PAGE_CELLS))
     peak = fold(largest.value, maximum)
     for position in loop(*pages, PAGE_CELLS):
@@ -191,9 +212,12 @@ def _exponentiate(
     return peak, total(weight_sum.value)
 
 
-def clear(shape: AttentionShape, merged: Pointer) -> None:
+def begin(shape: AttentionShape, merged: Pointer, sink: Pointer) -> None:
+    """A sink is a position whose values are all 0."""
+    size = shape.values.head_size
     merged.store(f32(0, shape.partial_size))
-    merged[shape.values.head_size] = LOWEST
+    merged[size] = maximum(sink[0] * _LOG2_E, LOWEST) if shape.sinks else LOWEST
+    merged[size + 1] = float(shape.sinks)
 
 
 def merge(shape: AttentionShape, merged: Pointer, partial: Pointer) -> None:

@@ -17,11 +17,13 @@ def take_rows(work: Work, table: Matrix, width: Int, rows: Ints, out: Matrix) ->
 
 
 @Kernel
-def take_weight_rows(work: Work, weights: Weights, width: Int, rows: Ints, out: Matrix, *, stored: Stored) -> None:
-    """Reads the bands that matmul uses, so that a tied embedding is held once."""
+def take_weight_rows(
+    work: Work, weights: Weights, width: Int, rows: Ints, out: Matrix, *, stored: Stored, listed: bool
+) -> None:
+    """Reads the bands that matmul uses, so that a tied embedding is held once. Without `listed`, every row."""
     layout = stored.layout
     for index in work.units():
-        row, result = rows[index].to(i64), out.row(index)
+        row, result = rows[index].to(i64) if listed else index, out.row(index)
         band = weights.bands(stored, width, Spread(row // layout.band_rows, i64(0), i64(1)), work.thread).start
         lane = row % layout.band_rows
         for block in loop(width // layout.dtype.block_values):

@@ -4,17 +4,13 @@ from ....graph.ops import PAGE_CELLS
 from ..dsl import (
     Bytes,
     Int,
-    Ints,
     Kernel,
     Size,
     Work,
     f32,
-    first_lanes,
-    i64,
     loop,
     maximum,
     minimum,
-    select,
     stack,
     target,
     vector_loop,
@@ -52,20 +48,6 @@ def scores(
                 (row + (first - start + offset)).store(
                     (of_page + (first - page_start + offset)).load(lanes, mask), mask
                 )
-
-
-@Kernel
-def mask_scores(
-    work: Work, x: Heads, heads: Int, positions: Ints, columns: Size, out: Heads, *, window: int | None
-) -> None:
-    lanes = target().lanes
-    for unit in work.units():
-        token, head = unit // heads, unit % heads
-        seen = positions[token].to(i64) + 1
-        seen = seen if window is None else minimum(seen, window)
-        for offset, mask in vector_loop(columns):
-            values = (x.at(token, head) + offset).load(lanes, mask)
-            (out.at(token, head) + offset).store(select(first_lanes(seen - offset, lanes), values, -float("inf")), mask)
 
 
 @Kernel

@@ -1,29 +1,23 @@
 """Turns a node into stages of kernel tasks. The same code says what is supported, and how much scratch it takes."""
 
-from ....graph import fused_ops, ops
+from ....graph import fused_ops, matmuls, ops
 from ..tasks import Stage
 from . import attention, matrices, rowwise
 from .call import Call, Context, DeclinedError
 
 _LOWERINGS = {
-    **dict.fromkeys((ops.Add, ops.Mul, ops.Scale, ops.Activation, ops.SoftCap, fused_ops.Gate), rowwise.elementwise),
+    ops.Map: rowwise.expression,
     ops.Copy: rowwise.copy,
-    ops.RmsNorm: rowwise.norm,
-    ops.LayerNorm: rowwise.norm,
-    ops.Softmax: rowwise.softmax,
+    ops.Mask: rowwise.mask,
     ops.Rope: rowwise.rope,
-    ops.Route: rowwise.route,
-    ops.CombineExperts: rowwise.combine_experts,
+    ops.TopK: rowwise.top_k,
     ops.TakeRows: matrices.take_rows,
-    ops.Linear: matrices.linear,
-    ops.ExpertLinear: matrices.expert_linear,
-    fused_ops.NormLinear: matrices.norm_linear,
-    fused_ops.NormGatedLinear: matrices.norm_gated_linear,
-    fused_ops.LinearAdd: matrices.linear_add,
+    matmuls.Linear: matrices.linear,
+    matmuls.ExpertLinear: matrices.linear,
+    matmuls.Matmul: matrices.matmul_of_values,
     ops.WriteRows: attention.write_rows,
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
-    ops.Mask: attention.mask,
     fused_ops.Attention: attention.fused,
 }
 

@@ -4,12 +4,14 @@ from typing import cast
 
 from ....graph import fused_ops, ops
 from ....graph.dtypes import CACHE_TYPES
+from ...axes import broadcast_strides
 from ..dsl.memory import MOST_STACK_BYTES
 from ..kernels import attention, cache, unfused_attention
 from ..kernels.cache import CacheShape
 from ..kernels.segments import SEGMENT, AttentionShape
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
+from .expressions import access, formula, source
 
 _FEW_TOKENS = 8
 """Up to here, threads share each token's positions, as the tokens alone would not keep them busy."""
@@ -37,30 +39,22 @@ def unfused(call: Call, context: Context) -> list[Stage]:
     return [[Task(kernel(shape=_shape(stored), window=op.window), arguments, out.row_units(), stored.type.nbytes)]]
 
 
-def mask(call: Call, context: Context) -> list[Stage]:
-    op, (out,), (x, positions) = cast(ops.Mask, call.op), call.results, call.operands
-    arguments = {
-        "x": x.heads(),
-        "heads": x.type.bounds[1],
-        "positions": positions.dense(),
-        "columns": x.type.shape[2],
-        "out": out.heads(),
-    }
-    return [[Task(unfused_attention.mask_scores(window=op.window), arguments, out.row_units(), call.cost)]]
-
-
 def fused(call: Call, context: Context) -> list[Stage]:
-    op, (out,), (queries, keys, *rest, values) = cast(fused_ops.Attention, call.op), call.results, call.operands
+    op, (out,) = cast(fused_ops.Attention, call.op), call.results
+    (queries, keys, *rest, values), others = call.operands[:6], call.operands[6 + op.sinks :]
+    sinks = (call.operands[6].address, *broadcast_strides(call.operands[6], 3)[:2]) if op.sinks else (0, 0, 0)
+    modifier = op.modifier and formula(op.modifier, [access(x) for x in others], axes=2, given=1)
     tokens, heads, cache_heads = queries.type.shape[0], queries.type.bounds[1], keys.type.bounds[2]
     few = queries.type.bounds[0] <= _FEW_TOKENS
     # Where threads would stand idle, the heads that share a cache head are worked on apart.
     wanted = min(context.threads // 2, heads) if few else 0
     groups = next(n for n in range(cache_heads, heads + 1, cache_heads) if heads % n == 0 and n >= wanted)
-    shape = AttentionShape(_shape(keys), _shape(values), heads // groups, groups, op.window, op.soft_cap)
+    shape = AttentionShape(_shape(keys), _shape(values), heads // groups, groups, op.window, modifier, op.sinks)
     if shape.most_stack_bytes > MOST_STACK_BYTES:
         raise DeclinedError("its heads are too large for a tile")
     addressing = _addressing(*rest)
-    common = {"x": (queries.heads(), op.scale, keys.address, values.address, addressing), "tokens": tokens}
+    common = {"x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks), "tokens": tokens}
+    common["others"] = [source(x, broadcast_strides(x, 3)[:2]) for x in others]
     cost = queries.type.nbytes * op.columns.bound
     if not few:
         units = [Count(tokens, per=shape.tile_tokens), Count(groups * shape.tile_tokens)]
@@ -70,7 +64,7 @@ def fused(call: Call, context: Context) -> list[Stage]:
     partials = {"partials": (context.scratch(partial_bytes), segments.bound)}
     sharing = common | partials | {"columns": op.columns}
     share = Task(attention.attend_segments(shape=shape), sharing, [Count(tokens, groups), segments], cost)
-    merging = partials | {"addressing": addressing, "out": out.heads()}
+    merging = partials | {"addressing": addressing, "sinks": sinks, "out": out.heads()}
     return [[share], [Task(attention.merge_segments(shape=shape), merging, out.row_units(), partial_bytes // 4)]]
 
 

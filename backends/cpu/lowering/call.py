@@ -5,8 +5,8 @@ from itertools import pairwise
 from math import prod
 from typing import Literal, NamedTuple
 
-from ....graph.node import Op
-from ....graph.types import Dim, Symbol, TensorType
+from ....graph.node import Op, Precision
+from ....graph.types import Symbol, TensorType
 from ...interface import aligned
 from ..isa import Isa
 from ..tasks import Count
@@ -48,17 +48,6 @@ class Operand(NamedTuple):
             raise DeclinedError("an operand has gaps: copy it first")
         return self.address
 
-    def rows(self) -> tuple[int, ...]:
-        return self.contiguous_rows().strided_rows()
-
-    def strided_rows(self) -> tuple[int, ...]:
-        return self.address, *(0, 0, 0, *self.strides[:-1])[-3:]
-
-    def extent(self) -> tuple[Dim, ...]:
-        if len(self.type.shape) > 4:
-            raise DeclinedError("it has more than four axes")
-        return (1, 1, *self.type.shape)[-3:]
-
     def row_units(self) -> list[Count]:
         return [Count(dim) for dim in self.type.shape[:-1]]
 
@@ -87,7 +76,8 @@ class Call(NamedTuple):
     op: Op
     operands: tuple[Operand, ...]
     results: tuple[Operand, ...]
-    activation_bits: int
+    precision: Precision
+    """Every value here has the range of f32, so only the bits of rounded activations need care."""
 
     @property
     def cost(self) -> int:

@@ -1,89 +1,70 @@
-"""Ops that read a matrix of weights."""
+"""Products, and rows of matrices."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import cast
 
-from ....graph import fused_ops
-from ....graph.dtypes import F32
-from ....graph.types import TensorType
+from ....graph.expressions import Expression, operand
+from ....graph.matmuls import Linear, Projected, Projection
+from ....graph.ops import Map
+from ...axes import broadcast_strides, leading_axes
 from ...interface import aligned
-from ..kernels import activations, experts, matmul, norms
+from ..kernels import activations, experts, matmul, value_product
 from ..kernels import take_rows as take_rows_kernels
 from ..kernels.activations import TILE_TOKENS
-from ..kernels.matmul import TILE_SUMS, Epilogue, Stored
+from ..kernels.matmul import TILE_SUMS, Product, Stored
 from ..kernels.tiles import MOST_BANDS
 from ..layout import Layout, has_layout
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
+from .expressions import access, formula, map_tasks, source, walk
 
-_NO_MATRIX = (0, 0)
 _UNITS_PER_THREAD = 2
 _FEWEST_UNIT_TOKENS = 8
+_ACTIVATION_BITS = (8, 16)
 
 
 def linear(call: Call, context: Context) -> list[Stage]:
-    x, weight, *bias = call.operands
-    products = _Products(call, context, x)
-    return products.stages(products.task([weight], call.results[0], bias))
+    op = cast(Linear, call.op)
+    xs, projections, chosen = op.unpack(call.operands)
+    products = _Products(context, op.prologue or operand(0), xs, chosen, call.precision.activation_bits)
+    tasks = [products.task(*each) for each in zip(op.projections, projections, call.results, strict=True)]
+    return [products.preparation, tasks]
 
 
-def linear_add(call: Call, context: Context) -> list[Stage]:
-    residual, x, weight, *bias = call.operands
-    products, scale = _Products(call, context, x), cast(fused_ops.LinearAdd, call.op).scale
-    return products.stages(products.task([weight], call.results[0], bias, residual=(residual, scale)))
-
-
-def norm_linear(call: Call, context: Context) -> list[Stage]:
-    op = cast(fused_ops.NormLinear, call.op)
-    products = _Products(call, context, call.operands[0], norm=(call.operands[1], op.eps))
-    maps = zip(op.maps(call.operands), call.results, strict=True)
-    return products.stages(*(products.task([weight], out, bias) for (weight, *bias), out in maps))
-
-
-def norm_gated_linear(call: Call, context: Context) -> list[Stage]:
-    op, (x, norm_weight, gate, up) = cast(fused_ops.NormGatedLinear, call.op), call.operands
-    if gate.type.dtype.quantized != up.type.dtype.quantized:
-        raise DeclinedError("one of the gate's weights is quantized and the other is not")
-    products = _Products(call, context, x, norm=(norm_weight, op.eps))
-    return products.stages(products.task([gate, up], call.results[0], gate=op))
-
-
-def expert_linear(call: Call, context: Context) -> list[Stage]:
-    (x, weight, chosen), (out,) = call.operands, call.results
-    products, stored = _Products(call, context, x), _stored(weight, context)
-    (expert_count, _, _), (tokens, used) = weight.type.bounds, chosen.type.bounds
-    pairs, one_token, bits = Count(chosen.type.shape[0], chosen.width), tokens == 1, products.bits_for(weight)
-    order = (0, 0) if one_token else (context.scratch(4 * (expert_count + 1)), context.scratch(4 * pairs.bound))
-    routing = (chosen.dense(), expert_count, used if len(x.type.shape) == 2 else 1, *order)
-    # A hand-built graph may choose one expert several times for a token, so a tile may hold every pair.
-    row_tiles = _row_tiles(weight, context, 1 if one_token else pairs.bound, copies=min(pairs.bound, expert_count))
-    arguments = {
-        "x": products.activations(bits),
-        "weights": _weights(weight, context, row_tiles),
-        "routing": routing,
-        "out": (out.matrix(), 0, _NO_MATRIX, 0.0),
-    }
-    units = [pairs if one_token else Count(expert_count), Count(row_tiles)]
-    if not one_token:
-        products.preparation.append(Task(experts.sort_pairs(), {"routing": routing, "pairs": pairs}, [], 0))
-    kernel = (matmul.expert_matvec if one_token else matmul.expert_matmul)(stored=stored, bits=bits)
-    return products.stages(Task(kernel, arguments, units, weight.type.nbytes // expert_count * pairs.bound))
+def matmul_of_values(call: Call, context: Context) -> list[Stage]:
+    (a, b), (out,) = call.operands, call.results
+    operands, rows = (a, b.contiguous_rows(), out), out.type.shape[-2]
+    axes = leading_axes(out.type.shape, operands, trailing=2)
+    if len(axes) > 2:
+        raise DeclinedError("it takes at most four axes, besides those that can be merged")
+    batches, height = [*(Count(axis.dim, axis.times) for axis in axes), Count(1)][:2], value_product.TILE_ROWS
+    height = 1 if rows == 1 else height
+    arguments: dict[str, object] = {"batches": batches[1], "rows": rows}
+    for number, (name, x) in enumerate(zip(("a", "b", "out"), operands, strict=True)):
+        strides = [*(axis.strides[number] for axis in axes), 0][:2]
+        arguments[name] = source(x, [*strides, broadcast_strides(x, len(x.strides))[-2]])
+    cost = out.type.nbytes * a.type.bounds[-1] // height
+    return [[Task(value_product.multiply_values(height=height), arguments, [*batches, Count(rows, per=height)], cost)]]
 
 
 def take_rows(call: Call, context: Context) -> list[Stage]:
-    (table, rows), (out,) = call.operands, call.results
-    arguments: dict[str, object] = {"width": table.width, "rows": rows.dense(), "out": out.matrix()}
+    """Also copies a matrix of weights, by taking all its rows."""
+    (table, *rows), (out,) = call.operands, call.results
+    if len(table.type.shape) > 2:
+        raise DeclinedError("it decodes one quantized matrix at a time, not a stack")
+    arguments: dict[str, object] = {"width": table.width, "rows": rows[0].dense() if rows else 0, "out": out.matrix()}
     if table.form == "value":
         kernel, arguments["table"] = take_rows_kernels.take_rows(), table.matrix()
     else:
-        kernel = take_rows_kernels.take_weight_rows(stored=_stored(table, context))
+        kernel = take_rows_kernels.take_weight_rows(stored=_stored(table, context), listed=bool(rows))
         arguments["weights"] = _weights(table, context, _stored(table, context).layout.bands(table.type.bounds[-2]))
     return [[Task(kernel, arguments, out.row_units(), call.cost)]]
 
 
 def _stored(weight: Operand, context: Context) -> Stored:
     if weight.form not in ("bands", "file"):
-        raise DeclinedError("it multiplies only by weights, not by computed matrices")
+        raise DeclinedError("its experts must be a weight, not a computed value")
     if not has_layout(weight.type.dtype):
         raise DeclinedError(f"it has no kernel for {weight.type.dtype} weights")
     return Stored(Layout(weight.type.dtype, context.isa.lanes), weight.form == "file")
@@ -116,75 +97,79 @@ def _weights(weight: Operand, context: Context, row_tiles: int) -> tuple[int, ..
 
 
 class _Products:
-    """Matmuls of one operand. It is normed and quantized once, in a stage before them."""
+    """Matmuls of one x. It is worked out and quantized once, in a stage before them."""
 
-    def __init__(self, call: Call, context: Context, x: Operand, norm: tuple[Operand, float] | None = None) -> None:
+    def __init__(
+        self, context: Context, prologue: Expression, xs: Sequence[Operand], chosen: Operand | None, least_bits: int
+    ) -> None:
         self.preparation: list[Task] = []
-        self._call, self._context, self._x, self._norm = call, context, x, norm
-        self._tokens = x.row_count()
-        self._prepared: dict[int, tuple[object, ...]] = {}
+        self._context, self._prologue, self._xs, self._chosen = context, prologue, xs, chosen
+        kind = Map(prologue).infer(*(x.type for x in xs))
+        self._x, self._least_bits = Operand(kind, kind.strides), least_bits
+        self._activations: dict[int, tuple[object, ...]] = {}
 
-    def stages(self, *tasks: Task) -> list[Stage]:
-        return [self.preparation, tasks]
+    def task(self, projection: Projection, operands: Projected[Operand], out: Operand) -> Task:
+        (matrices, biases, others), context, tokens = operands, self._context, self._x.type.bounds[0]
+        bits, *other_bits = {self._bits_for(matrix) for matrix in matrices}
+        if other_bits:
+            raise DeclinedError("one of the gate's weights is quantized and the other is not")
+        *stack, _, _ = matrices[0].type.bounds
+        rows, pairs = walk(out.type.shape, others), out.row_count()
+        accesses = [*(access(bias)._replace(by_expert=bool(stack)) for bias in biases), *map(access, others)]
+        epilogue = formula(projection.with_biases, accesses, len(rows.axes), given=len(matrices))
+        product = Product(tuple(_stored(matrix, context) for matrix in matrices), bits, epilogue)
+        arguments: dict[str, object] = {"others": [*(source(b, b.strides[:-1]) for b in biases), *rows.sources]}
+        cost = sum(matrix.type.nbytes for matrix in matrices) // prod(stack) * pairs.bound
+        if not stack:
+            row_tiles = _row_tiles(matrices[0], context, pairs.bound, copies=-(-pairs.bound // TILE_TOKENS))
+            arguments["unit_tokens"] = unit_tokens = _unit_tokens(pairs.bound, row_tiles, context)
+            kernel, units = matmul.matmul(product=product), [Count(row_tiles), out.row_count(per=unit_tokens)]
+        else:
+            # A hand-built graph may choose one expert several times for a token, so a tile may hold every pair.
+            row_tiles = _row_tiles(matrices[0], context, 1 if tokens == 1 else pairs.bound, min(pairs.bound, stack[0]))
+            arguments["routing"] = self._routing(stack[0], pairs, sort=tokens > 1)
+            kernel, units = experts.expert_matmul(product=product), [Count(stack[0]), Count(row_tiles)]
+            if tokens == 1:
+                kernel, units[0] = experts.expert_matvec(product=product, routed=self._chosen is not None), pairs
+        weights = [_weights(matrix, context, row_tiles) for matrix in matrices]
+        if bits not in self._activations:
+            self._activations[bits] = self._prepared(bits)
+        arguments["operands"] = (self._activations[bits], weights[0], weights[-1], out.matrix(), rows.extent)
+        return Task(kernel, arguments, units, cost)
 
-    def bits_for(self, weight: Operand) -> int:
-        return self._call.activation_bits if weight.type.dtype.quantized else 32
+    def _bits_for(self, weight: Operand) -> int:
+        enough = (
+            [bits for bits in _ACTIVATION_BITS if bits >= self._least_bits] if weight.type.dtype.quantized else [32]
+        )
+        if not enough:
+            raise DeclinedError(f"it rounds activations to at most {max(_ACTIVATION_BITS)} bits for quantized weights")
+        return enough[0]
 
-    def task(
-        self,
-        weights: Sequence[Operand],
-        out: Operand,
-        bias: Sequence[Operand] = (),
-        residual: tuple[Operand, float] | None = None,
-        gate: fused_ops.NormGatedLinear | None = None,
-    ) -> Task:
-        stored = tuple(_stored(weight, self._context) for weight in weights)
-        bits, tokens = self.bits_for(weights[0]), self._tokens.bound
-        row_tiles = _row_tiles(weights[0], self._context, tokens, copies=-(-tokens // TILE_TOKENS))
-        unit_tokens = _unit_tokens(tokens, row_tiles, self._context)
-        matrices = [_weights(weight, self._context, row_tiles) for weight in weights]
-        added = (residual[0].matrix(), residual[1]) if residual else (_NO_MATRIX, 0.0)
-        arguments = {
-            "x": self.activations(bits),
-            "weights": matrices[0],
-            "up": matrices[-1],
-            "out": (out.matrix(), bias[0].dense() if bias else 0, *added),
-            "unit_tokens": unit_tokens,
-        }
-        epilogue = Epilogue(gate.kind if gate else None, bool(bias), residual is not None)
-        kernel = matmul.matmul(stored=stored, bits=bits, epilogue=epilogue)
-        units = [Count(row_tiles), self._x.row_count(per=unit_tokens)]
-        return Task(kernel, arguments, units, sum(weight.type.nbytes for weight in weights) * self._tokens.bound)
+    def _routing(self, count: int, pairs: Count, *, sort: bool) -> tuple[int, ...]:
+        chosen, context = self._chosen, self._context
+        order = (context.scratch(4 * (count + 1)), context.scratch(4 * pairs.bound)) if sort else (0, 0)
+        sharing = chosen.width if chosen and len(self._x.type.shape) == 2 else 1
+        routing = (chosen.dense() if chosen else 0, count, sharing, *order)
+        if sort:
+            kernel = experts.sort_pairs(routed=chosen is not None)
+            self.preparation.append(Task(kernel, {"routing": routing, "pairs": pairs}, [], 0))
+        return routing
 
-    def activations(self, bits: int) -> tuple[object, ...]:
-        if bits not in self._prepared:
-            address, stride = self._floats() if bits == 32 else self._quantized(bits)
-            self._prepared[bits] = (address, stride, self._tokens, self._x.width)
-        return self._prepared[bits]
-
-    def _floats(self) -> tuple[int, int]:
-        x = self._x
-        if self._norm:
-            plain = TensorType(F32, x.type.shape)
-            x = Operand(plain, plain.strides, address=self._context.scratch(plain.nbytes))
-            weight, eps = self._norm
-            arguments = {
-                "extent": x.extent(),
-                "x": self._x.rows(),
-                "weight": weight.dense(),
-                "eps": eps,
-                "out": x.rows(),
-            }
-            self.preparation.append(Task(norms.rms_norm(), arguments, x.row_units(), 4 * plain.nbytes))
-        address, stride = x.matrix()
-        return address, 4 * stride
-
-    def _quantized(self, bits: int) -> tuple[int, int]:
-        x, tokens = self._x, self._tokens
-        address = self._context.scratch(activations.quantized_bytes(tokens.bound, x.width, bits))
+    def _prepared(self, bits: int) -> tuple[object, ...]:
+        x, tokens, scratch = self._x, self._x.row_count(), self._context.scratch
+        if bits == 32:
+            if self._prologue is operand(0) and self._xs[0].strides == x.strides:
+                x = self._xs[0]
+            else:
+                x = x._replace(address=scratch(x.type.nbytes))
+                self.preparation += map_tasks(self._prologue, self._xs, x)
+            address, stride = x.matrix()
+            return address, 4 * stride, tokens, x.width
         stride = min(tokens.bound, TILE_TOKENS) * activations.slab_bytes(bits)
-        weight, eps = (self._norm[0].dense(), self._norm[1]) if self._norm else (0, 0.0)
-        arguments = {"x": x.matrix(), "norm_weight": weight, "eps": eps, "out": (address, stride, tokens, x.width)}
-        kernel = activations.quantize(bits=bits, norm=self._norm is not None)
+        prepared = scratch(activations.quantized_bytes(tokens.bound, x.width, bits)), stride, tokens, x.width
+        rows = walk(x.type.shape, self._xs)
+        prologue = formula(self._prologue, [access(each) for each in self._xs], len(rows.axes))
+        arguments = {"extent": rows.extent, "out": prepared, "operands": rows.sources}
+        kernel = activations.quantize(bits=bits, prologue=prologue)
         self.preparation.append(Task(kernel, arguments, [tokens], 4 * x.type.nbytes))
-        return address, stride
+        return prepared

@@ -2,41 +2,33 @@
 
 from typing import cast
 
-from ....graph import ops
-from ..kernels import elementwise as elementwise_kernels
-from ..kernels import experts, norms
+from ....graph import formulas, ops
+from ....graph.dtypes import F32
+from ....graph.expressions import operand
+from ....graph.types import TensorType
+from ...axes import with_trailing_axes
 from ..kernels import rope as rope_kernels
+from ..kernels import top_k as top_k_kernels
 from ..tasks import Count, Stage, Task
 from .call import Call, Context
+from .expressions import access, formula, map_tasks, walk
+from .matrices import take_rows
 
 
-def elementwise(call: Call, context: Context) -> list[Stage]:
-    (out,), a, b = call.results, call.operands[0], call.operands[-1]
-    arguments = {"extent": out.extent(), "a": a.rows(), "b": b.rows(), "out": out.rows()}
-    return [[Task(elementwise_kernels.elementwise(op=call.op), arguments, out.row_units(), call.cost)]]
+def expression(call: Call, context: Context) -> list[Stage]:
+    return [map_tasks(cast(ops.Map, call.op).expression, call.operands, call.results[0])]
 
 
 def copy(call: Call, context: Context) -> list[Stage]:
-    (out,), (source,) = call.results, call.operands
-    if source.strides[-1] == 1:
-        return elementwise(call, context)
-    arguments = {"extent": out.extent(), "source": source.strided_rows(), "step": source.strides[-1], "out": out.rows()}
-    return [[Task(elementwise_kernels.gather_copy(), arguments, out.row_units(), call.cost)]]
-
-
-def norm(call: Call, context: Context) -> list[Stage]:
-    op, (out,), (x, weight, *bias) = cast(ops.Norm, call.op), call.results, call.operands
-    arguments = {"extent": out.extent(), "x": x.rows(), "weight": weight.dense(), "eps": op.eps, "out": out.rows()}
-    kernel = norms.rms_norm()
-    if isinstance(op, ops.LayerNorm):
-        kernel, arguments["bias"] = norms.layer_norm(biased=bool(bias)), bias[0].dense() if bias else 0
-    return [[Task(kernel, arguments, out.row_units(), call.cost)]]
-
-
-def softmax(call: Call, context: Context) -> list[Stage]:
     (out,), (x,) = call.results, call.operands
-    arguments = {"extent": out.extent(), "x": x.rows(), "out": out.rows()}
-    return [[Task(norms.softmax(), arguments, out.row_units(), call.cost)]]
+    if x.form != "value":
+        return take_rows(call, context)
+    return [map_tasks(operand(0), [x._replace(type=TensorType(F32, x.type.shape))], out)]  # integers pass as bits
+
+
+def mask(call: Call, context: Context) -> list[Stage]:
+    (out,), (x, positions) = call.results, call.operands
+    return [map_tasks(formulas.mask(cast(ops.Mask, call.op).window), [x, with_trailing_axes(positions, 2)], out)]
 
 
 def rope(call: Call, context: Context) -> list[Stage]:
@@ -52,25 +44,11 @@ def rope(call: Call, context: Context) -> list[Stage]:
     return [[Task(kernel, arguments, [Count(x.type.shape[0])], call.cost)]]
 
 
-def route(call: Call, context: Context) -> list[Stage]:
-    op, (chosen, weights), (logits,) = cast(ops.Route, call.op), call.results, call.operands
-    arguments = {
-        "logits": logits.matrix(),
-        "experts": logits.width,
-        "chosen": chosen.dense(),
-        "weights": weights.matrix(),
-    }
-    kernel = experts.route(used=op.used, renormalise=op.renormalise)
-    return [[Task(kernel, arguments, logits.row_units(), op.used * logits.type.nbytes * 4)]]
-
-
-def combine_experts(call: Call, context: Context) -> list[Stage]:
-    (out,), (x, weights) = call.results, call.operands
-    arguments = {
-        "x": x.heads(),
-        "weights": weights.matrix(),
-        "used": weights.width,
-        "width": x.width,
-        "out": out.matrix(),
-    }
-    return [[Task(experts.combine_experts(), arguments, out.row_units(), x.type.nbytes)]]
+def top_k(call: Call, context: Context) -> list[Stage]:
+    count, keys = cast(ops.TopK, call.op).count, call.operands[0]
+    rows = walk(keys.type.shape, [*call.results, *call.operands])
+    indices, taken, *sources = rows.sources
+    accesses = [access(x) for x in call.operands]
+    ranked, held = (formula(operand(n), accesses, len(rows.axes)) for n in (0, len(accesses) - 1))
+    arguments = {"extent": rows.extent, "count": count, "indices": indices, "taken": taken, "operands": sources}
+    return [[Task(top_k_kernels.top_k(keys=ranked, values=held), arguments, rows.units, count * keys.type.nbytes * 4)]]

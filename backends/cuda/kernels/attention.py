@@ -5,14 +5,15 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .cache import cache_rows, read_cache
-from .primitives import largest_magnitude, loop_bound, product, reciprocal, tanh
+from .primitives import largest_magnitude, loop_bound, product, reciprocal
 
 
 @triton.jit
 def attention(
     q: tensor, q_outer: tensor, q_inner: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
     table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, count: tensor,
-    y: tensor, totals: tensor, K: constexpr, V: constexpr, A: constexpr,
+    y: tensor, totals: tensor, sinks: tl.tuple, others: tl.tuple,
+    K: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
 ) -> None:  # fmt: skip
     """A program has `A.tokens` tokens, with all the query heads of one cache head as its rows.
 
@@ -39,6 +40,11 @@ def attention(
 
     largest = tl.full((A.rows,), -3e38, tl.float32)
     total = tl.full((A.rows,), 0.0, tl.float32)
+    target = token.to(tl.int64) * (K.heads * A.group) + head
+    if SINKS is not None:  # a sink is a position whose values are all 0
+        sink = SINKS.values((row,), sinks, target, live, row, live, 0)
+        largest = tl.where((tl.program_id(2) > 0) | (sink < largest), largest, sink)
+        total += (tl.program_id(2) == 0).to(tl.float32)
     result = tl.full((A.rows, V.padded), 0.0, tl.float32)
     current = tl.min(sequence, 0)
     while current < NONE:
@@ -54,9 +60,10 @@ def attention(
             rows = cache_rows(pages, cell, cell < end, cache_head, K.heads)
             seen_keys = read_cache(keys, key_scales, rows, cell < end, K)
             scores = product(queries, tl.trans(seen_keys), tl.full((A.rows, A.cells), 0.0, tl.float32), A) * factor
-            if A.soft_cap > 0:
-                scores = A.soft_cap * tanh(scores / A.soft_cap)
             visible = (cell[None, :] >= earliest[:, None]) & (cell[None, :] <= last[:, None])
+            if MODIFIER is not None:
+                seen = cell[None, :] - earliest[:, None]
+                scores = MODIFIER.values((scores,), others, target[:, None], live[:, None], seen, visible, 0)
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp(scores - raised[:, None]), tl.exp(largest - raised)
@@ -66,7 +73,6 @@ def attention(
             largest = raised
         current = tl.min(tl.where(sequence > current, sequence, NONE), 0)
 
-    target = token.to(tl.int64) * (K.heads * A.group) + head
     if totals is not None:
         target = target * tl.num_programs(2) + tl.program_id(2)
         tl.store(totals + 2 * target, largest, live)

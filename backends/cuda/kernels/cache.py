@@ -1,4 +1,4 @@
-"""Writes and reads the cache, and norms and rotates heads on their way there.
+"""Writes and reads the cache, and rotates heads on their way there.
 
 A cache has one row for each slot and head. A quantized one keeps all its codes first, and its f16 scales after them.
 Two 4-bit codes in a byte are neighbours.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import largest_magnitude, row_offset
+from .primitives import largest_magnitude
 
 
 @triton.jit
@@ -66,28 +66,22 @@ def _write(cache: tensor, scales: tensor, row: tensor, live: tensor, values: ten
 
 @triton.jit
 def _heads(
-    x: tensor, outer: tensor, inner: tensor, norm: tensor, y: tensor, scales: tensor, tile: tensor, count: tensor,
-    slots: tensor, positions: tensor, frequencies: tensor, divisors: tensor,
-    C: constexpr, R: constexpr, EPS: constexpr, ROWS: constexpr,
+    x: tl.tuple, y: tensor, scales: tensor, tile: tensor, count: tensor, slots: tensor, positions: tensor,
+    frequencies: tensor, divisors: tensor, X: constexpr, C: constexpr, R: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, C.padded)[None, :]
     token = row // C.heads
     live = token < tl.load(count)
-    x += row_offset(row, C.heads, outer, inner)
-    values = tl.load(x + column, live & (column < C.size), 0.0)
-    if norm is not None:
-        factor = tl.rsqrt(tl.sum(values * values, 1) / C.size + EPS)[:, None]
-        values = values * factor * tl.load(norm + column, column < C.size, 0.0).to(tl.float32)
+    statistics = X.statistics(x, row, live)
+    values = tl.where(live, X.values(statistics, x, row, live, column, column < C.size, 0), column * 0.0)
     if positions is not None:
         turns = column < R.dims
         if R.adjacent:
             pair, leads, partner = column // 2, column % 2 == 0, column ^ 1
         else:
             pair, leads, partner = column % (R.dims // 2), column < R.dims // 2, (column + R.dims // 2) % R.dims
-        others = tl.load(x + partner, live & turns, 0.0)
-        if norm is not None:
-            others = others * factor * tl.load(norm + partner, turns, 0.0).to(tl.float32)
+        others = X.values(statistics, x, row, live, partner, turns, 0)
         frequency = tl.load(frequencies + pair, turns, 0.0)
         if divisors is not None:
             frequency = tl.div_rn(frequency, tl.load(divisors + pair, turns, 1.0).to(tl.float32))
@@ -103,31 +97,22 @@ def _heads(
 
 @triton.jit
 def rotate_and_write(
-    q: tensor, q_outer: tensor, q_inner: tensor, q_norm: tensor, queries: tensor,
-    k: tensor, k_outer: tensor, k_inner: tensor, k_norm: tensor, keys: tensor, key_scales: tensor,
-    v: tensor, v_outer: tensor, v_inner: tensor, values: tensor, value_scales: tensor,
+    q: tl.tuple, queries: tensor, k: tl.tuple, keys: tensor, key_scales: tensor,
+    v: tl.tuple, values: tensor, value_scales: tensor,
     count: tensor, slots: tensor, positions: tensor, frequencies: tensor, divisors: tensor,
-    Q: constexpr, K: constexpr, V: constexpr, R: constexpr, EPS: constexpr, ROWS: constexpr,
+    QX: constexpr, KX: constexpr, VX: constexpr, Q: constexpr, K: constexpr, V: constexpr, R: constexpr,
+    ROWS: constexpr,
 ) -> None:  # fmt: skip
-    """The grid's second axis goes through values, keys and queries. Any of the three may be absent."""
+    """The grid's second axis goes through values, keys and queries. Each may be absent, or come from a prologue."""
     tile, part = tl.program_id(0), tl.program_id(1)
-    if v is not None:
+    if values is not None:
         if part == 0:
-            _heads(
-                v, v_outer, v_inner, None, values, value_scales, tile, count, slots, None, None, None,
-                V, R, EPS, ROWS,
-            )  # fmt: skip
+            _heads(v, values, value_scales, tile, count, slots, None, None, None, VX, V, R, ROWS)
         part -= 1
-    if k is not None:
+    if keys is not None:
         if part == 0:
-            _heads(
-                k, k_outer, k_inner, k_norm, keys, key_scales, tile, count, slots, positions, frequencies, divisors,
-                K, R, EPS, ROWS,
-            )  # fmt: skip
+            _heads(k, keys, key_scales, tile, count, slots, positions, frequencies, divisors, KX, K, R, ROWS)
         part -= 1
-    if q is not None:
+    if queries is not None:
         if part == 0:
-            _heads(
-                q, q_outer, q_inner, q_norm, queries, None, tile, count, None, positions, frequencies, divisors,
-                Q, R, EPS, ROWS,
-            )  # fmt: skip
+            _heads(q, queries, None, tile, count, None, positions, frequencies, divisors, QX, Q, R, ROWS)

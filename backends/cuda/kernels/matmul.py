@@ -4,48 +4,46 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import finish, gated, largest_magnitude, product, reciprocal, row_offset
+from .primitives import largest_magnitude, product, reciprocal, store_product
 from .slabs import tile_rows, weight_tile
 
 
 @triton.jit
+def _activations(
+    x: tl.tuple, statistics: tl.tuple, row: tensor, present: tensor, column: tensor, X: constexpr, COLUMNS: constexpr
+) -> tensor:
+    values = X.values(statistics, x, row, present, column, column < COLUMNS, 0)
+    return tl.where(present & (column < COLUMNS), values, 0.0)
+
+
+@triton.jit
 def prepare(
-    x: tensor, outer_stride: tensor, inner_stride: tensor, step: tensor, inner: tensor, count: tensor,
-    norm: tensor, prepared: tensor, scales: tensor,
-    COLUMNS: constexpr, STRIDE: constexpr, EPS: constexpr, ROWS: constexpr, WIDTH: constexpr,
+    x: tl.tuple, inner: tensor, count: tensor, prepared: tensor, scales: tensor,
+    X: constexpr, COLUMNS: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
-    """Each row, normed if there is a norm, as values of at most 1 and a scale. So f16 has the range of f32."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = row < tl.load(count) * inner
-    x += row_offset(row, inner, outer_stride, inner_stride)[:, None]
-    squares = tl.zeros((ROWS,), tl.float32)
-    largest = tl.zeros((ROWS,), tl.float32)
+    """Each row of the prologue `X`, as values of at most 1 and a scale. So f16 has the range of f32."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    present = row < tl.load(count) * inner
+    statistics = X.statistics(x, row, present)
+    largest = tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, COLUMNS, WIDTH):
-        column = start + tl.arange(0, WIDTH)[None, :]
-        values = tl.load(x + column * step, live[:, None] & (column < COLUMNS), 0.0)
-        if norm is not None:
-            squares += tl.sum(values * values, 1)
-            values *= tl.load(norm + column, column < COLUMNS, 0.0).to(tl.float32)
-        largest = tl.maximum(largest, largest_magnitude(values, 1))
-    inverse = reciprocal(largest)[:, None]
+        values = _activations(x, statistics, row, present, start + tl.arange(0, WIDTH)[None, :], X, COLUMNS)
+        largest = tl.maximum(largest, largest_magnitude(values, 1)[:, None])
+    inverse = reciprocal(largest)
     for start in range(0, STRIDE, WIDTH):
         column = start + tl.arange(0, WIDTH)[None, :]
-        values = tl.load(x + column * step, live[:, None] & (column < COLUMNS), 0.0)
-        if norm is not None:
-            values *= tl.load(norm + column, column < COLUMNS, 0.0).to(tl.float32)
-        at = prepared + row[:, None].to(tl.int64) * STRIDE + column
-        tl.store(at, (values * inverse).to(prepared.dtype.element_ty), live[:, None] & (column < STRIDE))
-    if norm is not None:
-        largest *= tl.rsqrt(squares / COLUMNS + EPS)
-    tl.store(scales + row, largest, live)
+        values = _activations(x, statistics, row, present, column, X, COLUMNS) * inverse
+        at = prepared + row.to(tl.int64) * STRIDE + column
+        tl.store(at, values.to(prepared.dtype.element_ty), present & (column < STRIDE))
+    tl.store(scales + row, largest, present)
 
 
 @triton.jit
 def _tile(
-    x: tensor, scales: tensor, w: tensor, up: tensor, bias: tensor, residual: tensor, y: tensor,
-    tile: tensor, source: tensor, target: tensor, live: tensor, expert: tensor,
-    L: constexpr, UP: constexpr, F: constexpr, T: constexpr,
+    x: tensor, scales: tensor, w: tensor, up: tensor, others: tl.tuple, y: tensor, tile: tensor, at: tl.tuple,
+    L: constexpr, UP: constexpr, E: constexpr, T: constexpr,
 ) -> None:  # fmt: skip
+    source, target, expert, live = at
     start = tile * T.rows
     first, row = expert.to(tl.int64) * L.rows + start, tile_rows(start, L, T.rows)
     total = tl.full((T.tokens, T.rows), 0.0, tl.float32)
@@ -56,37 +54,43 @@ def _tile(
         total = product(values, tl.trans(weight_tile(w, first, row, column, L, T.depth)), total, T)
         if up is not None:
             up_total = product(values, tl.trans(weight_tile(up, first, row, column, UP, T.depth)), up_total, T)
-    scale = tl.load(scales + source)[:, None]
-    total *= scale
-    if up is not None:
-        total = gated(total, up_total * scale, F)
-    result = tl.broadcast_to(start + tl.arange(0, T.rows)[None, :], (T.tokens, T.rows))
-    offset = target[:, None].to(tl.int64) * L.rows
-    finish(total, y, bias, residual, offset, result, live[:, None] & (result < L.rows), F)
+    scale, result = tl.load(scales + source)[:, None], start + tl.arange(0, T.rows)[None, :]
+    products = (total * scale, up_total * scale)
+    store_product(products, others, y, target[:, None], live[:, None], result, result < L.rows, expert, E, L.rows)
 
 
 @triton.jit
 def matmul(
-    x: tensor, scales: tensor, inner: tensor, count: tensor, residual: tensor, up: tensor,
-    w0: tensor, bias0: tensor, y0: tensor, w1: tensor, bias1: tensor, y1: tensor, w2: tensor, bias2: tensor, y2: tensor,
-    L0: constexpr, L1: constexpr, L2: constexpr, UP: constexpr, F: constexpr, T: constexpr,
+    x: tensor, scales: tensor, inner: tensor, count: tensor, up: tensor,
+    w0: tensor, e0: tl.tuple, y0: tensor, w1: tensor, e1: tl.tuple, y1: tensor, w2: tensor, e2: tl.tuple, y2: tensor,
+    L0: constexpr, L1: constexpr, L2: constexpr, UP: constexpr, E0: constexpr, E1: constexpr, E2: constexpr,
+    T: constexpr,
 ) -> None:  # fmt: skip
     """Up to three matrices, side by side."""
     tile, tokens = tl.program_id(1), tl.load(count) * inner
     if tl.program_id(0) * T.tokens < tokens:
         token = tl.program_id(0) * T.tokens + tl.arange(0, T.tokens)
-        live, source, expert = token < tokens, tl.minimum(token, tokens - 1), tile * 0
+        at = (tl.minimum(token, tokens - 1), token, tile * 0, token < tokens)
         END0: constexpr = (L0.rows + T.rows - 1) // T.rows
         if tile < END0:
-            _tile(x, scales, w0, up, bias0, residual, y0, tile, source, token, live, expert, L0, UP, F, T)
+            _tile(x, scales, w0, up, e0, y0, tile, at, L0, UP, E0, T)
         if w1 is not None:
             END1: constexpr = END0 + (L1.rows + T.rows - 1) // T.rows
             if (tile >= END0) & (tile < END1):
-                _tile(x, scales, w1, None, bias1, None, y1, tile - END0, source, token, live, expert, L1, None, F, T)
+                _tile(x, scales, w1, None, e1, y1, tile - END0, at, L1, None, E1, T)
             if w2 is not None:
                 if tile >= END1:
-                    own = tile - END1
-                    _tile(x, scales, w2, None, bias2, None, y2, own, source, token, live, expert, L2, None, F, T)
+                    _tile(x, scales, w2, None, e2, y2, tile - END1, at, L2, None, E2, T)
+
+
+@triton.jit
+def _experts(chosen: tensor, choice: tensor, choices: tensor, USED: constexpr) -> tensor:
+    """Without `chosen`, every token has every matrix: they are its heads."""
+    if chosen is not None:
+        experts = tl.load(chosen + choice, choice < choices, 1 << 30)
+    else:
+        experts = tl.where(choice < choices, choice % USED, 1 << 30)
+    return experts
 
 
 @triton.jit
@@ -98,11 +102,11 @@ def sort_choices(
     begin = expert * 0
     for start in range(0, CHOICES, WIDTH):
         choice = start + tl.arange(0, WIDTH)
-        begin += tl.sum((tl.load(chosen + choice, choice < choices, 1 << 30) < expert).to(tl.int32), 0)
+        begin += tl.sum((_experts(chosen, choice, choices, USED) < expert).to(tl.int32), 0)
     end = begin
     for start in range(0, CHOICES, WIDTH):
         choice = start + tl.arange(0, WIDTH)
-        own = (tl.load(chosen + choice, choice < choices, -1) == expert).to(tl.int32)
+        own = (_experts(chosen, choice, choices, USED) == expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(own, 0) - 1, choice, own == 1)
         end += tl.sum(own, 0)
     tl.store(spans + 2 * expert, begin)
@@ -111,8 +115,9 @@ def sort_choices(
 
 @triton.jit
 def grouped_matmul(
-    x: tensor, scales: tensor, order: tensor, spans: tensor, w: tensor, y: tensor,
-    L: constexpr, F: constexpr, T: constexpr, SHARING: constexpr, EXPERTS: constexpr, PADDED: constexpr,
+    x: tensor, scales: tensor, order: tensor, spans: tensor, up: tensor, w0: tensor, e0: tl.tuple, y0: tensor,
+    L0: constexpr, UP: constexpr, E0: constexpr, T: constexpr, SHARING: constexpr, EXPERTS: constexpr,
+    PADDED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is the worst case. Each program finds which expert's tile it has, and a spare one finds none."""
     each = tl.arange(0, PADDED)
@@ -124,8 +129,8 @@ def grouped_matmul(
         begin = tl.load(spans + 2 * expert) + (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0), 0)) * T.tokens
         place, end = begin + tl.arange(0, T.tokens), tl.load(spans + 2 * expert + 1)
         choice = tl.load(order + tl.minimum(place, end - 1))
-        tile = tl.program_id(1)
-        _tile(x, scales, w, None, None, None, y, tile, choice // SHARING, choice, place < end, expert, L, None, F, T)
+        at = (choice // SHARING, choice, expert, place < end)
+        _tile(x, scales, w0, up, e0, y0, tl.program_id(1), at, L0, UP, E0, T)
 
 
 @triton.jit
@@ -148,15 +153,14 @@ def unpack_rows(
 
 @triton.jit
 def finish_library_product(
-    products: tensor, up: tensor, scales: tensor, inner: tensor, count: tensor, bias: tensor, residual: tensor,
-    y: tensor, first: tensor, columns: tensor, STRIDE: constexpr, F: constexpr, ROWS: constexpr, WIDTH: constexpr,
+    products: tensor, up: tensor, scales: tensor, inner: tensor, count: tensor, others: tl.tuple, y: tensor,
+    first: tensor, columns: tensor, STRIDE: constexpr, E: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
-    """Takes `columns` results of cuBLAS, from column `first` of y on."""
+    """Takes `columns` results of cuBLAS, from column `first` of y on. Without a gate, `up` is `products` again."""
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))
-    present = token < tl.load(count) * inner
-    live, scale = present & (column < columns), tl.load(scales + token, present, 0.0)
-    value = tl.load(products + token * columns + column, live, 0.0).to(tl.float32) * scale
-    if up is not None:
-        value = gated(value, tl.load(up + token * columns + column, live, 0.0).to(tl.float32) * scale, F)
-    finish(value, y, bias, residual, token.to(tl.int64) * STRIDE, first + column, live, F)
+    column = tl.arange(0, WIDTH)[None, :]
+    present, inside, at = token < tl.load(count) * inner, column < columns, token * columns + column
+    scale = tl.load(scales + token, present, 0.0)
+    value = tl.load(products + at, present & inside, 0.0).to(tl.float32) * scale
+    up_value = tl.load(up + at, present & inside, 0.0).to(tl.float32) * scale
+    store_product((value, up_value), others, y, token, present, first + column, inside, 0, E, STRIDE)

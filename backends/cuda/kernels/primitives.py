@@ -46,12 +46,6 @@ else:
 
 
 @triton.jit
-def row_offset(row: tensor, inner: tensor, outer_stride: tensor, inner_stride: tensor) -> tensor:
-    """Rows count through two axes, of which the second is `inner` long."""
-    return (row // inner).to(tl.int64) * outer_stride + (row % inner).to(tl.int64) * inner_stride
-
-
-@triton.jit
 def largest_magnitude(x: tensor, AXIS: constexpr) -> tensor:
     """Compared as integers, so that a NaN wins and reaches the result."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
@@ -70,20 +64,10 @@ def tanh(x: tensor) -> tensor:
 
 
 @triton.jit
-def activate(x: tensor, KIND: constexpr) -> tensor:
-    if KIND == "silu":
-        x = x / (1.0 + tl.exp(-x))
-    elif KIND == "gelu_tanh":
-        x = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    elif KIND == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    return x
-
-
-@triton.jit
-def gated(gate: tensor, up: tensor, F: constexpr) -> tensor:
-    KIND: constexpr = F.gate
-    return activate(gate, KIND) * up
+def softplus(x: tensor) -> tensor:
+    small = tl.exp(-tl.abs(x))
+    series = small * (1.0 - small * (1.0 / 2.0 - small * (1.0 / 3.0 - small * (1.0 / 4.0 - small / 5.0))))
+    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.05, series, tl.log(1.0 + small))
 
 
 @triton.jit
@@ -97,14 +81,10 @@ def product(a: tensor, b: tensor, total: tensor, TILE: constexpr) -> tensor:
 
 
 @triton.jit
-def finish(
-    value: tensor, y: tensor, bias: tensor, residual: tensor, offset: tensor, column: tensor, live: tensor, F: constexpr
-) -> None:
-    """What follows a matmul while its result is still in registers."""
-    KIND: constexpr = F.activation
-    if bias is not None:
-        value += tl.load(bias + column, live, 0.0).to(tl.float32)
-    value = activate(value, KIND)
-    if residual is not None:
-        value = tl.load(residual + offset + column, live, 0.0).to(tl.float32) + value * F.scale
-    tl.store(y + offset + column, value, live)
+def store_product(
+    products: tl.tuple, others: tl.tuple, y: tensor, row: tensor, present: tensor, column: tensor, inside: tensor,
+    expert: tensor, E: constexpr, STRIDE: constexpr,
+) -> None:  # fmt: skip
+    """Through the epilogue `E`, while the products are still in registers."""
+    values = E.values(products, others, row, present, column, inside, expert)
+    tl.store(y + row.to(tl.int64) * STRIDE + column, values, present & inside)

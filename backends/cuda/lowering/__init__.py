@@ -2,26 +2,24 @@
 
 from collections.abc import Callable
 
-from ....graph import fused_ops, ops
+from ....graph import fused_ops, matmuls, ops
 from ....graph.alias import alias_of, weight_of
-from ....graph.node import Node
+from ....graph.node import Node, Precision
 from ...interface import Bindings
 from ..layout import PIECE_BYTES, has_layout
-from . import attention, matrices, rowwise
+from . import attention, matrices, rowwise, value_product
 from .call import Call, Context, DeclinedError, Operand, Work
 
-_ELEMENTWISE = (ops.Add, ops.Mul, ops.Scale, ops.Activation, ops.SoftCap, ops.Mask, ops.Copy, fused_ops.Gate)
-_LINEAR = (ops.Linear, fused_ops.NormLinear, fused_ops.NormGatedLinear, fused_ops.LinearAdd, fused_ops.LinearActivation)
 _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
-    **dict.fromkeys(_ELEMENTWISE, rowwise.elementwise),
-    **dict.fromkeys((ops.RmsNorm, ops.LayerNorm, fused_ops.NormAdd), rowwise.norm),
-    **dict.fromkeys(_LINEAR, matrices.linear),
-    **dict.fromkeys((ops.Rope, ops.WriteRows, fused_ops.RotateAndWrite), attention.rotate_and_write),
-    ops.Softmax: rowwise.softmax,
-    ops.Route: rowwise.route,
-    ops.CombineExperts: rowwise.combine_experts,
+    ops.Map: rowwise.expression,
+    ops.Mask: rowwise.mask,
+    ops.TopK: rowwise.top_k,
+    ops.Copy: matrices.copy,
     ops.TakeRows: matrices.take_rows,
-    ops.ExpertLinear: matrices.expert_linear,
+    matmuls.Linear: matrices.linear,
+    matmuls.ExpertLinear: matrices.linear,
+    matmuls.Matmul: value_product.multiply_values,
+    **dict.fromkeys((ops.Rope, ops.WriteRows, fused_ops.RotateAndWrite), attention.rotate_and_write),
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
     fused_ops.Attention: attention.fused,
@@ -47,11 +45,11 @@ def call_of(node: Node, bindings: Bindings | None = None) -> Call:
     if bindings:
         operands = [o._replace(address=t.address) for o, t in zip(operands, bindings.operands(node), strict=True)]
         results = [r._replace(address=t.address) for r, t in zip(results, bindings.results[node], strict=True)]
-    return Call(node.op, tuple(operands), tuple(results), node.precision.activation_bits if node.precision else 8)
+    return Call(node.op, tuple(operands), tuple(results), node.precision or Precision(wide=True))
 
 
 def _operand(node: Node) -> Operand:
-    if not isinstance(node.op, ops.View):
+    if not node.op.is_view:
         return Operand(node.type, node.type.strides, weight_of(node) is not None)
     alias = alias_of(node)
     assert alias is not None

@@ -1,10 +1,12 @@
 """Rope, cache writes and attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from ....graph import fused_ops, ops
+from ....graph.expressions import Expression, operand
 from ....graph.rotary import Rotary
 from .call import (
     Call,
@@ -21,13 +23,14 @@ from .call import (
     power_of_two,
     tiles,
 )
-from .rowwise import NO_WINDOW
+from .expressions import Formula, Slot
 from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, TENSOR_CORES, exact_dot
 
 _WIDEST_FUSED_HEAD = 256
 _WIDEST_HEAD = 1024
 _LARGEST_GROUP = 64
 _MOST_PARTS = 32
+NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,6 @@ class AttentionTile:
     cells: int
     window: int
     scale: float
-    soft_cap: float
     dot: str
 
 
@@ -76,42 +78,58 @@ def _cache(cache: Operand) -> tuple[Pointer, Pointer | None]:
     return Pointer(cache.address, codes, "int8"), Pointer(cache.address + codes, scales, "float16")
 
 
-def _by_head(name: str, x: Operand | None) -> dict[str, Any]:
-    if x and x.strides[2] != 1 and x.width > 1:
+def _by_head(name: str, x: Operand) -> dict[str, Any]:
+    if x.strides[2] != 1 and x.width > 1:
         raise DeclinedError("it takes heads whose values are neighbours")
-    return {name: x and x.pointer, f"{name}_outer": x and x.strides[0], f"{name}_inner": x and x.strides[1]}
+    return {name: x.pointer, f"{name}_outer": x.strides[0], f"{name}_inner": x.strides[1]}
+
+
+def _slot(operands: str, code: str, slot: Slot | None) -> dict[str, Any]:
+    return {operands: slot and slot.operands, code: slot and slot.code}
+
+
+def _prologue(expression: Expression | None, operands: Sequence[Operand]) -> Slot | None:
+    expression = expression or operand(0)
+    return (
+        Formula(expression, tuple(operands), expression.shape([x.type.shape for x in operands])).slot
+        if operands
+        else None
+    )
 
 
 def rotate_and_write(call: Call, context: Context) -> list[Work]:
-    given: dict[str, Operand]
     rotary: Rotary | None = None
-    eps = 0.0
+    keys = values = slots = q = k = v = None
+    rope: Sequence[Operand] = ()
     match call.op:
         case ops.Rope(rotary):
-            given = dict(zip(("q", "positions", "divisors"), call.operands, strict=False))
-        case fused_ops.RotateAndWrite(rotary) as op:
-            given, eps = op.named(call.operands), op.eps or 0.0
-        case _:
-            given = dict(zip(("values", "v", "slots"), call.operands, strict=True))
-    q, k, v, keys, values = (given.get(name) for name in ("q", "k", "v", "keys", "values"))
-    arguments = _by_head("q", q) | _by_head("k", k) | _by_head("v", v)
-    arguments |= {name: optional(given.get(name)) for name in ("q_norm", "k_norm", "slots", "positions", "divisors")}
+            q, rope = _prologue(None, call.operands[:1]), call.operands[1:]
+        case fused_ops.RotateAndWrite(rotary, k_prologue, q_prologue) as op:
+            keys, values, slots, rows, ks, qs, rope = op.unpack(call.operands)
+            q, k, v = _prologue(q_prologue, qs), _prologue(k_prologue, ks), _prologue(None, [rows])
+        case ops.WriteRows():
+            values, rows, slots = call.operands
+            v = _prologue(None, [rows])
+        case other:
+            raise DeclinedError(f"it has no kernel for {other.name}")
+    queries, (positions, divisors) = call.results[-1] if q else None, (*rope, None, None)[:2]
+    arguments = _slot("q", "QX", q) | _slot("k", "KX", k) | _slot("v", "VX", v)
+    arguments |= {"slots": optional(slots), "positions": optional(positions), "divisors": optional(divisors)}
     arguments["keys"], arguments["key_scales"] = _cache(keys) if keys else (None, None)
     arguments["values"], arguments["value_scales"] = _cache(values) if values else (None, None)
-    shapes = {"Q": q and _heads(q), "K": keys and _heads(keys), "V": values and _heads(values)}
+    shapes = {"Q": queries and _heads(queries), "K": keys and _heads(keys), "V": values and _heads(values)}
     present = [shape for shape in shapes.values() if isinstance(shape, Heads)]
-    rows = context.row_tile(max(shape.padded for shape in present))[0]
-    tokens = (q or given["v"]).type.shape[0]
+    height = context.row_tile(max(shape.padded for shape in present))[0]
+    tokens = (slots or rope[0]).type.shape[0]
     arguments |= {
         **shapes,
-        "queries": call.results[-1].dense if q else None,
+        "queries": optional(queries),
         "count": Count(tokens),
         "frequencies": rotary and Table(rotary.frequencies().tobytes()),
         "R": rotary and Turn(rotary.dims, rotary.adjacent, rotary.magnitude),
-        "EPS": eps,
-        "ROWS": rows,
+        "ROWS": height,
     }
-    grid = (tiles(context.most(tokens) * max(shape.heads for shape in present), rows), len(present))
+    grid = (tiles(context.most(tokens) * max(shape.heads for shape in present), height), len(present))
     return [Launch("cache.rotate_and_write", grid, arguments)]
 
 
@@ -127,7 +145,7 @@ def _addressing(table: Operand, sequences: Operand, positions: Operand) -> dict[
 
 def fused(call: Call, context: Context) -> list[Work]:
     assert isinstance(call.op, fused_ops.Attention)
-    (q, keys, table, sequences, positions, values), (y,) = call.operands, call.results
+    (q, keys, table, sequences, positions, values, *others), (y,) = call.operands, call.results
     key_heads, value_heads, heads = _heads(keys), _heads(values), _heads(q).heads
     group, widest = heads // key_heads.heads, max(key_heads.padded, value_heads.padded)
     if widest > _WIDEST_FUSED_HEAD:
@@ -147,7 +165,6 @@ def fused(call: Call, context: Context) -> list[Work]:
         cells,
         call.op.window or NO_WINDOW,
         call.op.scale,
-        call.op.soft_cap or 0.0,
         exact_dot(context) if exact else "f16",
     )
     parts = (
@@ -157,6 +174,9 @@ def fused(call: Call, context: Context) -> list[Work]:
     arguments |= {"y": y.dense, "totals": None, "K": key_heads, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = _cache(values)
+    sinks = Formula(operand(0), (others.pop(0),), q.type.shape).slot if call.op.sinks else None
+    modifier = call.op.modifier and Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot
+    arguments |= _slot("sinks", "SINKS", sinks) | _slot("others", "MODIFIER", modifier)
     grid = (tiles(tokens, tile.tokens), key_heads.heads, parts)
     if parts == 1:
         return [Launch("attention.attention", grid, arguments, warps, stages)]

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-from ....graph.node import Op
+from ....graph.node import Op, Precision
 from ....graph.types import Dim, Symbol, TensorType
 from ...interface import aligned
 from ..layout import layout_of
@@ -39,6 +38,12 @@ class Table(NamedTuple):
     content: bytes
 
 
+class Generated(NamedTuple):
+    """A kernel is given the functions that this source defines."""
+
+    source: str
+
+
 class Launch(NamedTuple):
     kernel: str
     """As module.function, within the kernels' package."""
@@ -49,7 +54,7 @@ class Launch(NamedTuple):
 
 
 class LibraryProduct(NamedTuple):
-    """result = x · weightᵀ in f16, by cuBLAS. All three are dense, and both operands are `depth` wide."""
+    """result = x · weightᵀ, by cuBLAS. All three are dense, and both operands are f16 and `depth` wide."""
 
     x: Pointer
     weight: Pointer
@@ -58,16 +63,6 @@ class LibraryProduct(NamedTuple):
 
 
 Work = Launch | LibraryProduct
-
-
-class Rows(NamedTuple):
-    """A value as rows that count through its first axis, and `inner` more within each step of that."""
-
-    outer: Dim
-    inner: int
-    outer_stride: int
-    inner_stride: int
-    step: int
 
 
 class Operand(NamedTuple):
@@ -88,16 +83,6 @@ class Operand(NamedTuple):
         return self.type.bounds[-1]
 
     @property
-    def rows(self) -> Rows:
-        shape, bounds, strides = self.type.shape, self.type.bounds, self.strides
-        if len(shape) == 1:
-            return Rows(1, 1, 0, 0, strides[0])
-        middle = [(size, stride) for size, stride in zip(bounds[1:-1], strides[1:-1], strict=True) if size > 1]
-        if any(outer[1] != inner[0] * inner[1] for outer, inner in pairwise(middle)):
-            raise DeclinedError("it takes views whose middle axes lie evenly spaced")
-        return Rows(shape[0], prod(bounds[1:-1]), strides[0], middle[-1][1] if middle else 0, strides[-1])
-
-    @property
     def dense(self) -> Pointer:
         if any(n > 1 and a != b for n, a, b in zip(self.type.bounds, self.strides, self.type.strides, strict=True)):
             raise DeclinedError(f"it needs {self.type} in row-major order")
@@ -108,7 +93,7 @@ class Call(NamedTuple):
     op: Op
     operands: tuple[Operand, ...]
     results: tuple[Operand, ...]
-    activation_bits: int
+    precision: Precision
 
 
 @dataclass
@@ -154,14 +139,13 @@ def buckets(call: Call) -> list[int]:
     return [1 << bits for bits in range(power_of_two(longest).bit_length())]
 
 
-def row_arguments(x: Operand) -> dict[str, Any]:
-    rows = x.rows
-    strides = {"outer_stride": rows.outer_stride, "inner_stride": rows.inner_stride, "step": rows.step}
-    return {"x": x.pointer, **strides, "inner": rows.inner, "count": Count(rows.outer)}
+def row_count(x: Operand) -> dict[str, Any]:
+    """Rows count through the first axis, and `inner` more within each step of that."""
+    return {"count": Count(x.type.shape[0] if len(x.type.shape) > 1 else 1), "inner": prod(x.type.bounds[1:-1])}
 
 
 def row_total(x: Operand, context: Context) -> int:
-    return context.most(x.rows.outer) * x.rows.inner
+    return context.most(x.type.shape[0]) * prod(x.type.bounds[1:-1]) if len(x.type.shape) > 1 else 1
 
 
 def fixed_width(x: Operand) -> int:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from ....graph import fused_ops
-from ....graph.dtypes import F32
+from ....graph.dtypes import BF16, F32
+from ....graph.expressions import operand
+from ....graph.matmuls import Linear
+from ....graph.node import Precision
+from ....graph.ops import Map
 from ....graph.types import Dim
 from ..layout import Layout, layout_of
 from .call import (
@@ -18,106 +21,114 @@ from .call import (
     Operand,
     Pointer,
     Work,
+    fixed_width,
     optional,
     power_of_two,
-    row_arguments,
+    row_count,
     row_total,
     tiles,
 )
-from .tiles import MATVEC_TOKENS, TENSOR_CORES, MatmulTile, matmul_tile, matvec_tile
+from .expressions import Formula, Slot
+from .rowwise import map_launches
+from .tiles import MATVEC_TOKENS, TENSOR_CORES, MatmulTile, exact_dot, matmul_tile, matvec_tile
 
 _SIDE_BY_SIDE = 3
 _LIBRARY_ROWS = 1024
 """Triton gives sm_75 no tensor cores, so there a matmul dequantizes this many rows at a time for cuBLAS."""
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """The constants of what comes before and after a matmul."""
+class Target(NamedTuple):
+    """One result, from one matrix or from the two of a gate."""
 
-    eps: float = 0.0
-    gate: str = ""
-    activation: str = ""
-    scale: float = 1.0
-
-
-class Map(NamedTuple):
     result: Operand
-    weight: Operand
-    bias: Operand | None = None
+    matrices: Sequence[Operand]
+    epilogue: Slot
 
 
 @dataclass(frozen=True)
 class Product:
     x: Operand
-    maps: Sequence[Map]
-    activation_bits: int
-    fusion: Fusion = Fusion()
-    norm: Operand | None = None
-    up: Operand | None = None
-    residual: Operand | None = None
+    """As the prologue gives it. It lies nowhere."""
+    prologue: Formula
+    targets: Sequence[Target]
+    chosen: Operand | None
+    precision: Precision
 
     @property
-    def weights(self) -> list[Operand]:
-        return [each.weight for each in self.maps] + ([self.up] if self.up else [])
+    def matrices(self) -> list[Operand]:
+        return [matrix for each in self.targets for matrix in each.matrices]
 
     @property
-    def exact(self) -> bool:
-        """Whether f16 would lose what the weights or the user ask to keep."""
-        return self.activation_bits > 8 or any(weight.type.dtype == F32 for weight in self.weights)
+    def gated(self) -> bool:
+        return any(len(each.matrices) > 1 for each in self.targets)
 
-    def arguments(self) -> dict[str, Any]:
-        """Those that the matvec and the matmul share."""
-        arguments = {"residual": optional(self.residual), "up": optional(self.up), "F": self.fusion}
-        for index in range(_SIDE_BY_SIDE):
-            result, weight, bias = self.maps[index] if index < len(self.maps) else (None, None, None)
-            arguments |= {f"y{index}": optional(result), f"w{index}": optional(weight), f"bias{index}": optional(bias)}
-            arguments[f"L{index}"] = weight and _layout(weight)  # type: ignore[assignment]
-        return {**arguments, "UP": self.up and _layout(self.up)}
+    @property
+    def sharing(self) -> int:
+        """How many choices of experts have one row of x."""
+        return self.chosen.width if self.chosen and len(self.x.type.shape) == 2 else 1
+
+    def dot(self, context: Context) -> str:
+        """f16, unless that would lose what the weights or the precision mark ask to keep."""
+        dtypes = {matrix.type.dtype for matrix in self.matrices}
+        if self.precision.activation_bits > 8 or F32 in dtypes:
+            return exact_dot(context)
+        if BF16 in dtypes:  # tf32 has its range, and the digits of f16
+            return "tf32" if context.capability >= TENSOR_CORES else exact_dot(context)
+        return "f16"
+
+    def groups(self) -> list["Product"]:
+        """What one launch takes: a gate, or a few matrices side by side."""
+        single = [each for each in self.targets if len(each.matrices) == 1]
+        runs = [single[start : start + _SIDE_BY_SIDE] for start in range(0, len(single), _SIDE_BY_SIDE)]
+        return [replace(self, targets=run) for run in (*runs, *([each] for each in self.targets if each.matrices[1:]))]
+
+    def arguments(self, sides: int = _SIDE_BY_SIDE) -> dict[str, Any]:
+        """Those that the matvec and the matmuls share."""
+        up = self.matrices[1] if self.gated else None
+        arguments: dict[str, Any] = {"up": optional(up), "UP": up and _layout(up)}
+        arguments |= dict.fromkeys(f"{name}{side}" for name in "yweLE" for side in range(sides))
+        for side, (result, (matrix, *_), epilogue) in enumerate(self.targets):
+            arguments |= {f"y{side}": result.dense, f"w{side}": matrix.dense, f"L{side}": _layout(matrix)}
+            arguments |= {f"e{side}": epilogue.operands, f"E{side}": epilogue.code}
+        return arguments
 
     def row_tiles(self, rows: int) -> int:
-        return sum(tiles(each.result.width, rows) for each in self.maps)
+        return sum(tiles(each.result.width, rows) for each in self.targets)
 
 
 def _layout(weight: Operand) -> Layout:
     if not weight.is_weight:
-        raise DeclinedError("it multiplies only by weights, not by computed matrices")
+        raise DeclinedError("its experts must be a weight, not a computed value")
     return layout_of(weight.type)
 
 
 def linear(call: Call, context: Context) -> list[Work]:
-    (x, *rest), bits, result = call.operands, call.activation_bits, call.results[0]
-    match call.op:
-        case fused_ops.NormLinear(eps) as op:
-            maps = [Map(y, *weights) for y, weights in zip(call.results, op.maps(call.operands), strict=True)]
-            product = Product(x, maps, bits, Fusion(eps), norm=rest[0])
-        case fused_ops.NormGatedLinear(eps, kind):
-            product = Product(x, [Map(result, rest[1])], bits, Fusion(eps, gate=kind), norm=rest[0], up=rest[2])
-        case fused_ops.LinearAdd(scale):
-            product = Product(rest[0], [Map(result, *rest[1:])], bits, Fusion(scale=scale), residual=x)
-        case fused_ops.LinearActivation(kind):
-            product = Product(x, [Map(result, *rest)], bits, Fusion(activation=kind))
-        case _:
-            product = Product(x, [Map(result, *rest)], bits)
+    op = cast(Linear, call.op)
+    (xs, projections, chosen), prologue, targets = op.unpack(call.operands), op.prologue or operand(0), []
+    for projection, (matrices, biases, others), y in zip(op.projections, projections, call.results, strict=True):
+        by_expert = len(biases) if len(matrices[0].type.shape) == 3 else 0
+        epilogue = Formula(projection.with_biases, (*biases, *others), y.type.shape, len(matrices), by_expert)
+        targets.append(Target(y, matrices, epilogue.slot))
+    kind = Map(prologue).infer(*(x.type for x in xs))
+    product = Product(
+        Operand(kind, kind.strides), Formula(prologue, tuple(xs), kind.shape), targets, chosen, call.precision
+    )
+    if any(len(matrix.type.shape) == 3 for matrix in product.matrices):
+        return _by_stack(product, context)
     tokens = row_total(product.x, context)
-    starts = range(0, len(product.maps), _SIDE_BY_SIDE)
-    groups = [replace(product, maps=product.maps[start : start + _SIDE_BY_SIDE]) for start in starts]
     if tokens <= MATVEC_TOKENS:
-        return [_matvec(group, tokens, context) for group in groups]
-    rows = sum(each.result.width for each in product.maps)
-    tile = matmul_tile(rows, product.x.width, tokens, bool(product.up), product.exact, context)
+        return _matvec(product, tokens, context)
+    rows = sum(each.result.width for each in targets)
+    tile = matmul_tile(rows, product.x.width, tokens, product.gated, product.dot(context), context)
     prepare = _prepare(product, tile, context)
-    if context.capability < TENSOR_CORES and not product.exact:
+    if context.capability < TENSOR_CORES and tile.dot == "f16":
         return [prepare, *_by_library(product, prepare, tile, context)]
     prepared = {"x": prepare.arguments["prepared"], "T": tile, **_taken(prepare, "scales", "inner", "count")}
-    grids = [(tiles(tokens, tile.tokens), group.row_tiles(tile.rows)) for group in groups]
-    return [
-        prepare,
-        *(
-            Launch("matmul.matmul", grid, prepared | group.arguments(), tile.warps, _stages(context))
-            for group, grid in zip(groups, grids, strict=True)
-        ),
-    ]
+    work: list[Work] = [prepare]
+    for group in product.groups():
+        grid = (tiles(tokens, tile.tokens), group.row_tiles(tile.rows))
+        work.append(Launch("matmul.matmul", grid, prepared | group.arguments(), tile.warps, _stages(context)))
+    return work
 
 
 def _taken(launch: Launch, *names: str) -> dict[str, Any]:
@@ -128,71 +139,83 @@ def _stages(context: Context) -> int:
     return 3 if context.capability in (80, 90) else 2
 
 
-def _matvec(product: Product, tokens: int, context: Context, chosen: Operand | None = None, sharing: int = 1) -> Launch:
-    layouts = [_layout(weight) for weight in product.weights]
-    int8 = product.activation_bits <= 8 and all(layout.bits for layout in layouts)
-    rows, threads = matvec_tile(layouts, bool(product.up), int8, tokens, context)
-    arguments = row_arguments(product.x) | product.arguments()
-    arguments |= {"tokens": tokens, "norm": optional(product.norm), "chosen": optional(chosen)}
-    arguments |= {"INT8": int8, "SHARING": sharing, "ROWS": rows, "SPAN": threads}
-    return Launch("matvec.matvec", (tokens * product.row_tiles(rows),), arguments, max(threads // 32, 1))
+def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> list[Work]:
+    x, prologue, work = product.x, product.prologue.deferring_slot, list[Work]()
+    if prologue is None:  # too much work for every program to repeat
+        x = x._replace(address=context.scratch(row_total(x, context) * x.width, "float32").address)
+        work = map_launches(product.prologue.expression, product.prologue.operands, x, context)
+        prologue = cast(Slot, Formula(operand(0), (x,), x.type.shape).deferring_slot)
+    shared = {"x": prologue.operands, "X": prologue.code, **row_count(x), "tokens": tokens}
+    shared |= {"chosen": optional(product.chosen), "SHARING": product.sharing, "HEADS": heads}
+    for group in product.groups():
+        layouts = [_layout(matrix) for matrix in group.matrices]
+        int8 = product.precision.activation_bits <= 8 and all(layout.bits for layout in layouts)
+        rows, threads = matvec_tile(layouts, group.gated, int8, tokens, context)
+        arguments = shared | group.arguments() | {"INT8": int8, "ROWS": rows, "SPAN": threads}
+        work.append(Launch("matvec.matvec", (tokens * group.row_tiles(rows),), arguments, max(threads // 32, 1)))
+    return work
 
 
 def _prepare(product: Product, tile: MatmulTile, context: Context) -> Launch:
-    tokens, (rows, width) = row_total(product.x, context), context.row_tile(tile.stride)
-    arguments = row_arguments(product.x) | {
-        "norm": optional(product.norm),
+    tokens, prologue = row_total(product.x, context), product.prologue.slot
+    rows, width = context.row_tile(max(tile.stride, *(x.width for x in product.prologue.operands)))
+    arguments = row_count(product.x) | {
+        "x": prologue.operands,
         "prepared": context.scratch(tokens * tile.stride, "float16" if tile.dot == "f16" else "float32"),
         "scales": context.scratch(tokens, "float32"),
     }
-    constants = {"COLUMNS": product.x.width, "STRIDE": tile.stride, "EPS": product.fusion.eps}
-    return Launch("matmul.prepare", (tiles(tokens, rows),), arguments | constants | {"ROWS": rows, "WIDTH": width})
+    constants = {"X": prologue.code, "COLUMNS": product.x.width, "STRIDE": tile.stride, "ROWS": rows, "WIDTH": width}
+    return Launch("matmul.prepare", (tiles(tokens, rows),), arguments | constants)
 
 
 def _by_library(product: Product, prepare: Launch, tile: MatmulTile, context: Context) -> list[Work]:
-    tokens, most = row_total(product.x, context), min(_LIBRARY_ROWS, max(each.result.width for each in product.maps))
-    unpacked = context.scratch(most * tile.stride, "float16")
-    outputs = [context.scratch(tokens * most, "float16") for _ in range(2 if product.up else 1)]
+    tokens = row_total(product.x, context)
+    most = min(_LIBRARY_ROWS, max(each.result.width for each in product.targets))
+    unpacked, element = (
+        context.scratch(most * tile.stride, "float16"),
+        "float32" if product.precision.wide else "float16",
+    )
+    outputs = [context.scratch(tokens * most, element) for _ in range(1 + product.gated)]
     rows, width = context.row_tile(most)
     work: list[Work] = []
-    for result, weight, bias in product.maps:
+    for result, matrices, epilogue in product.targets:
         for first in range(0, result.width, most):
             count = min(most, result.width - first)
             piece = unpacked._replace(nbytes=2 * count * tile.stride)
-            parts = [output._replace(nbytes=2 * tokens * count) for output in outputs]
-            for matrix, part in zip((weight, product.up or weight), parts, strict=False):
+            parts = [output._replace(nbytes=output.nbytes // most * count) for output in outputs[: len(matrices)]]
+            for matrix, part in zip(matrices, parts, strict=True):
                 work.append(_unpack(matrix, _layout(matrix), None, first, count, piece, tile.stride, context))
                 work.append(LibraryProduct(prepare.arguments["prepared"], piece, part, tile.stride))
             arguments = _taken(prepare, "scales", "inner", "count") | {"first": first, "columns": count}
-            arguments |= {"products": parts[0], "up": parts[1] if product.up else None, "y": result.dense}
-            arguments |= {"bias": optional(bias), "residual": optional(product.residual), "F": product.fusion}
-            arguments |= {"STRIDE": result.width, "ROWS": rows, "WIDTH": width}
+            arguments |= {"products": parts[0], "up": parts[-1], "y": result.dense, "others": epilogue.operands}
+            arguments |= {"E": epilogue.code, "STRIDE": result.width, "ROWS": rows, "WIDTH": width}
             work.append(Launch("matmul.finish_library_product", (tiles(tokens, rows),), arguments))
     return work
 
 
-def expert_linear(call: Call, context: Context) -> list[Work]:
-    (x, weight, chosen), (result,) = call.operands, call.results
-    experts, used = weight.type.bounds[0], chosen.width
-    if not isinstance(chosen.type.shape[1], int):
-        raise DeclinedError("it needs a fixed number of experts for each token")
-    product, sharing = Product(x, [Map(result, weight)], call.activation_bits), used if len(x.type.shape) == 2 else 1
-    choices = context.most(chosen.type.shape[0]) * used
+def _by_stack(product: Product, context: Context) -> list[Work]:
+    """By each token's chosen experts, or by a matrix for each head."""
+    if len(product.targets) > 1:
+        raise DeclinedError("it multiplies by one stack of matrices at a time")
+    y, experts = product.targets[0].result, product.matrices[0].type.bounds[0]
+    used = fixed_width(product.chosen) if product.chosen else experts
+    choices = row_total(y, context)
     if choices <= max(MATVEC_TOKENS * used, experts):  # few experts are chosen twice
-        return [_matvec(product, choices, context, chosen, sharing)]
-    tile = matmul_tile(result.width, x.width, min(choices // experts, 64), False, product.exact, context)
+        return _matvec(product, choices, context, 1 if product.chosen else experts)
+    tile = matmul_tile(
+        y.width, product.x.width, min(choices // experts, 64), product.gated, product.dot(context), context
+    )
     prepare = _prepare(product, tile, context)
     lists = {"order": context.scratch(choices, "int32"), "spans": context.scratch(2 * experts, "int32")}
-    sorting = {"chosen": chosen.dense, "count": Count(chosen.type.shape[0]), "USED": used, "WIDTH": 1024}
-    sorting["CHOICES"] = chosen.type.bounds[0] * used
-    arguments = {"x": prepare.arguments["prepared"], "scales": prepare.arguments["scales"], **lists}
-    arguments |= {"w": weight.dense, "y": result.dense, "L": _layout(weight), "F": product.fusion, "T": tile}
-    arguments |= {"SHARING": sharing, "EXPERTS": experts, "PADDED": power_of_two(experts + 1)}
+    sorting = {"chosen": optional(product.chosen), "count": Count(y.type.shape[0]), "USED": used, "WIDTH": 1024}
+    sorting["CHOICES"] = y.type.bounds[0] * used
+    arguments = {"x": prepare.arguments["prepared"], "scales": prepare.arguments["scales"], **lists, "T": tile}
+    arguments |= {"SHARING": product.sharing, "EXPERTS": experts, "PADDED": power_of_two(experts + 1)}
     grid = (choices // tile.tokens + experts, product.row_tiles(tile.rows))
     return [
         prepare,
         Launch("matmul.sort_choices", (experts,), sorting | lists),
-        Launch("matmul.grouped_matmul", grid, arguments, tile.warps, _stages(context)),
+        Launch("matmul.grouped_matmul", grid, arguments | product.arguments(sides=1), tile.warps, _stages(context)),
     ]
 
 
@@ -204,8 +227,10 @@ def take_rows(call: Call, context: Context) -> list[Work]:
     return [_unpack(table, layout, indices.dense, 0, indices.type.shape[0], result.dense, result.width, context)]
 
 
-def copy_quantized(call: Call, context: Context) -> list[Work]:
+def copy(call: Call, context: Context) -> list[Work]:
     (weight,), (result,) = call.operands, call.results
+    if not weight.type.dtype.quantized:
+        return map_launches(operand(0), call.operands, result, context)
     return [_unpack(weight, _layout(weight), None, 0, row_total(weight, context), result.dense, result.width, context)]
 
 

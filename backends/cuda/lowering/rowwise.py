@@ -1,92 +1,53 @@
 """Ops that treat each row alone."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
-from ....graph import fused_ops, ops
-from .call import (
-    Call,
-    Context,
-    Count,
-    DeclinedError,
-    Launch,
-    Operand,
-    Work,
-    fixed_width,
-    optional,
-    power_of_two,
-    row_arguments,
-    row_total,
-    tiles,
-)
-from .matrices import copy_quantized
+from ....graph import formulas, ops
+from ....graph.dtypes import I32
+from ....graph.expressions import Expression, operand
+from ....graph.types import upper_bound
+from ...axes import pieces_of, with_trailing_axes
+from .call import Call, Context, Count, DeclinedError, Launch, Operand, Work, power_of_two, row_count, row_total, tiles
+from .expressions import WIDEST_REDUCTION, Formula
 
-NO_WINDOW = 1 << 30
 _MOST_COLUMN_TILES = 32
-_MOST_EXPERTS = 4096
+_MOST_CANDIDATES = 4096
 
 
-def elementwise(call: Call, context: Context) -> list[Work]:
-    (a, *others), (y,) = call.operands, call.results
-    if a.type.dtype.quantized:
-        return copy_quantized(call, context)
-    b, rank, value = next(iter(others), None), len(y.type.shape), None
-    if b and isinstance(call.op, ops.Mask):
-        b, value = Operand(y.type, (b.strides[0], 0, 0), address=b.address), call.op.window or NO_WINDOW
-    elif b:
-        b = Operand(y.type, (0,) * (rank - len(b.strides)) + b.strides)
-    match call.op:
-        case ops.Scale(value) | ops.SoftCap(value) | ops.Activation(value) | fused_ops.Gate(value):  # type: ignore[misc]
-            pass
-    rows, width = context.row_tile(y.width, 1024)
-    arguments: dict[str, Any] = {"a": a.pointer, "b": others[0].pointer if others else None, "y": y.dense}
-    for name, walk in (("a", a.rows), ("b", (b or a).rows)):
-        arguments |= {f"{name}_outer": walk.outer_stride, f"{name}_inner": walk.inner_stride, f"{name}_step": walk.step}
-    arguments |= {"y_stride": y.width, "inner": y.rows.inner, "count": Count(y.rows.outer), "width": _width(y)}
-    arguments |= {"OP": call.op.name, "VALUE": value, "ROWS": rows, "WIDTH": width}
-    grid = (tiles(row_total(y, context), rows), min(tiles(y.width, width), _MOST_COLUMN_TILES))
-    return [Launch("rowwise.elementwise", grid, arguments)]
+def expression(call: Call, context: Context) -> list[Work]:
+    return map_launches(cast(ops.Map, call.op).expression, call.operands, call.results[0], context)
 
 
-def _width(x: Operand) -> Count:
-    return Count(x.type.shape[-1])
+def mask(call: Call, context: Context) -> list[Work]:
+    (scores, positions), formula = call.operands, formulas.mask(cast(ops.Mask, call.op).window)
+    return map_launches(formula, [scores, with_trailing_axes(positions, 2)], call.results[0], context)
 
 
-def norm(call: Call, context: Context) -> list[Work]:
-    assert isinstance(call.op, (ops.Norm, fused_ops.NormAdd))
-    residual, x, weight, *bias = call.operands if isinstance(call.op, fused_ops.NormAdd) else (None, *call.operands)
-    assert x
-    rows, width = context.row_tile(fixed_width(x), 4096)
-    arguments = row_arguments(x) | {"weight": optional(weight), "bias": optional(bias[0]) if bias else None}
-    arguments |= {"residual": optional(residual), "y": call.results[0].dense, "COLUMNS": x.width, "EPS": call.op.eps}
-    arguments |= {"CENTRED": isinstance(call.op, ops.LayerNorm), "ROWS": rows, "WIDTH": width}
-    return [Launch("rowwise.norm", (tiles(row_total(x, context), rows),), arguments, 8 if width > 1024 else 4)]
+def map_launches(whole: Expression, operands: Sequence[Operand], y: Operand, context: Context) -> list[Work]:
+    launches: list[Work] = []
+    for piece, first, width in pieces_of(whole, operands):
+        slot = Formula(piece, tuple(operands), y.type.shape, bits_only=y.type.dtype == I32).slot
+        if piece.pointwise:
+            rows, columns = context.row_tile(upper_bound(width), 1024)
+        else:
+            rows, columns = context.row_tile(max(x.width for x in operands), WIDEST_REDUCTION)
+        column_tiles = min(tiles(upper_bound(width), columns), _MOST_COLUMN_TILES) if piece.pointwise else 1
+        result = y.dense._replace(address=y.address + 4 * first, nbytes=y.dense.nbytes - 4 * first)
+        arguments = {"operands": slot.operands, "y": result, **row_count(y), "width": Count(width), "F": slot.code}
+        arguments |= {"STRIDE": y.width, "ROWS": rows, "WIDTH": columns}
+        grid = (tiles(row_total(y, context), rows), column_tiles)
+        launches.append(Launch("rowwise.map_rows", grid, arguments, 8 if columns > 1024 else 4))
+    return launches
 
 
-def softmax(call: Call, context: Context) -> list[Work]:
-    (x,), (y,) = call.operands, call.results
-    rows, width = context.row_tile(x.width, 1024)
-    arguments = row_arguments(x) | {"width": _width(x), "y": y.dense, "y_stride": y.width, "ROWS": rows, "WIDTH": width}
-    return [Launch("rowwise.softmax", (tiles(row_total(x, context), rows),), arguments)]
-
-
-def route(call: Call, context: Context) -> list[Work]:
-    assert isinstance(call.op, ops.Route)
-    (logits,), (chosen, weights) = call.operands, call.results
-    if fixed_width(logits) > _MOST_EXPERTS:
-        raise DeclinedError(f"it chooses among at most {_MOST_EXPERTS} experts")
-    rows, width = 64 if context.tall else 1, power_of_two(logits.width)
-    arguments: dict[str, Any] = {"logits": logits.pointer, "stride": logits.strides[0], "step": logits.strides[1]}
-    arguments |= {"count": Count(logits.type.shape[0]), "chosen": chosen.dense, "weights": weights.dense}
-    arguments |= {"EXPERTS": logits.width, "USED": call.op.used, "RENORMALISE": call.op.renormalise}
-    grid = (tiles(row_total(logits, context), rows),)
-    return [Launch("rowwise.route", grid, arguments | {"ROWS": rows, "WIDTH": width}, 1 if width <= 512 else 4)]
-
-
-def combine_experts(call: Call, context: Context) -> list[Work]:
-    (x, weights), (y,) = call.operands, call.results
-    rows, width = context.row_tile(y.width, 512)
-    arguments = row_arguments(x) | {"weights": weights.pointer, "y": y.dense}
-    arguments |= {"weight_stride": weights.strides[0], "weight_step": weights.strides[1]}
-    arguments |= {"COLUMNS": y.width, "USED": fixed_width(weights), "ROWS": rows, "WIDTH": width}
-    del arguments["inner"]
-    return [Launch("rowwise.combine_experts", (tiles(row_total(y, context), rows), tiles(y.width, width)), arguments)]
+def top_k(call: Call, context: Context) -> list[Work]:
+    x, (indices, taken) = call.operands[0], call.results
+    if x.width > _MOST_CANDIDATES:
+        raise DeclinedError(f"it chooses among at most {_MOST_CANDIDATES} values")
+    keys, values = (Formula(operand(n), call.operands, x.type.shape).slot for n in (0, len(call.operands) - 1))
+    rows, width = 64 if context.tall else 1, power_of_two(x.width)
+    arguments = {"operands": keys.operands, **row_count(x), "indices": indices.dense, "taken": taken.dense}
+    arguments |= {"KEYS": keys.code, "VALUES": values.code, "COLUMNS": x.width, "COUNT": taken.width}
+    grid = (tiles(row_total(x, context), rows),)
+    return [Launch("rowwise.top_k", grid, arguments | {"ROWS": rows, "WIDTH": width}, 1 if width <= 512 else 4)]

@@ -53,14 +53,14 @@ def matvec_tile(layouts: Sequence[Layout], gated: bool, int8: bool, tokens: int,
     return rows, threads
 
 
-def matmul_tile(rows: int, columns: int, tokens: int, gated: bool, exact: bool, context: Context) -> MatmulTile:
+def matmul_tile(rows: int, columns: int, tokens: int, gated: bool, dot: str, context: Context) -> MatmulTile:
     """Turning a weight into a float costs as much as a hundred tokens' products with it, so tiles are tall."""
-    dot, stride = exact_dot(context) if exact else "f16", tiles(columns, 128) * 128
+    stride = tiles(columns, 128) * 128
     if context.tall:
         return MatmulTile(64, min(max(power_of_two(rows), 16), 128), 128, stride, dot)
     if context.capability < TENSOR_CORES:
         return MatmulTile(16, 32, 32, stride, dot)
-    if exact:
+    if dot != "f16":
         return MatmulTile(16 if tokens <= 16 else 64, 32 if gated else 64, 32, stride, dot)
     if tokens <= 64:
         return MatmulTile(16 if tokens <= 16 else 64, 32, 128, stride, dot)

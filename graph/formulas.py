@@ -1,0 +1,53 @@
+"""Norms, activations and the like, as expressions. No back end knows any of them."""
+
+import math
+from functools import cache
+from typing import Literal
+
+from .expressions import COLUMN, Expression, call, operands
+
+X, Y, Z = operands(3)
+
+ActivationKind = Literal["silu", "gelu_tanh", "relu"]
+ACTIVATIONS: dict[ActivationKind, Expression] = {
+    "silu": X * call("sigmoid", X),
+    # ½(1 + tanh y) is the sigmoid of 2y.
+    "gelu_tanh": X * call("sigmoid", X * (X * X * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi))),
+    "relu": call("maximum", X, 0),
+}
+
+
+def _softmax(sink: Expression | None) -> Expression:
+    peak = call("max", X) if sink is None else call("maximum", call("max", X), sink)
+    powers = call("exp", X - peak)
+    return powers / (call("sum", powers) if sink is None else call("sum", powers) + call("exp", sink - peak))
+
+
+SOFTMAX = _softmax(None)
+SOFTMAX_WITH_SINK = _softmax(Y)
+"""The sink is one more logit, whose share goes to nobody."""
+SHARES = X / (call("sum", X) + 1e-20)
+"""Scores that are all 0 stay so."""
+
+
+def soft_cap(cap: float) -> Expression:
+    return call("tanh", X * (1 / cap)) * cap
+
+
+@cache
+def norm(eps: float, *, centred: bool, weighted: bool, biased: bool) -> Expression:
+    """Its operands are the values, then any weight, then any bias."""
+    x = X - call("mean", X) if centred else X
+    normed = x * call("rsqrt", call("mean", x * x) + eps)
+    normed = normed * Y if weighted else normed
+    return normed + (Z if weighted else Y) if biased else normed
+
+
+@cache
+def distance(window: int | None) -> Expression:
+    """How far back each column of the scores X lies from its token's position Y."""
+    return (Y if window is None else call("minimum", Y, window - 1)) - call(COLUMN, X)
+
+
+def mask(window: int | None) -> Expression:
+    return call("where", call("greater_equal", distance(window), 0), X, -math.inf)

@@ -1,0 +1,129 @@
+"""Products: by weights, with slots for the expressions around them, and between two computed values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from .dtypes import F32, FLOATS, I32
+from .expressions import Expression, operand, operands
+from .node import Op, require
+from .ops import Map, f32
+from .ranges import Range, projected
+from .types import TensorType, broadcast
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One result of a `Linear`: a product, or two that its epilogue joins, as a gate does."""
+
+    biased: tuple[bool, ...] = (False,)
+    """For each matrix."""
+    epilogue: Expression | None = None
+    """Pointwise. Its first operands are the products, with their biases."""
+
+    @property
+    def with_biases(self) -> Expression:
+        """From the bare products, the biases and the epilogue's other operands, to the result."""
+        count, epilogue = len(self.biased), self.epilogue or operand(0)
+        biases = iter(operands(count, first=count))
+        products = [operand(n) + next(biases) if biased else operand(n) for n, biased in enumerate(self.biased)]
+        return epilogue.of(*products, *operands(epilogue.arity - count, first=count + sum(self.biased)))
+
+
+class Projected(NamedTuple, Generic[T]):
+    """The operands of one projection, in their order."""
+
+    matrices: Sequence[T]
+    biases: Sequence[T]
+    others: Sequence[T]
+
+
+class Unpacked(NamedTuple, Generic[T]):
+    """The operands of a `Linear`, in their order."""
+
+    x: Sequence[T]
+    projections: Sequence[Projected[T]]
+    chosen: T | None
+
+    def flat(self) -> list[T]:
+        projected = [each for projection in self.projections for group in projection for each in group]
+        return [*self.x, *projected, *([] if self.chosen is None else [self.chosen])]
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """x · matrixᵀ + bias. A stack of matrices has one for each head of [tokens, heads, width]."""
+
+    projections: tuple[Projection, ...] = (Projection(),)
+    prologue: Expression | None = None
+    """Gives x from the first operands, on the way into the kernel."""
+    routed: ClassVar[bool] = False
+    row_by_row = takes_narrow = rounds_activations = True
+
+    def refusable_as(self) -> tuple[str, ...]:
+        slots = {"prologue": self.prologue, "epilogue": any(each.epilogue for each in self.projections)}
+        return (self.name, *(slot for slot, filled in slots.items() if filled))
+
+    def unpack(self, given: Sequence[T]) -> Unpacked[T]:
+        rest: Iterator[T] = iter(given)
+        x, projections = list(islice(rest, self.prologue.arity if self.prologue else 1)), []
+        for each in self.projections:
+            counts = len(each.biased), sum(each.biased), each.epilogue.arity - len(each.biased) if each.epilogue else 0
+            projections.append(Projected(*[list(islice(rest, count)) for count in counts]))
+        return Unpacked(x, projections, next(rest) if self.routed else None)
+
+    def weight_matrices(self, given: Sequence[T]) -> Sequence[T]:
+        return [matrix for each in self.unpack(given).projections for matrix in each.matrices]
+
+    def infer(self, *given: TensorType) -> tuple[TensorType, ...]:
+        xs, projections, chosen = self.unpack(given)
+        x, results = Map(self.prologue).infer(*xs) if self.prologue else xs[0], []
+        for projection, (matrices, biases, others) in zip(self.projections, projections, strict=True):
+            products, shape = [_product(x, matrix, chosen) for matrix in matrices], matrices[0].shape[:-1]
+            require(all(b.dtype in FLOATS and b.shape == shape for b in biases), f"the bias must be {list(shape)}")
+            if epilogue := projection.epilogue:
+                alike = {*products, Map(epilogue).infer(*products, *others)}
+                require(epilogue.pointwise and len(alike) == 1, "an epilogue works value by value, and keeps the shape")
+            results.append(products[0])
+        return tuple(results)
+
+    def result_range(self, *given: Range) -> Range:
+        return projected(given[0])
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Linear):
+    """Multiplies [tokens, width] or [tokens, used, width] by each chosen expert of [experts, rows, width]."""
+
+    routed = True
+
+
+def _product(x: TensorType, matrix: TensorType, chosen: TensorType | None) -> TensorType:
+    require(x.dtype == F32 and matrix.dtype != I32, "it multiplies f32 values by a float or quantized weight")
+    if chosen:
+        require(chosen.dtype == I32 and len(chosen.shape) == 2, "the choice must be i32[tokens, used]")
+        require(x.shape[:-1] in (chosen.shape[:1], chosen.shape), "values and choice must match")
+        require(matrix.shape[2:] == x.shape[-1:], f"the experts must be [experts,rows,{x.shape[-1]}]")
+        return f32(*chosen.shape, matrix.shape[1])
+    if len(matrix.shape) == len(x.shape) == 3:
+        require(matrix.shape[::2] == x.shape[1:], f"a matrix for each head must be [{x.shape[1]},rows,{x.shape[2]}]")
+    else:
+        require(matrix.shape[1:] == x.shape[-1:], f"the weight must be [rows,{x.shape[-1]}]")
+    return f32(*x.shape[:-1], matrix.shape[-2])
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """[…, m, k] times […, k, n], in f32. The leading axes broadcast."""
+
+    row_by_row = reads_values = True
+
+    def infer(self, *given: TensorType) -> TensorType:
+        a, b = given
+        require(a.dtype in FLOATS and b.dtype in FLOATS, "both operands must be floats")
+        require(min(len(a.shape), len(b.shape)) > 1, "both operands need two axes or more")
+        require(a.shape[-1] == b.shape[-2], f"the second operand must be […,{a.shape[-1]},columns]")
+        return f32(*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

@@ -1,0 +1,72 @@
+"""Fills a matmul's slots: its epilogue with the expression that follows it, its prologue with the one before."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import cast
+
+from ...graph.expressions import CONCAT, operand
+from ...graph.matmuls import Linear, Projected, Projection, Unpacked
+from ...graph.node import Node
+from ...graph.ops import Map
+from ..rewrite import Rewrite
+
+
+def fuse_epilogue(node: Node, ctx: Rewrite) -> Node | None:
+    """Apply an expression while the products are still in registers. Of two, as in a gate, neither is written."""
+    expression = cast(Map, node.op).expression
+    products = [x for x in reversed(node.inputs) if _is_bare(x) and x.type == node.type and ctx.used_once(x)]
+    pairs = [pair for pair in combinations(reversed(products), 2) if _go_together(*pair)]
+    for group in [*pairs, *([each] for each in products)] if expression.pointwise else ():
+        ops, unpacked = [cast(Linear, each.op) for each in group], [_unpacked(each) for each in group]
+        others = [x for x in node.inputs if x not in group]
+        epilogue = expression.of(*(operand([*group, *others].index(x)) for x in node.inputs))
+        op = replace(ops[0], projections=(Projection(tuple(each.projections[0].biased[0] for each in ops), epilogue),))
+        matrices, biases = ([x for each in unpacked for x in each.projections[0][part]] for part in range(2))
+        operands = unpacked[0]._replace(projections=[Projected(matrices, biases, others)])
+        if fused := ctx.if_supported(op, *operands.flat(), parts=[*group, node]):
+            return fused
+    return None
+
+
+def _is_bare(node: Node) -> bool:
+    return isinstance(node.op, Linear) and len(node.types) == 1 and node.op.projections[0].epilogue is None
+
+
+def _unpacked(node: Node) -> Unpacked[Node]:
+    return cast(Linear, node.op).unpack(node.inputs)
+
+
+def _go_together(a: Node, b: Node) -> bool:
+    first, second = _unpacked(a), _unpacked(b)
+    (matrix,), (other,) = a.op.weight_matrices(a.inputs), b.op.weight_matrices(b.inputs)
+    # Apart, borrowed stacks of experts take turns in one piece of the arena.
+    borrowed = first.chosen is not None and {matrix.device, other.device} != {a.device}
+    return (first.x, first.chosen, matrix.shape) == (second.x, second.chosen, other.shape) and not borrowed
+
+
+def fuse_prologue(node: Node, ctx: Rewrite) -> Node | None:
+    """Work x out on the way to quantizing it."""
+    x = node.inputs[0]
+    return _with_prologue(x, [node], node.name, ctx) if isinstance(x.op, Map) and ctx.used_once(x) else None
+
+
+def fuse_shared_prologue(x: Node, ctx: Rewrite) -> None:
+    """Work x out and quantize it once for all its projections, and run them side by side."""
+    users = ctx.users(x)
+    if len(users) < 2 or ctx.is_output(x) or any(type(user.op) is not Linear for user in users):
+        return
+    # They move up to x, so their other operands must be there already.
+    if all(not y.inputs or ctx.rewritten(y) is not None for user in users for y in user.inputs[1:]):
+        moved = [user.with_inputs((x, *(ctx.rewritten(y) or y for y in user.inputs[1:]))) for user in users]
+        if fused := _with_prologue(x, moved, f"{x.name}.linear", ctx):
+            ctx.replace_by_results(users, fused)
+
+
+def _with_prologue(x: Node, users: Sequence[Node], name: str, ctx: Rewrite) -> Node | None:
+    expression, ops = cast(Map, x.op).expression, [cast(Linear, user.op) for user in users]
+    if expression.function == CONCAT:
+        return None
+    op = replace(ops[0], prologue=expression, projections=tuple(each.projections[0] for each in ops))
+    operands = Unpacked(x.inputs, [_unpacked(user).projections[0] for user in users], _unpacked(users[0]).chosen)
+    return ctx.if_supported(op, *operands.flat(), parts=[x, *users], name=name)
