@@ -80,8 +80,8 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
             return [_scores(queries[:], _visible_rows(keys, window, addressing), sizes[columns.name])]
         case ops.Values(window), [weights, Stored() as values, *addressing]:
             return [_values(weights[:], _visible_rows(values, window, addressing), values[0, 0].shape[-1])]
-    results = _evaluate_dense(op, *(operand[:] for operand in operands))
-    return list(results) if isinstance(results, tuple) else [results]
+    dense = _evaluate_dense(op, *(operand[:] for operand in operands))
+    return list(dense) if isinstance(dense, tuple) else [dense]
 
 
 def _evaluate_dense(op: Op, x: Array, *rest: Array) -> Array | tuple[Array, ...]:

@@ -1,4 +1,4 @@
-"""Every op of a real step has enough chunks for a large machine, on every instruction set. No kernel is compiled or run."""
+"""On every instruction set, each op of a real step has enough chunks for a large machine. No kernel is compiled."""
 
 from dataclasses import replace
 from itertools import product

@@ -70,7 +70,7 @@ def quantize(
     """A unit is one token."""
     sources = prologue.sources(operands)
     for token in work.units():
-        row, slabs = Row(prologue, sources, extent.index(token, prologue.axes)), out.data + out.offset(token, bits)
+        row, slabs = Row(prologue, sources, extent.indices(token, prologue.axes)), out.data + out.offset(token, bits)
         for slab in loop(out.width // SLAB):
             _store_slab(row.at(slab * SLAB, SLAB), slabs + slab * out.stride, bits)
 

@@ -184,7 +184,7 @@ def map_rows(work: Work, extent: Extent, out: Source, operands: Iterator[Source]
     """A unit is one row."""
     sources = formula.sources(operands)
     for unit in work.units():
-        index = extent.index(unit, formula.axes)
+        index = extent.indices(unit, formula.axes)
         row, result = Row(formula, sources, index), out.row(index)
         for offset, mask in vector_loop(out.width):
             (result + offset).store(row.at(offset, target().lanes, mask), mask)

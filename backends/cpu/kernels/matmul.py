@@ -138,7 +138,7 @@ class Job:
             start = (spread.first + band * spread.step) * layout.band_rows
             for token in loop(tokens.number):
                 own, index = sums + (band * tokens.number + token) * layout.band_rows, tokens.row_of(token)
-                row = Row(epilogue, self.sources, extent.index(index, epilogue.axes), self.expert)
+                row = Row(epilogue, self.sources, extent.indices(index, epilogue.axes), self.expert)
                 for offset, mask in vector_loop(minimum(first.rows - start, layout.band_rows)):
                     products = [(own + (offset + n * TILE_SUMS)).load(layout.lanes) for n in range(len(stored))]
                     values = row.at(start + offset, layout.lanes, mask, products)

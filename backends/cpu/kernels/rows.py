@@ -11,7 +11,7 @@ class Extent(NamedTuple):
     second: Size
     third: Size
 
-    def index(self, row: Value, axes: int) -> list[Value]:
+    def indices(self, row: Value, axes: int) -> list[Value]:
         inner: list[Value] = []
         for size in reversed(self[: axes - 1]):
             row, inner = row // size, [row % size, *inner]

@@ -25,7 +25,7 @@ def top_k(
     sources, lanes = keys.sources(operands), target().lanes
     width = sources[0].width
     for unit in work.units():
-        index = extent.index(unit, keys.axes)
+        index = extent.indices(unit, keys.axes)
         ranked, held, ceiling = Row(keys, sources, index), Row(values, sources, index), Variable(2**63 - 1)
         for choice in loop(count):
             best = Variable(i64(-(2**63), lanes))

@@ -43,7 +43,7 @@ def fused(call: Call, context: Context) -> list[Stage]:
     op, (out,) = cast(fused_ops.Attention, call.op), call.results
     (queries, keys, *rest, values), others = call.operands[:6], call.operands[6 + op.sinks :]
     sinks = (call.operands[6].address, *broadcast_strides(call.operands[6], 3)[:2]) if op.sinks else (0, 0, 0)
-    modifier = op.modifier and formula(op.modifier, [access(x) for x in others], axes=2, given=1)
+    modifier = formula(op.modifier, [access(x) for x in others], axes=2, given=1) if op.modifier else None
     tokens, heads, cache_heads = queries.type.shape[0], queries.type.bounds[1], keys.type.bounds[2]
     few = queries.type.bounds[0] <= _FEW_TOKENS
     # Where threads would stand idle, the heads that share a cache head are worked on apart.
@@ -53,8 +53,8 @@ def fused(call: Call, context: Context) -> list[Stage]:
     if shape.most_stack_bytes > MOST_STACK_BYTES:
         raise DeclinedError("its heads are too large for a tile")
     addressing = _addressing(*rest)
-    common = {"x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks), "tokens": tokens}
-    common["others"] = [source(x, broadcast_strides(x, 3)[:2]) for x in others]
+    sources = [source(x, broadcast_strides(x, 3)[:2]) for x in others]
+    common = {"x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks), "tokens": tokens, "others": sources}
     cost = queries.type.nbytes * op.columns.bound
     if not few:
         units = [Count(tokens, per=shape.tile_tokens), Count(groups * shape.tile_tokens)]

@@ -175,7 +175,7 @@ def fused(call: Call, context: Context) -> list[Work]:
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = _cache(values)
     sinks = Formula(operand(0), (others.pop(0),), q.type.shape).slot if call.op.sinks else None
-    modifier = call.op.modifier and Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot
+    modifier = Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot if call.op.modifier else None
     arguments |= _slot("sinks", "SINKS", sinks) | _slot("others", "MODIFIER", modifier)
     grid = (tiles(tokens, tile.tokens), key_heads.heads, parts)
     if parts == 1:
