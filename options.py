@@ -155,7 +155,9 @@ class Options:
     threads: int | None = _option(None, _whole(1, 1024), int, "Default: the physical cores that may be used.")
     tokenizer: str | None = _option(None, _path, str, "Another tokenizer's file, folder or hub name.")
     chat_template_file: str | None = _option(None, _path, str, "A Jinja template to use instead of the model's.")
-    plugin: Sequence[str] = _option((), _paths, list[str], "A Python file that adds an architecture. Repeatable.")
+    plugin: Sequence[str] = _option(
+        (), _paths, list[str], "A Python file that adds an architecture or a rewrite. Repeatable."
+    )
     rope_scaling: str | None = _option(None, _one_of("none", "linear", "yarn"), str, "none, linear or yarn.")
     rope_scale: float | None = _option(None, _positive, float, "Stretch the context by this factor.")
     rope_freq_base: float | None = _option(None, _positive, float, "The base of the rotary frequencies.")

@@ -96,8 +96,7 @@ def _evaluate_dense(op: Op, x: Array, *rest: Array) -> Array | tuple[Array, ...]
             seen = rest[0] + 1 if window is None else np.minimum(rest[0] + 1, window)
             return np.where(np.arange(x.shape[-1]) < seen[:, None, None], x, np.float32("-inf"))
         case ops.TopK(count):
-            indices = np.lexsort((-x, ~np.isnan(x)))[..., :count]
-            return indices.astype(np.int32), np.take_along_axis((x, *rest)[-1], indices, -1)
+            return np.lexsort((-x, ~np.isnan(x)))[..., :count].astype(np.int32)
     try:
         return op.evaluate(x, *rest)
     except Exception as error:

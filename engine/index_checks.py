@@ -49,9 +49,9 @@ def _values(
     match node.op:
         case ops.Leaf(key):
             return arrays[key]
-        case ops.Pick() if isinstance(node.inputs[0].op, ops.TopK):
-            if node.inputs[0].inputs[0].type.bounds[-1] > limit > 0:
-                raise GraphError(f"{node.inputs[0].name} chooses among more than the {limit} that {user.name} has")
+        case ops.TopK():
+            if node.inputs[0].type.bounds[-1] > limit > 0:
+                raise GraphError(f"{node.name} chooses among more than the {limit} that {user.name} has")
         case ops.Copy() | ops.Reshape() | ops.Permute() | ops.Slice():
             source = _values(node.inputs[0], arrays, sizes, limit, user)
             return None if source is None else _viewed(source, node.op, node.type, sizes)

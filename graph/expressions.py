@@ -47,6 +47,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "mean": np.mean, "ma
 OPERAND, CONSTANT = "operand", "constant"
 COLUMN = "column"
 """The index of each value of its argument, along the last axis."""
+TAKE = "take_along"
+"""Its first argument, at the columns that its second names. Those are rounded down, and held within the axis."""
 CONCAT = "concat"
 """Its arguments side by side along the last axis. It is never an argument itself."""
 
@@ -73,8 +75,13 @@ class Expression(metaclass=Interned):
 
     @cached_property
     def pointwise(self) -> bool:
-        """Whether each value can be worked out alone, from the operands' values in its own column."""
+        """Whether each value can be worked out alone, with no pass over its row."""
         return not any(term.function in REDUCTIONS or term.function == CONCAT for term in self.terms)
+
+    def suits_registers(self, count: int) -> bool:
+        """Whether its first operands may be values that a kernel holds, and has for one column at a time."""
+        tables = (term.arguments[0] for term in self.terms if term.function == TAKE)
+        return self.pointwise and all(set(table.terms).isdisjoint(operands(count)) for table in tables)
 
     @property
     def pieces(self) -> tuple[Expression, ...]:
@@ -100,7 +107,10 @@ class Expression(metaclass=Interned):
             elif term.function in REDUCTIONS:
                 shapes[term] = (*given[0][:-1], 1)
             elif term.function == CONCAT:
-                shapes[term] = _side_by_side(given)
+                shapes[term] = (*broadcast(*(shape[:-1] for shape in given)), sum(map(_fixed_width, given)))
+            elif term.function == TAKE:
+                _fixed_width(given[0])
+                shapes[term] = broadcast((*given[0][:-1], 1), given[1])
             else:
                 shapes[term] = broadcast(*given)
         return shapes[self]
@@ -115,7 +125,8 @@ class Expression(metaclass=Interned):
             if term.function == OPERAND:
                 spans[term] = int(term.value) if varying[int(term.value)] else None
             else:
-                wide = (spans[each] for each in term.arguments if spans[each] is not None)
+                sized = term.arguments[1:] if term.function == TAKE else term.arguments
+                wide = (spans[each] for each in sized if spans[each] is not None)
                 spans[term] = None if term.function in REDUCTIONS else next(wide, None)
         return spans
 
@@ -132,6 +143,8 @@ class Expression(metaclass=Interned):
             elif term.function == CONCAT:
                 rows = np.broadcast_shapes(*(piece.shape[:-1] for piece in given))
                 result = np.concatenate([np.broadcast_to(piece, (*rows, piece.shape[-1])) for piece in given], -1)
+            elif term.function == TAKE:
+                result = _taken(*given)
             elif term.function in REDUCTIONS:
                 result = REDUCTIONS[term.function](given[0], -1, keepdims=True)
             else:
@@ -190,11 +203,17 @@ def _substituted(expression: Expression, given: tuple[Expression, ...]) -> Expre
     return expression.replacing(dict(zip(operands(len(given)), given, strict=True)))
 
 
-def _side_by_side(shapes: Sequence[Shape]) -> Shape:
-    widths = [shape[-1] for shape in shapes if isinstance(shape[-1], int)]
-    if len(widths) < len(shapes):
-        raise GraphError("the last axis of each part must have a fixed size")
-    return (*broadcast(*(shape[:-1] for shape in shapes)), sum(widths))
+def _fixed_width(shape: Shape) -> int:
+    if not isinstance(shape[-1], int):
+        raise GraphError(f"the last axis must have a fixed size, not {shape[-1]}")
+    return shape[-1]
+
+
+def _taken(table: Array, columns: Array) -> Array:
+    shape = np.broadcast_shapes((*table.shape[:-1], 1), columns.shape)
+    within = np.broadcast_to(np.clip(np.nan_to_num(columns), 0, table.shape[-1] - 1).astype(np.intp), shape)
+    values = np.take_along_axis(np.broadcast_to(table, (*shape[:-1], table.shape[-1])), within, -1)
+    return np.where(np.isnan(columns), columns, values)
 
 
 def _text(term: Expression, arguments: Sequence[str]) -> str:

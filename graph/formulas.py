@@ -26,6 +26,7 @@ def _softmax(sink: Expression | None) -> Expression:
 SOFTMAX = _softmax(None)
 SOFTMAX_WITH_SINK = _softmax(Y)
 """The sink is one more logit, whose share goes to nobody."""
+GATINGS = {"softmax": SOFTMAX, "sigmoid": call("sigmoid", X)}
 SHARES = X / (call("sum", X) + 1e-20)
 """Scores that are all 0 stay so."""
 

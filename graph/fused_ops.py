@@ -10,7 +10,7 @@ from .expressions import Expression
 from .node import Op, require
 from .ops import CacheRead, Map, Rope, WriteRows, f32
 from .rotary import Rotary
-from .types import Symbol, TensorType, broadcast
+from .types import Symbol, TensorType
 
 T = TypeVar("T")
 
@@ -35,9 +35,13 @@ class Attention(CacheRead):
         require(queries.shape[2] == keys.shape[3], "queries and keys must have one head size")
         require(keys.shape[:3] == values.shape[:3], "keys and values must have the same pages and heads")
         scores = f32(*queries.shape[:2], self.columns)
-        require(broadcast(scores.shape, *(x.shape for x in others)) == scores.shape, f"an operand must suit {scores}")
-        require(not self.sinks or (others[0].shape[-1] == 1 and others[0].dtype in FLOATS), "a sink is one float")
-        require(not self.modifier or self.modifier.pointwise, "scores must be changed value by value")
+        sinks, others = others[: self.sinks], others[self.sinks :]
+        require(
+            all(x.dtype in FLOATS and x.shape == (scores.shape[1], 1) for x in sinks), "a sink is a float for a head"
+        )
+        if self.modifier:
+            suits = self.modifier.suits_registers(1) and Map(self.modifier).infer(scores, *others) == scores
+            require(suits, "a modifier takes the scores value by value, and keeps their shape")
         return f32(*queries.shape[:2], values.shape[3])
 
 

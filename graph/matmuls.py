@@ -86,7 +86,8 @@ class Linear(Op):
             require(all(b.dtype in FLOATS and b.shape == shape for b in biases), f"the bias must be {list(shape)}")
             if epilogue := projection.epilogue:
                 alike = {*products, Map(epilogue).infer(*products, *others)}
-                require(epilogue.pointwise and len(alike) == 1, "an epilogue works value by value, and keeps the shape")
+                suits = epilogue.suits_registers(len(products)) and len(alike) == 1
+                require(suits, "an epilogue takes its products value by value, and keeps their shape")
             results.append(products[0])
         return tuple(results)
 

@@ -1,7 +1,7 @@
 """The names of all that does work, by which a device can be told to refuse it."""
 
 from . import fused_ops, matmuls, ops
-from .expressions import CONCAT, FUNCTIONS, REDUCTIONS
+from .expressions import CONCAT, FUNCTIONS, REDUCTIONS, TAKE
 from .node import Op
 
 COMPOSITES = (
@@ -25,4 +25,4 @@ _ABSTRACT = (Op, ops.Rearrangement, ops.CacheRead)
 def op_names() -> list[str]:
     classes = {each for module in (ops, matmuls, fused_ops) for each in vars(module).values() if isinstance(each, type)}
     working = (c.name for c in classes if issubclass(c, Op) and not issubclass(c, _IDLE) and c not in _ABSTRACT)
-    return sorted({*working, *FUNCTIONS, *REDUCTIONS, CONCAT, *COMPOSITES, "prologue", "epilogue"})
+    return sorted({*working, *FUNCTIONS, *REDUCTIONS, CONCAT, TAKE, *COMPOSITES, "prologue", "epilogue"})

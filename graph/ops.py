@@ -319,19 +319,18 @@ class Values(CacheRead):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The indices of the largest along the last axis, and what its last operand holds there.
+    """The indices of the largest along the last axis, in falling order.
 
-    They come in falling order, and the first wins a tie. A NaN ranks above all, so that it reaches the result.
+    The first wins a tie. A NaN ranks above all, so that it reaches whatever is taken by these indices.
     """
 
     count: int
     row_by_row = reads_values = True
 
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        *rows, width = operands[0].shape
-        require(all(x.dtype in FLOATS for x in operands), "it takes floats")
-        require(operands[-1].shape == operands[0].shape, "the values must have the shape of what is ranked")
-        require(isinstance(width, int), "the last axis must have a fixed size")
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        *rows, width = x.shape
+        require(x.dtype in FLOATS and isinstance(width, int), "it takes floats, with a last axis of a fixed size")
         within = isinstance(self.count, Integral) and 0 < self.count <= upper_bound(width)
         require(within, f"it cannot choose {self.count} of {width}")
-        return i32(*rows, self.count), f32(*rows, self.count)
+        return i32(*rows, self.count)

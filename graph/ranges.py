@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .expressions import CONCAT, CONSTANT, FUNCTIONS, OPERAND, Expression
+from .expressions import CONCAT, CONSTANT, FUNCTIONS, OPERAND, TAKE, Expression
 
 
 class Range(NamedTuple):
@@ -85,6 +85,7 @@ _RULES: dict[str, Callable[..., Range]] = {
     "abs": lambda a: Range(0, a.size),
     "mul": _product,
     "div": lambda a, b: _product(a, Range(1 / b.high, 1 / b.low)) if b.low > 0 or b.high < 0 else UNBOUNDED,
+    TAKE: lambda table, _: table,
     "where": lambda _, a, b: _hull(a, b),
 }
 """The result of a function that has no rule is unbounded, which is always safe."""

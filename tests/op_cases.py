@@ -168,6 +168,67 @@ def experts(m, dtype, tokens):
     return shared, m.g.combine_experts(own, m.floats(count, 3))
 
 
+def gated_experts(m, dtypes, tokens):
+    """With biases and a clamped gate."""
+    g, count = m.g, m.symbol("T", tokens)
+    chosen = m.ints([m.rng.choice(5, 2, replace=False) for _ in range(tokens)], count, 2)
+    x = g.rms_norm(m.floats(count, 96), m.weight(96, values=np.full(96, 0.1)), 1e-5)
+    gate, up = (g.expert_linear(x, m.weight(5, 37, 96, dtype=t), chosen, m.weight(5, 37, dtype="f16")) for t in dtypes)
+    gate = g.minimum(gate, 1.5)
+    return gate * g.sigmoid(gate * 1.702) * (g.clamp(up, -2, 2) + 1) * m.floats(count, 2, 1)
+
+
+def per_head(m, dtype, tokens):
+    x = m.g.permute(m.floats(3, m.symbol("T", tokens), 96), 1, 0, 2)
+    return m.g.tanh(m.g.linear(x, m.weight(3, 41, 96, dtype=dtype), m.weight(3, 41)) * 0.05)
+
+
+def slots(m, dtype, tokens):
+    """Slots whose operands broadcast, have strides or are integers, and a prologue with nested reductions."""
+    g, count = m.g, m.symbol("T", tokens)
+    x = g.layer_norm(m.floats(count, 3, 96) * m.floats(count, 1, 1), m.weight(96), m.weight(3, 96), 1e-5)
+    product = g.linear(x, m.weight(35, 96, dtype=dtype))
+    across = g.permute(m.floats(35, 3), 1, 0)
+    return product * across + m.ints(np.arange(tokens)[:, None, None], count, 1, 1) - g.column_index(product)
+
+
+def products_of_values(m):
+    g, count, depth = m.g, m.symbol("T", 7), m.symbol("K", 45)
+    return (
+        m.floats(count, depth) @ m.floats(depth, 77),
+        m.floats(count, 1, 9, 20) @ m.floats(3, 20, 5),
+        g.permute(m.floats(count, 2, 40), 1, 0, 2) @ g.permute(m.floats(count, 2, 40), 1, 2, 0),
+        g.linear(m.floats(count, 40), m.floats(70, 40), m.weight(70)),
+        g.linear(m.floats(count, 3, 40), m.floats(3, 6, 40)),
+        m.floats(40) @ m.weight(40, 19, dtype="f16"),
+        m.floats(count, 40) @ m.floats(40),
+    )
+
+
+def weights_as_values(m):
+    g, x = m.g, m.floats(m.symbol("T", 5), 6, 64)
+    shared = m.weight(6, 64, dtype="bf16")
+    per_head = g.reshape(m.weight(6, dtype="f16"), 6, 1)
+    return x * shared + per_head, g.take_rows(shared, m.ints([5, 0], 2)), x - m.weight(6, 64, dtype="q5_1")
+
+
+def concatenated(m):
+    first, second = m.g.split(m.floats(m.symbol("T", 5), 3, 42), 21, 21)
+    return m.g.concat([-second, first, m.g.max(first), m.floats(1, 2)])
+
+
+def modified_attention(m, new, lengths, **settings):
+    """Biases by distance, from a slope and from a table; a temperature for each token; and sinks."""
+    slopes, heat = m.weight(6, values=m.rng.uniform(0, 0.1, 6)), m.floats(m.symbol("T", sum(new)), 1, 1)
+
+    def score_mod(scores, distance):
+        learned = m.g.where(distance < 20, m.g.take_along(m.floats(heat.shape[0], 6, 20) * 2, distance), 0)
+        return scores * m.g.sigmoid(heat) - m.g.reshape(slopes, 6, 1) * distance + learned
+
+    sinks = m.weight(6, values=[-np.inf, -3, 0, 2, 5, 200])
+    return attention(m, new, lengths, score_mod=score_mod, sinks=sinks, **settings)
+
+
 def rope(m, rotary, head_size=64, divided=False):
     tokens = m.symbol("T", 6)
     divisors = m.weight(rotary.dims // 2, values=m.rng.uniform(1, 8, rotary.dims // 2)) if divided else None
@@ -227,6 +288,15 @@ def _matmul_cases():
             yield Case(f"linear_add-{dtype}-{tokens}", build, _tolerance(dtype), "linear epilogue")
         for dtype in ("q4_k", "f16"):
             yield Case(f"experts-{dtype}-{tokens}", partial(experts, dtype=dtype, tokens=tokens), _tolerance(dtype))
+        for dtypes in (("mxfp4", "mxfp4"), ("q8_0", "q4_0"), ("f16", "f16")):
+            build = partial(gated_experts, dtypes=dtypes, tokens=tokens)
+            name = f"gated-experts-{'-'.join(dtypes)}-{tokens}"
+            yield Case(name, build, _tolerance(*dtypes), "expert_linear prologue epilogue")
+        for dtype in ("q8_0", "f16"):
+            build = partial(per_head, dtype=dtype, tokens=tokens)
+            yield Case(f"linear-per-head-{dtype}-{tokens}", build, _tolerance(dtype), "linear epilogue")
+            build = partial(slots, dtype=dtype, tokens=tokens)
+            yield Case(f"linear-slots-{dtype}-{tokens}", build, _tolerance(dtype), "linear prologue epilogue")
 
 
 def _attention_cases():
@@ -242,6 +312,11 @@ def _attention_cases():
     steps = {"prefill": ((41, 1, 9), (290, 33, 9)), "decode": ((1,), (531,)), "few": ((1, 2), (257, 2))}
     # The second sequence's positions go on where the first one's end.
     yield Case("attention-positions-run-on", partial(attention, new=(5, 5), lengths=(5, 10)), runs="attention")
+    for step, (new, lengths) in steps.items():
+        build = partial(modified_attention, new=new, lengths=lengths, window=300 if step == "decode" else None)
+        yield Case(f"attention-modified-{step}", build, runs="attention")
+    build = partial(modified_attention, new=(5, 1), lengths=(101, 33), window=40, soft_cap=5.0)
+    yield Case("unfused-attention-modified", build, runs="scores", options={"flash_attn": "off"})
     for variant, settings in variants.items():
         tolerance = ROUNDED_CACHE if "types" in settings else EXACT
         for step, (new, lengths) in steps.items():
@@ -279,5 +354,11 @@ CASES = [
     Case("take_rows-of-values", lambda m: m.g.take_rows(_rows(m), m.ints([4, 1], m.symbol("R", 2)))),
     Case("route", lambda m: m.g.route(_rows(m, 37), 5)),
     Case("route-plain-softmax", lambda m: m.g.route(_rows(m, 8), 8, renormalise=False)),
+    Case("route-in-groups", lambda m: m.g.route(_rows(m, 24), 3, gating="sigmoid", bias=m.weight(24), groups=(4, 2))),
+    Case("top_k-of-a-view", lambda m: m.g.top_k(m.g.permute(m.floats(m.symbol("T", 5), 40, 3), 0, 2, 1), 4)),
+    Case("linear-taken-along", lambda m: m.g.take_along(linear(m, "f32", 5), m.ints(range(82, -1, -1), 83))),
+    Case("products-of-values", products_of_values),
+    Case("weights-as-values", weights_as_values),
+    Case("concat", concatenated, runs="map"),
     Case("views", views),
 ]

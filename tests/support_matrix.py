@@ -11,8 +11,9 @@ from op_cases import Maker, attention, experts, linear, take_rows
 from seamline.backends.devices import open_devices
 from seamline.backends.interface import SUPPORTED, DeviceSettings
 from seamline.backends.reference import ReferenceBackend
-from seamline.graph import DTYPES, I32, fused_ops
+from seamline.graph import DTYPES, I32
 from seamline.graph.dtypes import CACHE_TYPES
+from seamline.graph.ops import Map
 from seamline.graph.splits import needs_kernel
 from seamline.passes.pipeline import run_passes
 from seamline.passes.target import Target
@@ -37,7 +38,7 @@ does there. The `cuda` kernels [have not run on a card](cuda.md). `seamline plan
 ## Ops
 
 Over the cases of the op table, `tests/op_cases.py`. A declined op runs on the host, with a warning. Views run nothing.
-A plugin's op runs only on `reference`.
+A plugin's op runs only on `reference`. An expression is a norm, an activation or any other [arithmetic](builder.md).
 
 {ops}
 
@@ -94,7 +95,11 @@ def op_rows():
     for case in CASES:
         # A card's own cases count only for the ops that no shared case makes.
         for node in nodes_of(case.build) if case in SHARED_CASES or case.runs not in shared else ():
-            (fused if type(node.op).__module__ == fused_ops.__name__ else plain)[f"`{node.op.name}`"].append(node)
+            name, *slots = (f"`{kind}`" for kind in node.op.refusable_as())
+            if node.placement.parts > 1:
+                fused[f"{name} with {' and '.join(slots)}" if slots else name].append(node)
+            else:
+                plain["an expression" if isinstance(node.op, Map) else name].append(node)
     return dict(sorted(plain.items())), dict(sorted(fused.items()))
 
 

@@ -45,7 +45,7 @@ def first_token(file: Path, settings: Settings) -> Figures:
     for _ in range(settings.rounds):
         with TemporaryDirectory() as kernels:
             for runs in seconds.values():
-                runs.append(_seconds_to_first_output(file, settings.threads, kernels))
+                runs.append(seconds_to_first_output(file, settings.threads, kernels))
     return seconds
 
 
@@ -81,7 +81,7 @@ def pythons_share(file: Path, settings: Settings) -> Figures:
     return {"share": shares}
 
 
-def _seconds_to_first_output(file: Path, threads: int, kernels: str) -> float:
+def seconds_to_first_output(file: Path, threads: int, kernels: str) -> float:
     flags = ["-p", _QUESTION, "-n", "4", "--seed", "0", "-t", str(threads), "--devices", "cpu"]
     command, pipe = [sys.executable, "-m", "seamline", "run", str(file), *flags], subprocess.PIPE
     environment = {**os.environ, CACHE_VARIABLE: kernels}

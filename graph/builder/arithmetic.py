@@ -7,7 +7,7 @@ from operator import mul
 
 from ...errors import GraphError
 from .. import formulas
-from ..expressions import COLUMN, CONCAT, Expression, call, constant, operand
+from ..expressions import COLUMN, CONCAT, TAKE, Expression, call, constant, operand
 from ..formulas import ACTIVATIONS, ActivationKind, X, Y, Z
 from ..node import Condition, Node
 from ..ops import Map
@@ -87,6 +87,11 @@ class Arithmetic(NodeList):
     def column_index(self, x: Node) -> Node:
         """0, 1, 2… along the last axis, in the shape of `x`."""
         return self._map("column_index", call(COLUMN, X), x)
+
+    def take_along(self, x: Node, indices: Operand) -> Node:
+        """Along the last axis. An index beyond either end takes the value at that end."""
+        require_nodes(TAKE, x)
+        return self._function(TAKE, x, indices)
 
     def concat(self, parts: Sequence[Node]) -> Node:
         if not isinstance(parts, Sequence) or not parts:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .. import formulas, ops
 from ..alias import alias_of
+from ..expressions import TAKE, call
 from ..matmuls import ExpertLinear, Linear, Matmul, Projection
 from ..node import Node
 from ..rotary import Rotary
@@ -107,10 +108,10 @@ class Builder(Arithmetic):
             raise mistake(f"sinks must be [{heads}], one for each head, not {sinks!r}")
         return self.apply(ops.Values(window), weights, values, *addressing)
 
-    def top_k(self, x: Node, count: int, values: Node | None = None) -> tuple[Node, Node]:
-        """The indices of the largest along the last axis, in falling order, and what `values`, or `x`, holds there."""
-        indices, taken = self.apply_all(ops.TopK(count), x, *given(values))
-        return indices, taken
+    def top_k(self, x: Node, count: int) -> tuple[Node, Node]:
+        """The indices of the largest along the last axis, in falling order, and their values."""
+        indices = self.apply(ops.TopK(count), x)
+        return indices, self.take_along(x, indices)
 
     def route(
         self,
@@ -127,26 +128,19 @@ class Builder(Arithmetic):
         require_nodes("route", logits, *given(bias))
         if len(logits.shape) != 2:
             raise mistake(f"route of {logits!r}: the logits must be f32[tokens, experts]")
-        if gating not in ("softmax", "sigmoid"):
+        if gating not in formulas.GATINGS:
             raise mistake(f"there is no gating {gating!r}: use softmax or sigmoid, or compose it from g.top_k")
-        steered, x = bias is not None or groups is not None, formulas.X
+        x, steered = formulas.X, bias is not None or groups is not None
         if gating == "softmax" and renormalise and not steered:  # the experts that lose cancel out
-            operands, formula = [logits], formulas.SOFTMAX
+            scores, weights = logits, formulas.SOFTMAX
         else:
-            scores = (
-                self.sigmoid(logits)
-                if gating == "sigmoid"
-                else self._map(gating, formulas.SOFTMAX, logits, name="gating")
-            )
-            keys = scores if bias is None else scores + bias
-            keys = self._in_best_groups(keys, *groups, by_sum=bias is not None) if groups else keys
-            operands, formula = [keys if steered else logits, scores], formulas.SHARES if renormalise else x
-        formula = formula if scale == 1 else formula * scale
-        top = self._add(ops.TopK(used), tuple(operands), "route")
-        chosen = self._pick(top, 0, "route_result")
-        if formula is x:
-            return chosen, self._pick(top, 1, "route_result")
-        return chosen, self._map("route_weights", formula, self._pick(top, 1, "route_scores"), name="route_result")
+            scores = self._map(gating, formulas.GATINGS[gating], logits, name="gating")
+            weights = formulas.SHARES if renormalise else x
+        keys = scores if bias is None else scores + bias
+        keys = self._in_best_groups(keys, *groups, by_sum=bias is not None) if groups else keys
+        chosen = self.apply(ops.TopK(used), keys if steered else logits, name="route_result")
+        weights = (weights if scale == 1 else weights * scale).of(call(TAKE, x, formulas.Y))
+        return chosen, self._map("route_weights", weights, scores, chosen, name="route_result")
 
     def expert_linear(self, x: Node, experts: Node, chosen: Node, bias: Node | None = None) -> Node:
         require_nodes("expert_linear", *given(bias))

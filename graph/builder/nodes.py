@@ -39,7 +39,7 @@ class NodeList:
         node = self._add(op, inputs, name or op.name)
         if len(node.types) == 1:
             return (node,)
-        return tuple(self._pick(node, index, f"{op.name}_result") for index in range(len(node.types)))
+        return tuple(self._add(ops.Pick(i, kind), (node,), f"{op.name}_result") for i, kind in enumerate(node.types))
 
     def finish(self, **outputs: Node) -> Graph:
         """The verified graph. The last version of each cache becomes an output too."""
@@ -77,11 +77,9 @@ class NodeList:
         self.layer = node.layer
         if isinstance(node.op, ops.Leaf):
             return self._leaf(node.op)
+        inputs = self._with_checked_indices(node.op, inputs)
         self._nodes.append(Node(node.op, inputs, node.types, node.name, node.layer, builder=cast("Builder", self)))
         return self._nodes[-1]
-
-    def _pick(self, node: Node, index: int, name: str) -> Node:
-        return self._add(ops.Pick(index, node.types[index]), (node,), name)
 
     def _leaf(self, op: ops.Leaf) -> Node:
         key = op if isinstance(op, ops.Weight) and op.file_type else op.key
@@ -113,6 +111,15 @@ class NodeList:
             raise mistake(f"{op.name} of {', '.join(map(repr, inputs)) or name}: {error}") from None
         if not types or not all(isinstance(each, TensorType) for each in types):
             raise mistake(f"the type rule of {type(op).__name__} must give a TensorType for each result, not {types}")
+        inputs = self._with_checked_indices(op, inputs)
+        layer = None if isinstance(op, ops.Input) else self.layer
+        if not isinstance(op, ops.Leaf):
+            name = self._unused(name if layer is None or name.startswith("blk.") else f"blk.{layer}.{name}")
+        self._name_counts.setdefault(name, 0)
+        self._nodes.append(kind(op, inputs, types, name, layer, builder=cast("Builder", self)))
+        return self._nodes[-1]
+
+    def _with_checked_indices(self, op: Op, inputs: tuple[Node, ...]) -> tuple[Node, ...]:
         for position, limit in index_limits(op, inputs, {}).items():
             source = origin(inputs[position])
             if isinstance(source.op, ops.TopK) and (choices := source.inputs[0].type.bounds[-1]) > limit:
@@ -120,12 +127,7 @@ class NodeList:
             if not source.op.built_in and source.op != CheckIndices(limit):
                 checked = self.apply(CheckIndices(limit), inputs[position])
                 inputs = (*inputs[:position], checked, *inputs[position + 1 :])
-        layer = None if isinstance(op, ops.Input) else self.layer
-        if not isinstance(op, ops.Leaf):
-            name = self._unused(name if layer is None or name.startswith("blk.") else f"blk.{layer}.{name}")
-        self._name_counts.setdefault(name, 0)
-        self._nodes.append(kind(op, inputs, types, name, layer, builder=cast("Builder", self)))
-        return self._nodes[-1]
+        return inputs
 
     def _unused(self, stem: str) -> str:
         name = stem

@@ -1,8 +1,8 @@
 """Layers that many architectures share. They take tensors, never an architecture's name."""
 
 from ...graph.builder import Builder
-from ...graph.node import Node
 from ...graph.formulas import ActivationKind
+from ...graph.node import Node
 from .params import Params
 from .step import Step
 from .weights import Weights

@@ -35,7 +35,7 @@ def _fused(node: Node, name: str, ctx: Rewrite) -> Node | str:
         scores = next((x for x in changed.inputs if isinstance(x.op, Scores)), changed)
         others, parts = [x for x in changed.inputs if x is not scores], [changed, *parts]
         modifier = changed.op.expression.of(*(operand([scores, *others].index(x)) for x in changed.inputs))
-    if not isinstance(scores.op, Scores) or not modifier.pointwise or scores.type != changed.type:
+    if not isinstance(scores.op, Scores) or not modifier.suits_registers(1) or scores.type != changed.type:
         return "its scores are not changed value by value, in one chain of expressions on one device"
     if not ctx.used_once(scores, *parts):
         return "its scores or weights are used elsewhere too"

@@ -17,10 +17,12 @@ def fuse_epilogue(node: Node, ctx: Rewrite) -> Node | None:
     expression = cast(Map, node.op).expression
     products = [x for x in reversed(node.inputs) if _is_bare(x) and x.type == node.type and ctx.used_once(x)]
     pairs = [pair for pair in combinations(reversed(products), 2) if _go_together(*pair)]
-    for group in [*pairs, *([each] for each in products)] if expression.pointwise else ():
+    for group in [*pairs, *([each] for each in products)]:
         ops, unpacked = [cast(Linear, each.op) for each in group], [_unpacked(each) for each in group]
         others = [x for x in node.inputs if x not in group]
         epilogue = expression.of(*(operand([*group, *others].index(x)) for x in node.inputs))
+        if not epilogue.suits_registers(len(group)):
+            continue
         op = replace(ops[0], projections=(Projection(tuple(each.projections[0].biased[0] for each in ops), epilogue),))
         matrices, biases = ([x for each in unpacked for x in each.projections[0][part]] for part in range(2))
         operands = unpacked[0]._replace(projections=[Projected(matrices, biases, others)])

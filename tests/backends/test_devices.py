@@ -35,7 +35,7 @@ def test_accelerators_keep_their_order_and_the_host_comes_after():
         ("cuda@24", "a number and a unit"),
         ("cuda@lots", "a number and a unit"),
         ("cuda@", "a number and a unit"),
-        ("sim/no-atention", "which is no op. The ops are: activation, add, attention"),
+        ("sim/no-atention", "which is no op. The ops are: abs, activation, add, attention"),
         ("sim/sm75", "Cannot read /sm75"),
         ("cpu:1", "The host has no index"),
         ("cpu,reference", "more than one host"),

@@ -47,7 +47,7 @@ def test_why_gives_a_line_per_placement(cli, tiny):
     assert status == 0 and "warning: sim:0 declined rope" in err
     assert rows[0] == ["Node", "Op", "Phase", "Device", "Reason"]
     assert ["blk.2.rope", "rope", "all", "cpu", "fell back: sim:0 declined rope: /no-rope was asked for"] in rows
-    assert [row[2:4] for row in rows if row[1] == "linear_add"] == [
+    assert [row[2:4] for row in rows if row[1] == "linear"] == [
         ["prefill", "sim:0"],
         ["decode, short", "cpu"],
     ]

@@ -27,10 +27,10 @@ def test_the_card_matches_the_reference(case, card):
 
 
 @pytest.mark.interpreter
-@cases("^(linear-(q4_k|bf16)-71|norm_linear-f16-q8_0-67|norm_gated_linear-f16-67|linear_add-bf16-67|linear-beyond.*20)")
+@cases("^(linear-(q4_k|f16)-71|norm_linear-f16-q8_0-67|norm_gated_linear-f16-67|linear_add-q5_0-67|linear-beyond.*20)")
 def test_sm_75_multiplies_by_its_own_route(case, interpreter, monkeypatch):
-    products = []
-    monkeypatch.setattr(Interpreter, "multiply", lambda _, x, w, out: products.append(torch.mm(x, w, out=out)))
+    products, multiply = [], Interpreter.multiply
+    monkeypatch.setattr(Interpreter, "multiply", lambda *operands: products.append(multiply(*operands)))
     monkeypatch.setattr("seamline.backends.cuda.lowering.matrices._LIBRARY_ROWS", 64)
     monkeypatch.setattr(
         "seamline.backends.cuda.described._answer", seamline.backends.cuda.described._answer.__wrapped__

@@ -95,7 +95,6 @@ def test_what_cpu_has_no_kernel_for_runs_on_numpy_and_the_plan_says_so():
     assert np.array_equal(results["gram"], 4 * x @ x.T)
     assert [str(warning.message) for warning in caught] == [
         "cpu declined mix: it has no kernel for mix; it runs on reference (mix)",
-        "cpu declined linear: it multiplies only by weights, not by computed matrices; it runs on reference (linear)",
     ]
 
 

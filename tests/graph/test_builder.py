@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from seamline import GraphError
 from seamline.graph import F16, I32, Builder, Graph, Node, Symbol, TensorType
 from seamline.graph.alias import alias_of
-from seamline.graph.ops import Copy, Reshape, Scale
+from seamline.graph.ops import Copy, Reshape
 from seamline.graph.verifier import verify
 
 T = Symbol("T", 8)
@@ -21,8 +21,8 @@ def test_a_graph_prints_one_typed_line_per_node_and_drops_dead_ones():
         "%x         : f32[T,4] = input",
         "%up.weight : f16[4,4] = weight",
         "%up        : f32[T,4] = linear %x, %up.weight",
-        "%scale     : f32[T,4] = scale %up factor=0.5",
-        "%add       : f32[T,4] = add %x, %scale",
+        "%scale     : f32[T,4] = scale %up ($0 * 0.5)",
+        "%add       : f32[T,4] = add %x, %scale ($0 + $1)",
         "return %add",
     ]
 
@@ -116,7 +116,7 @@ def test_the_verifier_refuses_what_a_faulty_pass_could_make():
     g = Builder()
     x = g.input("x", [3, 4])
     y, swapped = x * 2, g.permute(x, 1, 0)
-    mistyped = Node(Scale(2), (x,), (TensorType(F16, (3, 4)),), "bad")
+    mistyped = Node(y.op, (x,), (TensorType(F16, (3, 4)),), "bad")
     unstrided = Node(Reshape((12,)), (swapped,), (TensorType(x.type.dtype, (12,)),), "bad")
     for nodes, fault in [
         ((y, x), "does not come before it"),
@@ -138,6 +138,21 @@ def test_the_verifier_refuses_what_a_faulty_pass_could_make():
         (lambda g, x: g.input("y", ["T", 2]), "a whole number or a Symbol"),
         (lambda g, x: g.reshape(x, (4,)), "a whole number or a Symbol"),
         (lambda g, x: x * np.ones(2), "not by ndarray"),
+        (lambda g, x: x - np.ones(2), "make an array a weight or an input"),
+        (lambda g, x: x + g.input("y", [8, 4]), "the sizes T and 8 do not broadcast"),
+        (lambda g, x: max(x, 0), "no truth value.*g.maximum"),
+        (lambda g, x: 0 < x < 1, "no truth value"),
+        (lambda g, x: g.where(x == 0, x, 1), r"write g.equal\(x, y\)"),
+        (lambda g, x: g.maximum(1, 2), "only numbers"),
+        (lambda g, x: x + 1e40, "beyond the range of f32"),
+        (lambda g, x: x**x, "must be a number"),
+        (lambda g, x: g.concat(x), "takes a list"),
+        (lambda g, x: g.concat([g.permute(x, 1, 0)] * 2), "must have a fixed size"),
+        (lambda g, x: g.rms_norm(x, g.weight("w", [1]), 1e-5), r"weights must be \[4\]"),
+        (lambda g, x: g.top_k(x, 5), "cannot choose 5 of 4"),
+        (lambda g, x: g.route(x, 2, groups=(3, 1)), "cannot divide 4 experts into 3 groups"),
+        (lambda g, x: g.route(x, 2, gating="tanh"), "no gating 'tanh'"),
+        (lambda g, x: x @ x, r"the second operand must be \[…,4,columns\]"),
         (lambda g, x: g.attend(x, x, x, (x, x, x), 64, scale=1), "needs a Symbol for its columns"),
         (lambda g, x: g.attend(x, x, x, (x, x, x), T, scale=1, window=0), "a positive window"),
     ],

@@ -20,7 +20,11 @@ REFUSABLE = [
     "copy",
     "route",
     "activation",
-    "norm_linear",
+    "prologue",
+    "epilogue",
+    "map",
+    "sigmoid",
+    "matmul",
     "expert_linear",
     "take_rows",
 ]
@@ -60,6 +64,15 @@ class Grower:
             x, self.matrix(WIDTH, WIDTH)
         )
 
+    def expression(self):
+        x, y = self.earlier(), self.earlier()
+        self.values.append(gate := self.g.sigmoid(x - self.g.mean(y)))
+        return self.g.concat(self.g.split(gate * y + self.m.weight(1, WIDTH) * 0.3, 40, WIDTH - 40)[::-1])
+
+    def per_head(self):
+        heads = self.g.split_heads(self.normed(), 32)
+        return self.g.merge_heads(self.g.tanh(self.g.linear(heads, self.matrix(2, 32, 32), self.m.weight(2, 32))))
+
     def sliced(self):
         a, b = self.g.split(self.g.linear(self.normed(), self.matrix(2 * WIDTH, WIDTH)), WIDTH, WIDTH)
         self.values.append(a)
@@ -97,7 +110,18 @@ class Grower:
         )
 
 
-STEPS = ["add", "residual", "gated", "sliced", "permuted", "shared_weight", "experts", "attention"]
+STEPS = [
+    "add",
+    "residual",
+    "gated",
+    "sliced",
+    "permuted",
+    "shared_weight",
+    "experts",
+    "attention",
+    "expression",
+    "per_head",
+]
 
 
 class Drawn(tuple):

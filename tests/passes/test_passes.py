@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from op_cases import Maker
+from op_cases import Maker, attention, ops_of
 from tiny_gguf import EXPERTS, LLAMA, relative_error, some_tokens, write_tiny
 
 import seamline
@@ -73,14 +73,103 @@ def test_high_precision_marks_every_matmul(llama):
 
 
 def test_a_dense_layer_fuses(llama):
-    ops = op_names(lines(seamline.plan(llama), "fuse", 1))
+    ops = ops_of(seamline.plan(llama).phases["prefill"].graph, 1)
     assert [op for op in ops if not re.search("rope|write", op)] == [
-        "norm_linear",
+        "linear prologue",
         "attention",
-        "linear_add",
-        "norm_gated_linear",
-        "linear_add",
+        "linear epilogue",
+        "linear prologue epilogue",
+        "linear epilogue",
     ]
+
+
+def test_experts_fuse_their_gate_unless_they_are_borrowed(experts):
+    ops = ops_of(seamline.plan(experts).phases["prefill"].graph, 1)
+    routed = [
+        "rms_norm",
+        "linear",
+        "top_k",
+        "route_weights",
+        "expert_linear epilogue",
+        "expert_linear",
+        "matmul",
+        "add",
+    ]
+    assert ops[-len(routed) :] == routed
+    streamed = seamline.plan(experts, devices="sim", cpu_moe=4).phases["prefill"].graph
+    assert [len(n.op.weight_matrices(n.inputs)) for n in streamed.nodes if n.op.name == "expert_linear"][:3] == [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("build", "wide"),
+    [
+        (lambda g, x, normed: g.sigmoid(x), False),
+        (lambda g, x, normed: g.tanh(x) * 300 * normed, False),
+        (lambda g, x, normed: g.clamp(x, -7, 7) * g.clamp(x, -7, 7), False),
+        (lambda g, x, normed: g.where(x > 0, normed, 0), False),
+        (lambda g, x, normed: g.sigmoid(x) * x, True),
+        (lambda g, x, normed: g.minimum(x, 7), True),
+        (lambda g, x, normed: g.exp(normed), True),
+        (lambda g, x, normed: 1 / normed, True),
+        (lambda g, x, normed: normed**4, True),
+        (lambda g, x, normed: g.linear(normed, g.weight("a", [8, 8])) ** 2, True),
+    ],
+)
+def test_precision_follows_ranges_through_expressions(build, wide):
+    g = Builder()
+    x = g.input("x", [3, 8])
+    graph = g.finish(y=g.linear(build(g, x, g.rms_norm(x, g.weight("n", [8]), 1e-5)), g.weight("w", [2, 8])))
+    marked = run_passes(graph, Target({device.name: device for device in open_devices("reference")})).stages[
+        "precision"
+    ]
+    assert marked.outputs["y"].inputs[0].precision.wide == wide
+
+
+def test_a_chain_ends_where_a_value_is_wanted_elsewhere_and_at_its_size_limit():
+    m = Maker()
+    shared = m.g.exp(m.floats(3, 8) * 0.5)
+    long = short = m.g.tanh(shared) + shared
+    for _ in range(100):
+        long = long * 1.01
+    with seamline.compile(m.g.finish(a=long, b=short, c=m.g.concat([shared, -shared]) * 2), devices="cpu") as program:
+        assert ops_of(program.plan.phases["run"].graph) == ["map", "map", "map", "map", "map", "scale"]
+        results, values = program(**m.inputs), np.exp(m.inputs["x0"] * 0.5)
+    assert relative_error(results["a"], (np.tanh(values) + values) * 1.01**100) < 1e-5
+    assert relative_error(results["c"], np.hstack([values, -values]) * 2) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "reason"),
+    [
+        (lambda m, scores: scores - m.g.max(scores), "not changed value by value"),
+        (lambda m, scores: m.kept.append(scores) or scores, "used elsewhere too"),
+    ],
+)
+def test_attention_that_stays_unfused_says_why(score_mod, reason):
+    m = Maker()
+    m.kept = []
+    attended = attention(m, (3,), (9,), score_mod=lambda scores, _: score_mod(m, scores))
+    with seamline.compile(m.g.finish(y=attended, **dict(zip("z", m.kept, strict=False))), devices="cpu") as program:
+        (warning,) = program.plan.warnings
+    assert "cpu does not fuse attention: its scores" in warning and reason in warning
+
+
+@pytest.mark.parametrize(
+    ("released", "gone"),
+    [
+        *((name, "prologue") for name in ("norm_linear", "prologue")),
+        *((name, "epilogue") for name in ("linear_add", "linear-activation", "norm_gated_linear", "epilogue")),
+        ("route", "top_k"),
+        ("combine_experts", "matmul"),
+        ("rms-norm", "rms_norm"),
+    ],
+)
+def test_a_device_refuses_an_op_by_its_released_name(experts, released, gone):
+    def on_the_card(devices):
+        nodes = seamline.plan(experts, devices=devices).phases["decode"].graph.nodes
+        return {name for node in nodes if node.device == "sim:0" for name in node.op.refusable_as()}
+
+    assert gone in on_the_card("sim") - on_the_card(f"sim/no-{released}")
 
 
 @pytest.mark.parametrize("model", ["llama", "experts"])
@@ -113,8 +202,9 @@ def test_a_weightless_op_goes_where_the_fewest_bytes_cross(experts):
         for row in plan.why(r"^blk\.1\.")
         if row["phase"] == "decode" and "fewest" in row["reason"]
     }
-    assert moved.keys() >= {"gate", "combine_experts"}
+    assert moved.keys() >= {"matmul"}
     assert set(moved.values()) == {"cpu"}
+    assert {row["device"] for row in plan.why(r"^blk\.1\.mul") if row["phase"] == "decode"} == {"cpu"}
     assert len(plan.phases["decode"].splits) == 2 * 4 + 2
 
 
@@ -234,6 +324,9 @@ class TestCacheOrder:
         ):
             assert ("attention" in [row["op"] for row in program.plan.why("")]) == (
                 not overwrite and not other_positions
+            )
+            assert (
+                len([w for w in program.plan.warnings if "does not fuse attention" in w]) == overwrite + other_positions
             )
             assert relative_error(program(**m.inputs)["y"], reference(**m.inputs)["y"]) < 5e-3
 

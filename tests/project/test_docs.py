@@ -36,3 +36,8 @@ def test_every_source_file_that_a_page_names_exists():
     sources = [f"/{path.relative_to(ROOT).as_posix()}" for path in ROOT.glob("[a-z]*/**/*.py")]
     named = {name for page in PAGES for name in re.findall(r"`([a-z_]+/[\w/]+\.py)`", text_of(page))}
     assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in sources)] == []
+
+
+def test_the_manual_lists_every_method_of_the_builder():
+    page = (ROOT / "docs" / "builder.md").read_text("utf-8")
+    assert [name for name in dir(Builder) if not name.startswith("_") and f"`{name}(" not in page] == []

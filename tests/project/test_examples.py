@@ -14,6 +14,7 @@ import pytest
 from seamline.benchmarks.shapes import write_shape
 from seamline.cli.main import execute
 from seamline.models.common.registry import withdraw
+from seamline.passes.plugin_rewrites import REGISTERED
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -79,6 +80,7 @@ def test_python_runs(text, files, monkeypatch, capsys, request):
         exec(text, {"__name__": "example"})
     finally:
         withdraw("example")
+        REGISTERED.clear()
     assert bool(capsys.readouterr().out) == ("print(" in text)
 
 

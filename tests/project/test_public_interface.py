@@ -32,7 +32,8 @@ MEMBERS = {
     "Plan": "batch choices context fits to_dict warnings why",
     "Profile": "to_dict write_trace",
     "Program": "__call__ __enter__ close memory plan",
-    "Node": "__add__ __mul__ name shape type",
+    "Node": "__abs__ __add__ __ge__ __gt__ __le__ __lt__ __matmul__ __mul__ __neg__ __pow__ __radd__ __rmul__ __rsub__ "
+    "__rtruediv__ __sub__ __truediv__ inputs layer name op shape type",
     "Op": "evaluate infer name",
     "Params": "feed_forward_width flag head_size heads integer kv_heads layers norm_eps number rope width window",
     "Step": "context note output_rows positions tokens",

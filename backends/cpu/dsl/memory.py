@@ -56,11 +56,10 @@ class Pointer:
         loaded = current().call(name, kind, [self.llvm, mask.llvm, self.element(0, lanes).llvm])
         return Value(loaded, self.element, lanes)
 
-    def gather(self, step: Value, lanes: int, mask: Value | None = None) -> Value:
-        """Like `load`, of elements that lie `step` apart."""
-        builder, kind = current().builder, self.element.llvm(lanes)
-        start = Value(builder.ptrtoint(self.llvm, i64.llvm()), i64, None)
-        addresses = start + step * i64(lane * self.element.bits // 8 for lane in range(lanes))
+    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+        """Like `load`, with an i64 offset for each lane."""
+        builder, lanes, kind = current().builder, len(offsets), self.element.llvm(offsets.lanes)
+        addresses = Value(builder.ptrtoint(self.llvm, i64.llvm()), i64, None) + offsets * (self.element.bits // 8)
         pointers = builder.inttoptr(addresses.llvm, ir.VectorType(POINTER, lanes))
         wanted = boolean(1, lanes) if mask is None else mask
         name = f"llvm.masked.gather.{self.element.suffix(lanes)}.v{lanes}p0"

@@ -7,11 +7,11 @@ the same bits wherever it is fused, and with any other.
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from ....graph.expressions import COLUMN, CONSTANT, OPERAND, Expression
+from ....graph.expressions import COLUMN, CONSTANT, OPERAND, TAKE, Expression
 from ..dsl import (
     Floats,
     Int,
@@ -112,6 +112,21 @@ class Source(NamedTuple):
         return start
 
 
+@dataclass(frozen=True)
+class _Columns:
+    """Where terms are being worked out: at `lanes` columns from the first, or at one for each lane of `first`."""
+
+    first: Value
+    lanes: int | None = None
+    mask: Value | None = None
+    given: Sequence[Value] = ()
+    known: dict[Expression, Value] = field(default_factory=dict)
+
+    @property
+    def each(self) -> Value:
+        return self.first + i64(range(self.lanes)) if self.lanes else self.first
+
+
 class Row:
     """An expression along one row. What holds for the whole row, its reductions too, is worked out at the start."""
 
@@ -129,52 +144,57 @@ class Row:
             if term.function in REDUCTIONS:
                 self._uniform[term] = self._reduced(term.function, term.arguments[0])
             else:
-                self._uniform[term] = self._value(term, dict(self._uniform), i64(0), None, None, ())
+                self._uniform[term] = self._value(term, _Columns(i64(0)))
 
     def at(self, column: Value, lanes: int | None, mask: Value | None = None, given: Sequence[Value] = ()) -> Value:
-        value = self._value(self._formula.expression, dict(self._uniform), column, lanes, mask, given)
+        value = self._value(self._formula.expression, _Columns(column, lanes, mask, given))
         return value.broadcast(lanes) if lanes else value
 
-    def _value(
-        self,
-        term: Expression,
-        known: dict[Expression, Value],
-        column: Value,
-        lanes: int | None,
-        mask: Value | None,
-        given: Sequence[Value],
-    ) -> Value:
-        if term not in known:
+    def _value(self, term: Expression, columns: _Columns) -> Value:
+        if term in self._uniform:
+            return self._uniform[term]
+        if term not in columns.known:
             if term.function == CONSTANT:
-                known[term] = f32(term.value)
+                value = f32(term.value)
             elif term.function == COLUMN:
-                known[term] = (column.to(i32) + (i32(range(lanes)) if lanes else 0)).to(f32)
+                value = columns.each.to(i32).to(f32)
             elif term.function == OPERAND:
                 number = int(term.value) - self._formula.given
-                known[term] = given[number] if number < 0 else self._load(number, column, lanes, mask)
+                value = columns.given[number] if number < 0 else self._load(number, columns)
+            elif term.function == TAKE:
+                value = self._taken(term.arguments[0], self._value(term.arguments[1], columns))
             else:
-                arguments = [self._value(each, known, column, lanes, mask, given) for each in term.arguments]
-                known[term] = FUNCTIONS[term.function](*arguments)
-        return known[term]
+                value = FUNCTIONS[term.function](*(self._value(each, columns) for each in term.arguments))
+            columns.known[term] = value
+        return columns.known[term]
 
-    def _load(self, number: int, column: Value, lanes: int | None, mask: Value | None) -> Value:
-        access, start, step = self._formula.accesses[number], self._starts[number], self._sources[number].step
-        if access.columns != "strided":
-            values = (start + column).load(lanes, mask)
+    def _load(self, number: int, columns: _Columns) -> Value:
+        access, start, first = self._formula.accesses[number], self._starts[number], columns.first
+        if access.columns != "strided" and not first.lanes:
+            values = (start + first).load(columns.lanes, columns.mask)
         else:
-            values = (start + column * step).gather(step, lanes, mask) if lanes else start[column * step]
+            offsets = columns.each * self._sources[number].step if access.columns == "strided" else first
+            values = start.gather(offsets, columns.mask) if offsets.lanes else start[offsets]
         return values.view(i32).to(f32) if access.integer else values
 
+    def _width(self, term: Expression) -> Value:
+        span = self._spans[term]
+        return i64(1) if span is None else self._sources[span - self._formula.given].width
+
+    def _taken(self, table: Expression, index: Value) -> Value:
+        within = select(index > 0, minimum(index, 2.0**30), 0.0).to(i32)
+        column = minimum(within, (self._width(table) - 1).to(i32)).to(i64)
+        return select(index.equals(index), self._value(table, _Columns(column)), index)
+
     def _reduced(self, reduction: str, term: Expression) -> Value:
-        span, (neutral, function) = self._spans[term], REDUCTIONS[reduction]
-        if span is None:
+        if term in self._uniform:
             return self._uniform[term]
-        width, running = self._sources[span - self._formula.given].width, Variable(f32(neutral, _REDUCTION_LANES))
+        width, (neutral, function) = self._width(term), REDUCTIONS[reduction]
+        running = Variable(f32(neutral, _REDUCTION_LANES))
         for offset, mask in vector_loop(width, _REDUCTION_LANES):
-            values = self._value(term, dict(self._uniform), offset, _REDUCTION_LANES, mask, ())
-            running.value = FUNCTIONS[function](
-                running.value, values if mask is None else select(mask, values, neutral)
-            )
+            values = self._value(term, _Columns(offset, _REDUCTION_LANES, mask))
+            values = values if mask is None else select(mask, values, neutral)
+            running.value = FUNCTIONS[function](running.value, values)
         result = fold(running.value, FUNCTIONS[function])
         return result / width.to(f32) if reduction == "mean" else result
 

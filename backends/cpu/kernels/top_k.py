@@ -1,7 +1,5 @@
 """Chooses the largest values of each row."""
 
-from collections.abc import Iterator
-
 from ..dsl import Int, Kernel, Value, Variable, Work, fold, i32, i64, loop, maximum, select, target, vector_loop
 from .expressions import Formula, Row, Source
 from .rows import Extent
@@ -10,23 +8,12 @@ _LARGEST_I32 = 0x7FFFFFFF
 
 
 @Kernel
-def top_k(
-    work: Work,
-    extent: Extent,
-    count: Int,
-    indices: Source,
-    taken: Source,
-    operands: Iterator[Source],
-    *,
-    keys: Formula,
-    values: Formula,
-) -> None:
+def top_k(work: Work, extent: Extent, count: Int, indices: Source, x: Source, *, keys: Formula) -> None:
     """A unit is one row."""
-    sources, lanes = keys.sources(operands), target().lanes
-    width = sources[0].width
+    lanes, width = target().lanes, x.width
     for unit in work.units():
         index = extent.indices(unit, keys.axes)
-        ranked, held, ceiling = Row(keys, sources, index), Row(values, sources, index), Variable(2**63 - 1)
+        ranked, ceiling = Row(keys, [x], index), Variable(2**63 - 1)
         for choice in loop(count):
             best = Variable(i64(-(2**63), lanes))
             for offset, mask in vector_loop(width):
@@ -34,8 +21,7 @@ def top_k(
                 wanted = (ranks > best.value) & (ranks < ceiling.value)
                 best.value = select(wanted if mask is None else wanted & mask, ranks, best.value)
             ceiling.value = fold(best.value, maximum)
-            column = width - 1 - (ceiling.value & _LARGEST_I32)
-            indices.row(index).view(i32)[choice], taken.row(index)[choice] = column.to(i32), held.at(column, None)
+            indices.row(index).view(i32)[choice] = (width - 1).to(i32) - ceiling.value.to(i32)
 
 
 def _ranks(keys: Value, columns_after: Value) -> Value:

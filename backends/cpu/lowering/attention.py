@@ -54,7 +54,11 @@ def fused(call: Call, context: Context) -> list[Stage]:
         raise DeclinedError("its heads are too large for a tile")
     addressing = _addressing(*rest)
     sources = [source(x, broadcast_strides(x, 3)[:2]) for x in others]
-    common = {"x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks), "tokens": tokens, "others": sources}
+    common = {
+        "x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks),
+        "tokens": tokens,
+        "others": sources,
+    }
     cost = queries.type.nbytes * op.columns.bound
     if not few:
         units = [Count(tokens, per=shape.tile_tokens), Count(groups * shape.tile_tokens)]

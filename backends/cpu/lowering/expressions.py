@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....graph.dtypes import I32
-from ....graph.expressions import COLUMN, CONSTANT, OPERAND, Expression
+from ....graph.expressions import COLUMN, CONSTANT, OPERAND, TAKE, Expression
 from ....graph.types import Shape
 from ...axes import Axis, leading_axes, pieces_of
 from ..kernels.expressions import FUNCTIONS, REDUCTIONS, Access, Formula, map_rows
 from ..tasks import MOST_FACTORS, Count, Task
 from .call import DeclinedError, Operand
 
-_KNOWN = {OPERAND, CONSTANT, COLUMN}
+_KNOWN = {OPERAND, CONSTANT, COLUMN, TAKE}
 
 
 class Walk(NamedTuple):

@@ -45,10 +45,8 @@ def rope(call: Call, context: Context) -> list[Stage]:
 
 
 def top_k(call: Call, context: Context) -> list[Stage]:
-    count, keys = cast(ops.TopK, call.op).count, call.operands[0]
-    rows = walk(keys.type.shape, [*call.results, *call.operands])
-    indices, taken, *sources = rows.sources
-    accesses = [access(x) for x in call.operands]
-    ranked, held = (formula(operand(n), accesses, len(rows.axes)) for n in (0, len(accesses) - 1))
-    arguments = {"extent": rows.extent, "count": count, "indices": indices, "taken": taken, "operands": sources}
-    return [[Task(top_k_kernels.top_k(keys=ranked, values=held), arguments, rows.units, count * keys.type.nbytes * 4)]]
+    (x,), (indices,) = call.operands, call.results
+    rows = walk(x.type.shape, [indices, x])
+    arguments = {"extent": rows.extent, "count": indices.width, "indices": rows.sources[0], "x": rows.sources[1]}
+    kernel = top_k_kernels.top_k(keys=formula(operand(0), [access(x)], len(rows.axes)))
+    return [[Task(kernel, arguments, rows.units, indices.width * x.type.nbytes * 4)]]

@@ -24,8 +24,8 @@ def map_rows(
 
 @triton.jit
 def top_k(
-    operands: tl.tuple, inner: tensor, count: tensor, indices: tensor, taken: tensor,
-    KEYS: constexpr, VALUES: constexpr, COLUMNS: constexpr, COUNT: constexpr, ROWS: constexpr, WIDTH: constexpr,
+    operands: tl.tuple, inner: tensor, count: tensor, indices: tensor,
+    KEYS: constexpr, COLUMNS: constexpr, COUNT: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
@@ -41,6 +41,4 @@ def top_k(
         first = column == tl.min(tl.where(left & (order == best), column, WIDTH), 1)[:, None]
         rank = tl.where(first, place, rank)
         left &= ~first
-    at = row.to(tl.int64) * COUNT + rank
-    tl.store(indices + at, column, rank < COUNT)
-    tl.store(taken + at, VALUES.values((row,), operands, row, present, column, inside, 0), rank < COUNT)
+    tl.store(indices + row.to(tl.int64) * COUNT + rank, column, rank < COUNT)

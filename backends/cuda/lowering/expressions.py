@@ -15,7 +15,7 @@ from operator import mul
 from textwrap import indent
 from typing import NamedTuple
 
-from ....graph.expressions import COLUMN, CONSTANT, OPERAND, Expression, constant
+from ....graph.expressions import COLUMN, CONSTANT, OPERAND, TAKE, Expression, constant
 from ....graph.types import Shape, Symbol
 from ...axes import leading_axes
 from .call import Count, DeclinedError, Generated, Operand, Pointer, power_of_two
@@ -110,24 +110,31 @@ class _Writer:
         lines.append(f"{(name := f'v{next(self._numbers)}')} = {text}")
         return name
 
-    def value(self, term: Expression, known: dict[Expression, str], lines: list[str]) -> str:
+    def value(self, term: Expression, known: dict[Expression, str], lines: list[str], column: str = "column") -> str:
+        """`inside` masks the usual columns. Any others are known to exist."""
         if term in known:
             return known[term]
         if term.function == CONSTANT:
             text = f"tl.full((), {_literal(term.value)}, tl.float32)"
         elif term.function == COLUMN:
-            text = "tl.full((), 0.0, tl.float32)" if self.spans[term] is None else "column.to(tl.float32)"
+            text = "tl.full((), 0.0, tl.float32)" if self.spans[term] is None else f"{column}.to(tl.float32)"
         elif term.function == OPERAND:
             number = int(term.value) - self._formula.given
-            text = f"given[{term.value}]" if number < 0 else self._load(number)
+            text = f"given[{term.value}]" if number < 0 else self._load(number, column)
+        elif term.function == TAKE:
+            table, index = term.arguments[0], self.value(term.arguments[1], known, lines, column)
+            last = x.width - 1 if (x := self.spanning(table)) else 0
+            within = self.assign(lines, f"tl.where({index} > 0, tl.minimum({index}, {last}.0), 0.0).to(tl.int32)")
+            uniform = {each: name for each, name in known.items() if self.spans.get(each) is None}
+            text = f"tl.where({index} == {index}, {self.value(table, uniform, lines, within)}, {index})"
         elif term.function in FUNCTIONS:
-            text = FUNCTIONS[term.function].format(*(self.value(each, known, lines) for each in term.arguments))
+            text = FUNCTIONS[term.function].format(*(self.value(each, known, lines, column) for each in term.arguments))
         else:
             raise DeclinedError(f"it has no code for the function {term.function}")
         known[term] = self.assign(lines, text)
         return known[term]
 
-    def _load(self, number: int) -> str:
+    def _load(self, number: int, column: str) -> str:
         formula, x = self._formula, self._formula.operands[number]
         if number < formula.by_expert:
             offsets, masks = [f"expert.to(tl.int64) * {x.strides[0]}"], []
@@ -135,8 +142,8 @@ class _Writer:
             offsets = list(self._row_offsets(number - formula.by_expert))
             masks = ["present"] if offsets and self._masks_rows else []
         if x.type.shape[-1] != 1:
-            offsets.append("column" if x.strides[-1] == 1 else f"column.to(tl.int64) * {x.strides[-1]}")
-            masks.append("inside")
+            offsets.append(column if x.strides[-1] == 1 else f"{column}.to(tl.int64) * {x.strides[-1]}")
+            masks += ["inside"] * (column == "column")
         mask = f", {' & '.join(masks)}, 0" if masks else ""
         address = " + ".join([f"operands[{number}]", *offsets])
         return f"tl.load({address}{mask})" + ("" if formula.bits_only else ".to(tl.float32)")
@@ -187,7 +194,8 @@ def _deferring(formula: Formula) -> Generated | None:
     writer = _Writer(formula, masks_rows=False)
     factors = list(_factors(formula.expression))
     inner, outer = ([each for each in factors if each.pointwise == wanted] for wanted in (True, False))
-    if not inner or len(writer.reductions) > 1 or any(writer.spans[each] is not None for each in outer):
+    uniform = all(writer.spans[each] is None for each in outer)
+    if not (inner and uniform) or len(writer.reductions) > 1:
         return None
     totals = {}
     values = summand = reduce(mul, inner)

@@ -42,12 +42,12 @@ def map_launches(whole: Expression, operands: Sequence[Operand], y: Operand, con
 
 
 def top_k(call: Call, context: Context) -> list[Work]:
-    x, (indices, taken) = call.operands[0], call.results
+    (x,), (indices,) = call.operands, call.results
     if x.width > _MOST_CANDIDATES:
         raise DeclinedError(f"it chooses among at most {_MOST_CANDIDATES} values")
-    keys, values = (Formula(operand(n), call.operands, x.type.shape).slot for n in (0, len(call.operands) - 1))
+    keys = Formula(operand(0), (x,), x.type.shape).slot
     rows, width = 64 if context.tall else 1, power_of_two(x.width)
-    arguments = {"operands": keys.operands, **row_count(x), "indices": indices.dense, "taken": taken.dense}
-    arguments |= {"KEYS": keys.code, "VALUES": values.code, "COLUMNS": x.width, "COUNT": taken.width}
+    arguments = {"operands": keys.operands, **row_count(x), "indices": indices.dense}
+    arguments |= {"KEYS": keys.code, "COLUMNS": x.width, "COUNT": indices.width}
     grid = (tiles(row_total(x, context), rows),)
     return [Launch("rowwise.top_k", grid, arguments | {"ROWS": rows, "WIDTH": width}, 1 if width <= 512 else 4)]

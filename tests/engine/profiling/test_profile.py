@@ -91,7 +91,7 @@ def macs_of_a_token(shape, seen):
     """`seen` holds the positions that it attends to in each layer."""
     projections = shape.width * shape.head_size * 2 * (shape.heads + shape.kv_heads)
     experts, used = (shape.extra_keys.get(key, 0) for key in ("expert_count", "expert_used_count"))
-    feed_forward = 3 * shape.width * shape.ffn * (used or 1) + experts * shape.width
+    feed_forward = 3 * shape.width * shape.ffn * (used or 1) + (experts + used) * shape.width
     attention = 2 * shape.heads * shape.head_size * sum(seen)
     return shape.layers * (projections + feed_forward) + attention + shape.vocab * shape.width
 
