@@ -42,7 +42,7 @@ class Model:
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
         stored = read_as(file, self.architecture)
-        self.stored_weights = stored.weights
+        self.stored_weights, self._config_warnings = stored.weights, stored.warnings
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
         self.params = with_rope_options(Params(stored.settings, file.name, adjacent), options)
         if self.params.layers > len(self.stored_weights):
@@ -126,6 +126,7 @@ class Model:
         if unused := self.graph(DECODE, context, batch).unused:
             listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
             yield f"the {self.architecture.name} architecture does not use these tensors of the file: {listed}"
+        yield from self._config_warnings
         if context > (trained := self.params.trained_context):
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
         if self.quantizes_again(self.weights):

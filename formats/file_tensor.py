@@ -31,7 +31,10 @@ class FileTensor:
                 f"Tensor {quoted(self.name)} of {self.source.name} has type {dtype}, which Seamline cannot read. "
                 "Use a version of the model in f32, f16, bf16 or a GGUF quant type."
             )
-        return self.source.view(self.start, self.type.nbytes).reshape(*shape[:-1], dtype.nbytes(shape[-1]))
+        return self.raw().reshape(*shape[:-1], dtype.nbytes(shape[-1]))
+
+    def raw(self) -> NDArray[np.uint8]:
+        return self.source.view(self.start, self.type.nbytes)
 
     def release(self) -> None:
         self.source.release(self.start, self.type.nbytes)

@@ -30,6 +30,8 @@ class Mix:
         if len(tensor.shape) < 2 or _KEPT_AS_F32.search(name):
             return dtypes.F32
         dtype, width = self._preferred(name), tensor.bounds[-1]
+        if tensor.dtype == dtypes.MXFP4 and dtype.quantized and "_exps." in name:
+            return dtypes.MXFP4  # every other type would be larger, and no more exact
         if width % dtype.block_values:
             dtype = _FALLBACKS.get(dtype, dtype)
         return dtypes.F16 if width % dtype.block_values else dtype

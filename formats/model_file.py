@@ -21,6 +21,9 @@ class StoredTensor(Protocol):
         Safetensors files promise no alignment, not even to the element size.
         """
 
+    def raw(self) -> NDArray[np.uint8]:
+        """The same bytes in one row, even if their type is one that Seamline lacks."""
+
     def release(self) -> None:
         """Let the mapped pages leave this process's resident memory. `data` still works afterwards."""
 

@@ -1,6 +1,7 @@
 """Architectures, one file each, and what they are written with."""
 
-from .common.checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings
+from .common.checkpoint import DECODER_NAMES, Checkpoint, Names, Source, stacked_experts
+from .common.decoder_config import decoder_settings
 from .common.layers import (
     cached_attention,
     embed,
@@ -21,6 +22,7 @@ from .common.weights import Weights
 __all__ = [
     "DECODER_NAMES",
     "Checkpoint",
+    "Names",
     "Params",
     "Settings",
     "Source",
@@ -37,4 +39,5 @@ __all__ = [
     "query_key_value",
     "rotate",
     "self_attention",
+    "stacked_experts",
 ]

@@ -3,13 +3,24 @@
 from typing import Any
 
 from ..graph import Builder, Node, Rotary
-from .common.checkpoint import DECODER_NAMES, Checkpoint, Source, decoder_settings, local_layers, require_setting
-from .common.layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    DECODER_NAMES,
+    Checkpoint,
+    Params,
+    Settings,
+    Source,
+    Step,
+    Weights,
+    architecture,
+    cached_attention,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    linear,
+    output_logits,
+    query_key_value,
+    rotate,
+)
 
 PERIOD = 6
 NORMS = {
@@ -35,24 +46,24 @@ DEFAULTS = {  # multimodal checkpoints leave these out
     "max_position_embeddings": 131072,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
+    "sliding_window_pattern": PERIOD,
     "rope_theta": 1e6,
+    "rms_norm_eps": 1e-6,
 }
 
 
 def settings(config: Settings) -> dict[str, Any]:
     config = (config.section("text_config") if "text_config" in config else config).with_defaults(**DEFAULTS)
-    require_setting(config, "hidden_activation", "gelu_pytorch_tanh")
-    require_setting(config, "use_bidirectional_attention", False)
+    config.require("hidden_activation", "gelu_pytorch_tanh")
+    config.require("use_bidirectional_attention", False)
     ropes = config.section("rope_parameters")
-    global_rope, local_rope = ropes.get("full_attention"), ropes.section("sliding_attention")
-    require_setting(local_rope, "rope_type", "default")
-    keys = decoder_settings(
-        Settings({**config.values, "hidden_act": None, "rope_parameters": global_rope}, config.source)
-    )
+    local_rope = ropes.section("sliding_attention")
+    local_rope.require("rope_type", "default")
+    global_rope = {**ropes.section("full_attention").values, **config.section("rope_scaling").values}
+    keys = decoder_settings(config.without("hidden_act", "use_sliding_window").with_values(rope_scaling=global_rope))
     keys["rope.freq_base_swa"] = local_rope.number("rope_theta", config.number("rope_local_base_freq", 10000))
     keys["attention.scale"] = config.integer("query_pre_attn_scalar") ** -0.5
-    keys["attention.sliding_window"] = config.integer("sliding_window", 0, lowest=0)
-    keys["attention.sliding_window_pattern"] = local_layers(config) or config.integer("sliding_window_pattern", PERIOD)
+    keys.setdefault("attention.sliding_window", 0)
     if "final_logit_softcapping" in config:
         keys["final_logit_softcapping"] = config.number("final_logit_softcapping")
     return keys

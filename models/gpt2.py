@@ -3,13 +3,21 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .common.checkpoint import Checkpoint, Names, Source, require_setting
-from .common.layers import cached_attention, embed, linear, output_logits, query_key_value
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    Checkpoint,
+    Names,
+    Params,
+    Settings,
+    Source,
+    Step,
+    Weights,
+    architecture,
+    cached_attention,
+    embed,
+    linear,
+    output_logits,
+    query_key_value,
+)
 
 NAMES: Names = {  # the blocks' matrices are Conv1D, which has inputs first
     "token_embd": "wte",
@@ -26,9 +34,9 @@ NAMES: Names = {  # the blocks' matrices are Conv1D, which has inputs first
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    require_setting(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-    require_setting(config, "scale_attn_weights", True)
-    require_setting(config, "scale_attn_by_inverse_layer_idx", False)
+    config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    config.require("scale_attn_weights", True)
+    config.require("scale_attn_by_inverse_layer_idx", False)
     width = config.integer("n_embd", 768)
     return {
         "block_count": config.integer("n_layer", 12),

@@ -1,20 +1,28 @@
 """Granite: Llama's decoder, with a scale on the embeddings, the scores, each branch and the logits."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..graph import Builder, Node
-from .common.checkpoint import Checkpoint, decoder_settings
-from .common.layers import cached_attention, embed, gated_feed_forward, linear, output_logits, query_key_value, rotate
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    Checkpoint,
+    Params,
+    Settings,
+    Step,
+    Weights,
+    architecture,
+    cached_attention,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    linear,
+    output_logits,
+    query_key_value,
+    rotate,
+)
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    return decoder_settings(config) | {
+    return decoder_settings(config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types")) | {
         "embedding_scale": config.number("embedding_multiplier", 1),
         "attention.scale": config.number("attention_multiplier", 1),
         "residual_scale": config.number("residual_multiplier", 1),
@@ -25,23 +33,11 @@ def settings(config: Settings) -> dict[str, Any]:
 @architecture("granite", checkpoint=Checkpoint(["granite"], settings=settings), adjacent_rope=True)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     rotates = p.flag("rope.scaling.finetuned", True)  # GGUF borrows this key to turn rope off
-    return decoder(g, p, w, step, lambda block, x: gated_feed_forward(g, block, x), rotates=rotates)
-
-
-def decoder(
-    g: Builder,
-    p: Params,
-    w: Weights,
-    step: Step,
-    feed_forward: Callable[[Weights, Node], Node],
-    *,
-    rotates: bool = True,
-) -> Node:
     branch_scale = p.number("residual_scale", 0) or 1
     x = embed(g, p, w, step) * (p.number("embedding_scale", 0) or 1)
     for block in w.blocks():
         x = x + attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps), rotates) * branch_scale
-        x = x + feed_forward(block, g.rms_norm(x, block["ffn_norm"], p.norm_eps)) * branch_scale
+        x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps)) * branch_scale
     x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
     return output_logits(g, w, x) * (1 / p.number("logit_scale", above=0))
 

@@ -3,14 +3,23 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from . import granite
-from .common.checkpoint import DECODER_NAMES, Checkpoint, Names, Source
-from .common.layers import gated_feed_forward, mixture_of_experts
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    DECODER_NAMES,
+    Checkpoint,
+    Names,
+    Params,
+    Settings,
+    Source,
+    Step,
+    Weights,
+    architecture,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    mixture_of_experts,
+    output_logits,
+    self_attention,
+)
 
 MOE, SHARED = "layers.{layer}.block_sparse_moe", "layers.{layer}.shared_mlp"
 GATE_AND_UP = (f"{MOE}.input_linear", f"{MOE}.experts.gate_up_proj")
@@ -24,10 +33,17 @@ NAMES: Names = {
     "blk.{layer}.ffn_up_shexp": Source(f"{SHARED}.input_linear", half=1),
     "blk.{layer}.ffn_down_shexp": f"{SHARED}.output_linear",
 }
+SCALES = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    keys = granite.settings(config)
+    keys = decoder_settings(config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types"))
+    keys |= {ours: config.number(theirs, 1) for ours, theirs in SCALES.items()}
     keys["expert_count"] = config.integer("num_local_experts", 8)
     keys["expert_used_count"] = config.integer("num_experts_per_tok", 2)
     if shared := config.integer("shared_intermediate_size", 0, lowest=0):
@@ -40,9 +56,17 @@ CHECKPOINT = Checkpoint(["granitemoe", "granitemoeshared"], NAMES, settings)
 
 @architecture("granitemoe", checkpoint=CHECKPOINT, adjacent_rope=True)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
-    def feed_forward(block: Weights, x: Node) -> Node:
-        routed = mixture_of_experts(g, p, block, x)
-        shared = p.integer("expert_shared_feed_forward_length", 0, lowest=0)
-        return routed + gated_feed_forward(g, block, x, suffix="_shexp", inner=shared) if shared else routed
+    embedding_scale, branch_scale = (p.number(key, 0) or 1 for key in ("embedding_scale", "residual_scale"))
+    x = embed(g, p, w, step) * embedding_scale
+    for block in w.blocks():
+        h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
+        x = x + self_attention(g, p, block, step, h, p.number("attention.scale", 0)) * branch_scale
+        x = x + feed_forward(g, p, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps)) * branch_scale
+    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
+    return output_logits(g, w, x) * (1 / p.number("logit_scale", above=0))
 
-    return granite.decoder(g, p, w, step, feed_forward)
+
+def feed_forward(g: Builder, p: Params, w: Weights, x: Node) -> Node:
+    routed = mixture_of_experts(g, p, w, x)
+    shared = p.integer("expert_shared_feed_forward_length", 0, lowest=0)
+    return routed + gated_feed_forward(g, w, x, suffix="_shexp", inner=shared) if shared else routed

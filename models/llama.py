@@ -3,28 +3,38 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .common.checkpoint import DECODER_NAMES, Checkpoint, decoder_settings, stacked_experts
-from .common.layers import embed, gated_feed_forward, mixture_of_experts, output_logits, self_attention
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    DECODER_NAMES,
+    Checkpoint,
+    Params,
+    Settings,
+    Step,
+    Weights,
+    architecture,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    mixture_of_experts,
+    output_logits,
+    self_attention,
+    stacked_experts,
+)
 
+_MISTRAL = {"num_key_value_heads": 8, "rms_norm_eps": 1e-6, "sliding_window": 4096}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "llama": {"rms_norm_eps": 1e-6},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
 }
+IGNORED = {"llama": ("sliding_window", "layer_types"), "mixtral": ("layer_types",)}  # as transformers ignores them
 NAMES = {**DECODER_NAMES, **stacked_experts("block_sparse_moe", gate="w1", up="w3", down="w2")}
 
 
 def settings(config: Settings) -> dict[str, Any]:
     relative = config.get("model_type")
     config = config.with_defaults(**DEFAULTS.get(relative, {}))
-    keys = decoder_settings(config)
-    if relative != "llama" and "sliding_window" in config:
-        keys["attention.sliding_window"] = config.integer("sliding_window")
+    keys = decoder_settings(config.without("use_sliding_window", "sliding_window_pattern", *IGNORED.get(relative, ())))
     if relative == "mixtral":
         keys["expert_count"] = config.integer("num_local_experts", 8)
         keys["expert_used_count"] = config.integer("num_experts_per_tok")

@@ -3,13 +3,20 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .common.checkpoint import DECODER_NAMES, Checkpoint, decoder_settings
-from .common.layers import embed, linear, output_logits, self_attention
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    DECODER_NAMES,
+    Checkpoint,
+    Params,
+    Settings,
+    Step,
+    Weights,
+    architecture,
+    decoder_settings,
+    embed,
+    linear,
+    output_logits,
+    self_attention,
+)
 
 NAMES = {
     **DECODER_NAMES,
@@ -20,13 +27,14 @@ NAMES = {
 
 def settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
-    scaling = config.section("rope_scaling")
-    if scaling.get("type") == "yarn":  # an early name of LongRoPE
-        config = Settings({**config.values, "rope_scaling": {**scaling.values, "type": "longrope"}}, config.source)
+    for name in ("rope_scaling", "rope_parameters"):
+        rope = config.section(name)
+        if rope.get("rope_type", rope.get("type")) == "yarn":  # an early name of LongRoPE
+            config = config.with_values(**{name: rope.with_values(rope_type="longrope").values})
     return {
         "rope.scaling.original_context_length": config.integer("original_max_position_embeddings", 4096),
-        "attention.sliding_window": config.integer("sliding_window", 0, lowest=0),
-        **decoder_settings(config),
+        "attention.sliding_window": 0,
+        **decoder_settings(config.without("layer_types", "use_sliding_window", "sliding_window_pattern")),
     }
 
 

@@ -3,27 +3,25 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from .common.checkpoint import Checkpoint, decoder_settings, local_layers
-from .common.layers import embed, gated_feed_forward, output_logits, self_attention
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
+from . import (
+    Checkpoint,
+    Params,
+    Settings,
+    Step,
+    Weights,
+    architecture,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    output_logits,
+    self_attention,
+)
+
+DEFAULTS = {"rms_norm_eps": 1e-6, "use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = config.with_defaults(sliding_window=4096)
-    keys = decoder_settings(config)
-    if config.flag("use_sliding_window", False) and "sliding_window" in config:
-        keys["attention.sliding_window"] = config.integer("sliding_window")
-        keys["attention.sliding_window_pattern"] = local_layers(config) or _late_layers(config)
-    return keys
-
-
-def _late_layers(config: Settings) -> list[bool]:
-    layers, first = config.integer("num_hidden_layers"), config.integer("max_window_layers", 28, lowest=0)
-    return [layer >= first for layer in range(layers)]
+    return decoder_settings(config.with_defaults(**DEFAULTS))
 
 
 @architecture("qwen2", checkpoint=Checkpoint(["qwen2"], settings=settings))

@@ -3,22 +3,30 @@
 from typing import Any
 
 from ..graph import Builder, Node
-from . import qwen2
-from .common.checkpoint import DECODER_NAMES, Checkpoint, stacked_experts
-from .common.layers import embed, gated_feed_forward, mixture_of_experts, output_logits
-from .common.params import Params
-from .common.registry import architecture
-from .common.settings import Settings
-from .common.step import Step
-from .common.weights import Weights
-from .qwen3 import attention
+from . import (
+    DECODER_NAMES,
+    Checkpoint,
+    Params,
+    Settings,
+    Step,
+    Weights,
+    architecture,
+    decoder_settings,
+    embed,
+    gated_feed_forward,
+    mixture_of_experts,
+    output_logits,
+    self_attention,
+    stacked_experts,
+)
 
 NAMES = {**DECODER_NAMES, **stacked_experts("mlp", gate="gate_proj", up="up_proj", down="down_proj")}
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    keys = qwen2.settings(config)
-    keys.pop("attention.sliding_window_pattern", None)  # here a window holds for every layer
+    config = config.with_defaults(rms_norm_eps=1e-6, use_sliding_window=False, sliding_window=4096)
+    # Here a window holds for every layer.
+    keys = decoder_settings(config.without("layer_types", "max_window_layers", "sliding_window_pattern"))
     return keys | {
         "expert_count": config.integer("num_local_experts" if "num_local_experts" in config else "num_experts"),
         "expert_used_count": config.integer("num_experts_per_tok", 8),
@@ -31,7 +39,8 @@ def settings(config: Settings) -> dict[str, Any]:
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     x = embed(g, p, w, step)
     for block in w.blocks():
-        x = x + attention(g, p, block, step, x)
+        h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
+        x = x + self_attention(g, p, block, step, h, head_norms=(block["attn_q_norm"], block["attn_k_norm"]))
         x = x + feed_forward(g, p, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
     return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
 

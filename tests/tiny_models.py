@@ -89,6 +89,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 4.0,
         "tie_word_embeddings": True,
     },
+    "gemma2": {
+        **_WIDE_HEADS,
+        "model_type": "gemma2",
+        "num_hidden_layers": 3,
+        "rope_theta": 10000.0,  # the converter drops it
+        "sliding_window": 12,
+        "query_pre_attn_scalar": 32,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 4.0,
+        "tie_word_embeddings": True,
+    },
+    "smollm3": {**_DECODER, "model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True},
     "granite": {**_GRANITE, "model_type": "granite"},
     "granitemoe": {**_GRANITE, **_EXPERTS, "model_type": "granitemoe", "tie_word_embeddings": True},
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
@@ -172,11 +184,13 @@ def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 # The converter knows pre-tokenizers by a checksum over a published vocabulary, so it has to be told ours.
+# For Gemma 2 it would take only a SentencePiece model.
 _CONVERT_EACH = """
 import sys
 source, *paths = sys.argv[1:]
 sys.path.insert(0, source)
-import convert_hf_to_gguf, conversion.base
+import convert_hf_to_gguf, conversion.base, conversion.gemma
+conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel.set_vocab
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 for folder, out in zip(paths[::2], paths[1::2]):
     sys.argv[1:] = [folder, "--outfile", out, "--outtype", "f32"]

@@ -3,25 +3,38 @@
 import importlib.util
 import os
 import tempfile
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import isqrt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import GraphError, OptionError, UnsupportedError
-from ...graph.node import Graph
+from ...errors import GraphError, OptionError, SeamlineWarning, UnsupportedError
 from ...options import Options
 from ...scheduler.trials import DECODE
-from ..llm import LLM
+from ..llm import LLM, batcher_of
 from ..loading import Location, describe, load
-from .random_checkpoint import random_model
+from ..model import Model
+from ..session import Feed, Session, chunks
+from .first_difference import Steps, first_difference, forget, last_rows
+from .random_checkpoint import amplified, random_model, save_quietly
+from .transformers_oracle import Array, Oracle
 
-_USUAL_TOKENS = 128
-_LAYER_TOLERANCE = 0.01
+_USUAL_TOKENS, _DECODED_TOKENS = 128, 40
+_MOST_VALUES = 1 << 28
+"""Of a prompt's logits, and of a layer's scores, which transformers holds at once."""
+_LAYER_GAIN, _HEAD_GAIN = 3, 12
+"""With these, values reach 40 and scores 500, which is beyond the clamps and soft caps that models have."""
 _EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "precision": "high"}
+_OF_MATHEMATICS = ("plugin", "rope_", "yarn_")
+_ROWS_APART = "A step may hold one token, or tokens of several sequences: only attention may mix rows."
 
-Array = NDArray[np.float32]
+Prompts = Sequence[list[int]]
+Found = Mapping[tuple[int, int], float]
+"""The KL divergence at each position and sequence."""
 
 
 def check_architecture(
@@ -32,7 +45,7 @@ def check_architecture(
     limit: float = 0.0005,
     **options: Any,
 ) -> float:
-    """The largest KL divergence from transformers of any token. Above `limit`, raises and names the layer at fault.
+    """The largest KL divergence from transformers of any token. Above `limit`, raises and names the sub-layer at fault.
 
     `model` is a transformers config, which gets random weights, or anything that `load` takes. For a GGUF, `against`
     is the checkpoint that it was made from. The options are those of `load`.
@@ -43,64 +56,137 @@ def check_architecture(
 
     if isinstance(model, PreTrainedConfig) and against is None:
         with tempfile.TemporaryDirectory() as folder:
-            random_model(model).save_pretrained(folder)
-            return check_architecture(folder, tokens=tokens, limit=limit, **options)
+            save_quietly(random_model(model), folder)
+            check, prompts = _prepare(folder, None, tokens, limit, options)
+            return max([*check.in_every_way(prompts), *check.with_large_values(prompts[0][:_USUAL_TOKENS])])
     if not isinstance(model, (str, os.PathLike)):
         raise OptionError(f"model is a {type(model).__name__}; it must be a path, a hub name, or a config on its own.")
+    check, prompts = _prepare(model, against, tokens, limit, options)
+    return max(check.in_every_way(prompts))
+
+
+def _prepare(
+    model: Location, against: Location | None, tokens: Sequence[int] | None, limit: float, options: Mapping[str, Any]
+) -> tuple["_Check", Prompts]:
     described = describe(model, Options.from_keywords(options), download=True)
     if described.file.container == "gguf" and against is None:
         raise OptionError(f"{model} is a GGUF file. Name the checkpoint that it was made from, with `against`.")
-    count = min(_USUAL_TOKENS, described.params.trained_context) if tokens is None else len(tokens)
-    # transformers picks LongRoPE's factors by the prompt's length, so the context must be that too.
-    with load(model, **{"context": count or None, **_EXACT, **options}) as llm:
-        if tokens is None:
-            tokens = np.random.default_rng(0).integers(llm.logits([0]).shape[1], size=count).tolist()
+    oracle = Oracle(against or model)
+    check = _Check(model, oracle, limit, {**_EXACT, **options}, padded=against is not None)
+    return check, _prompts(described, oracle) if tokens is None else [list(tokens)]
+
+
+def _prompts(model: Model, oracle: Oracle) -> Prompts:
+    """A usual one, and a longer one where the mathematics changes beyond some length."""
+    longest = model.options.context or model.params.trained_context
+    built = model.graph(DECODE, longest, 1)
+    vocabulary = min(built.graph.outputs["logits"].type.bounds[-1], oracle.config.vocab_size)
+    affordable = min(_MOST_VALUES // vocabulary, isqrt(_MOST_VALUES // model.params.heads(0)))
+    usual = count = min(_USUAL_TOKENS, longest, oracle.rope_span or longest)
+    for span in sorted({*oracle.spans(), *filter(None, built.pools)}):
+        beyond = min(span + max(span // 4, _DECODED_TOKENS), longest)
+        if span < beyond <= affordable:
+            count = max(count, beyond)
+        elif span < beyond:
+            message = f"the check does not reach beyond {span} tokens, where this model's mathematics changes"
+            warnings.warn(f"{message}: check a config with less, or give `tokens`", SeamlineWarning, stacklevel=4)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
+    return [tokens[:length] for length in sorted({usual, count})]
+
+
+@dataclass(frozen=True)
+class _Check:
+    model: Location
+    oracle: Oracle
+    limit: float
+    options: Mapping[str, Any]
+    padded: bool
+    """A converter may drop or add rows of padding at the end of the vocabulary."""
+
+    def in_every_way(self, prompts: Prompts) -> Iterator[float]:
+        for tokens in prompts:
+            with self._load(tokens) as llm:
+                divergence, expected = self._prefill(llm, tokens, "")
+                yield divergence
+                with batcher_of(llm).alone() as session:
+                    steps = _decoding(tokens, session.batch)
+                    yield self._stepwise(session, steps, [tokens], [expected], " when it decodes step by step")
+            if len(tokens) > 1:
+                yield self._two_sequences(tokens, expected)
+
+    def with_large_values(self, tokens: list[int]) -> Iterator[float]:
+        """One layer at a time and with no rounding, or a right definition would drift away too."""
+        kept = {name: value for name, value in self.options.items() if name.startswith(_OF_MATHEMATICS)}
+        exact = replace(self, options={**_EXACT, **kept, "devices": "reference"})
+        parts = [(f"layer {index}", layer, _LAYER_GAIN) for index, layer in enumerate(self.oracle.layers)]
+        for name, module, gain in [*parts, ("the output head", self.oracle.scales_logits(), _HEAD_GAIN)]:
+            with amplified(module, gain), tempfile.TemporaryDirectory() as folder:
+                save_quietly(self.oracle.model, folder)
+                with replace(exact, model=folder)._load(tokens) as llm:
+                    when = f" when values in {name} are large, so a clamp or a soft cap may be missing"
+                    yield self._prefill(llm, tokens, when)[0]
+
+    def _load(self, tokens: list[int], **more: Any) -> LLM:
+        # transformers picks LongRoPE's factors by the prompt's length, so the context must be that too.
+        return load(self.model, **{"context": len(tokens) or None, **self.options, **more})
+
+    def _prefill(self, llm: LLM, tokens: list[int], when: str) -> tuple[float, Array]:
         actual = llm.logits(tokens)
-        expected, states = _run_transformers(against or model, tokens)
-        # A converter may drop or add rows of padding at the end of the vocabulary.
-        shared = min(actual.shape[1], expected.shape[1]) if against else None
-        divergence = _divergence(expected[:, :shared], actual[:, :shared])
-        if divergence.max() <= limit:
-            return float(divergence.max())
-        names = _layer_outputs(described.graph(DECODE, llm.plan.context, llm.plan.batch).graph)
-        place = _first_difference(llm, tokens, names, states)
-    raise GraphError(
-        f"The architecture {described.architecture.name} differs from transformers: the KL divergence reaches "
-        f"{divergence.max():.2g}, and is above {limit} first at token {np.argmax(divergence > limit)}. {place}"
-    )
+        expected = self.oracle.logits(tokens)
+        found = {(position, 0): each for position, each in enumerate(map(self._divergence, expected, actual))}
+        with batcher_of(llm).alone() as session:
+            steps = [[Feed(0, chunk)] for chunk in chunks(tokens, session.batch)]
+            return self._judge(session, steps, [tokens], found, when), expected
 
+    def _two_sequences(self, tokens: list[int], expected: Array) -> float:
+        both, half = [tokens, tokens[::-1]], min(len(tokens) // 2, _DECODED_TOKENS)  # the two share the context
+        room = {"batch": 2} if self.options.get("batch") == 1 else {}
+        with self._load(tokens, parallel=2, **room) as llm:
+            alone = llm.logits(both[1][:half])
+            with batcher_of(llm).alone() as session:
+                steps = _side_by_side(both[0][:half], both[1][:half], session.batch)
+                return self._stepwise(session, steps, both, [expected, alone], " when two sequences share its steps")
 
-def _run_transformers(model: Location, tokens: Sequence[int]) -> tuple[Array, list[Array]]:
-    """The logits, and the output of each layer but the last, which transformers gives only after the final norm."""
-    import torch
-    from transformers import AutoModelForCausalLM
+    def _stepwise(self, session: Session, steps: Steps, tokens: Prompts, expected: list[Array], when: str) -> float:
+        found = {}
+        forget(session)
+        for feeds in steps:
+            for (sequence, _), row in zip(feeds, session.step(feeds, last_rows(feeds)), strict=True):
+                position = len(session.cache.tokens[sequence]) - 1
+                found[position, sequence] = self._divergence(expected[sequence][position], row)
+        return self._judge(session, steps, tokens, found, when, f" {_ROWS_APART}")
 
-    try:
-        loaded = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    def _judge(self, session: Session, steps: Steps, tokens: Prompts, found: Found, when: str, hint: str = "") -> float:
+        worst, wrong = max(found.values()), [place for place, each in found.items() if not each <= self.limit]
+        if not wrong:
+            return worst
+        position, sequence = min(wrong)
+        raise GraphError(
+            f"The architecture {session.model.architecture.name} differs from transformers{when}: the KL divergence "
+            f"reaches {worst:.2g}, and is above {self.limit} first at token {position}. "
+            f"{first_difference(session, self.oracle, steps, sequence, tokens[sequence])}{hint}"
         )
-    except (OSError, ValueError) as error:
-        raise UnsupportedError(f"transformers cannot load {model}: {str(error).splitlines()[0]}") from None
-    with torch.no_grad():
-        result = loaded(torch.tensor([list(tokens)]), output_hidden_states=True)
-    return result.logits[0].numpy(), [state[0].numpy() for state in result.hidden_states[1:-1]]
+
+    def _divergence(self, expected: Array, actual: Array) -> float:
+        shared = min(len(expected), len(actual))
+        if len(expected) != len(actual) and not self.padded:
+            raise GraphError(f"There are {len(actual)} logits for a token, but transformers gives {len(expected)}.")
+        p, q = (_log_softmax(row[:shared].astype(np.float64)) for row in (expected, actual))
+        return float(np.exp(p) @ (p - q))
 
 
-def _divergence(expected: Array, actual: Array) -> NDArray[np.float64]:
-    if expected.shape != actual.shape:
-        raise GraphError(f"The logits are {list(actual.shape)}, but transformers gives {list(expected.shape)}.")
-    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in np.array([expected, actual], np.float64))
-    return np.asarray((np.exp(p) * (p - q)).sum(-1))
+def _log_softmax(row: NDArray[np.float64]) -> NDArray[np.float64]:
+    shifted = row - row.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _layer_outputs(graph: Graph) -> list[str]:
-    return list({node.layer: node.name for node in graph.nodes if node.layer is not None and node.inputs}.values())
+def _decoding(tokens: list[int], batch: int) -> Steps:
+    prompt = max(len(tokens) - _DECODED_TOKENS, 0)
+    return [[Feed(0, chunk)] for chunk in (*chunks(tokens[:prompt], batch), *chunks(tokens[prompt:], 1))]
 
 
-def _first_difference(llm: LLM, tokens: Sequence[int], names: Sequence[str], states: Sequence[Array]) -> str:
-    values = llm.read(tokens, *names)
-    for layer, (name, expected) in enumerate(zip(names, states, strict=False)):
-        same_shape = values[name].shape == expected.shape
-        if not same_shape or np.linalg.norm(values[name] - expected) > _LAYER_TOLERANCE * np.linalg.norm(expected):
-            return f"The first layer whose output differs is {layer}, at the node {name}."
-    return "Look at the last layer and the output head: no earlier layer differs by 1%."
+def _side_by_side(first: list[int], second: list[int], batch: int) -> Steps:
+    """Prompts of unequal length in one step, then a token of each at a time."""
+    starts = min(5, batch // 2), min(2, batch // 2)
+    own = [[tokens[:start], *chunks(tokens[start:], 1)] for tokens, start in zip((first, second), starts, strict=True)]
+    return [[Feed(0, a), Feed(1, b)] for a, b in zip(*own, strict=False)]

@@ -66,27 +66,74 @@ def shifted(source: WeightData, amount: float) -> WeightData:
     return Derived(TensorType(F32, source.type.shape), [source], compute)
 
 
+@dataclass(frozen=True)
+class _Transposed(Derived):
+    """Known by its class, so that transposing it again gives back the source."""
+
+
 def transposed(source: WeightData) -> WeightData:
-    """Of a matrix of floats."""
-    dtype, (height, width) = source.type.dtype, source.type.bounds
+    """Of each matrix. Blocks run along rows, so a quantized one becomes f32."""
+    if isinstance(source, _Transposed):
+        return source.sources[0]
+    stored, (*stack, height, width) = source.type.dtype, source.type.bounds
+    dtype = F32 if stored.quantized else stored
+
+    def columns(matrix: int, low: int, high: int) -> Bytes:
+        rows = source.rows(slice(matrix * height, (matrix + 1) * height))
+        items = decode(rows, stored) if stored.quantized else rows.view(f"u{dtype.block_bytes}")
+        return np.ascontiguousarray(items[:, low:high].T).view(np.uint8)
+
+    return _Transposed(TensorType(dtype, (*stack, width, height)), [source], _matrix_by_matrix(width, columns))
+
+
+def stacked(parts: Sequence[WeightData]) -> WeightData:
+    """Of matrices or vectors of one type."""
+    kind = parts[0].type
+    compute = _matrix_by_matrix(row_count(kind), lambda part, low, high: parts[part].rows(slice(low, high)))
+    return Derived(TensorType(kind.dtype, (len(parts), *kind.shape)), parts, compute)
+
+
+def some_rows(source: WeightData, chosen: range) -> WeightData:
+    """Of each matrix."""
+    *stack, height, width = source.type.bounds
+
+    def rows(matrix: int, low: int, high: int) -> Bytes:
+        span = slice(matrix * height + chosen[low], matrix * height + chosen[high - 1] + 1)
+        return np.ascontiguousarray(source.rows(span)[:: chosen.step])
+
+    kind = TensorType(source.type.dtype, (*stack, len(chosen), width))
+    return Derived(kind, [source], _matrix_by_matrix(len(chosen), rows))
+
+
+def some_columns(source: WeightData, chosen: range) -> WeightData:
+    """Of floats."""
+    dtype = source.type.dtype
 
     def compute(start: int, stop: int) -> Bytes:
-        items = source.rows(slice(None)).view(f"u{dtype.block_bytes}")
-        return np.ascontiguousarray(items[:, start:stop].T).view(np.uint8)
+        return source.rows(slice(start, stop)).view(f"u{dtype.block_bytes}").take(chosen, -1).view(np.uint8)
 
-    return Derived(TensorType(dtype, (width, height)), [source], compute)
+    return Derived(TensorType(dtype, (*source.type.shape[:-1], len(chosen))), [source], compute)
 
 
-def joined(kind: TensorType, parts: Sequence[tuple[WeightData, int]]) -> WeightData:
-    """Matrices of equal height, one after another. Each is a source and its first row there."""
-    height = kind.bounds[-2]
+def reshaped(source: WeightData, kind: TensorType) -> WeightData:
+    old, new = (each.nbytes // row_count(each) for each in (source.type, kind))
 
     def compute(start: int, stop: int) -> Bytes:
-        pieces = []
-        for index in range(start // height, -(-stop // height)):
-            source, first = parts[index]
-            low, high = max(start - index * height, 0), min(stop - index * height, height)
-            pieces.append(source.rows(slice(first + low, first + high)))
+        first, skipped = divmod(start * new, old)
+        covering = source.rows(slice(first, -(-stop * new // old))).reshape(-1)
+        return covering[skipped : skipped + (stop - start) * new].reshape(-1, new)
+
+    return Derived(kind, [source], compute)
+
+
+def _matrix_by_matrix(height: int, rows_of: Callable[[int, int, int], Bytes]) -> Callable[[int, int], Bytes]:
+    """`rows_of` takes a matrix's number, and a span of rows within it."""
+
+    def compute(start: int, stop: int) -> Bytes:
+        pieces = [
+            rows_of(matrix, max(start - matrix * height, 0), min(stop - matrix * height, height))
+            for matrix in range(start // height, -(-stop // height))
+        ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return Derived(kind, list({id(source): source for source, _ in parts}.values()), compute)
+    return compute

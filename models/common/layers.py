@@ -57,10 +57,22 @@ def cached_attention(
     return g.merge_heads(step.attend(q, k, v, scale=scale, window=window, soft_cap=soft_cap))
 
 
-def self_attention(g: Builder, p: Params, w: Weights, step: Step, x: Node, scale: float | None = None) -> Node:
-    """The plain kind: project, rotate, attend, project back."""
+def self_attention(
+    g: Builder,
+    p: Params,
+    w: Weights,
+    step: Step,
+    x: Node,
+    scale: float | None = None,
+    *,
+    head_norms: tuple[Node, Node] | None = None,
+) -> Node:
+    """The plain kind: project, rotate, attend, project back. `head_norms` weigh RMS norms of each query and key."""
     q, k, v = query_key_value(g, p, w, x)
-    q, k = rotate(g, p, w, step, q), rotate(g, p, w, step, k)
+    q, k = (
+        rotate(g, p, w, step, g.rms_norm(heads, head_norms[index], p.norm_eps) if head_norms else heads)
+        for index, heads in enumerate((q, k))
+    )
     attended = cached_attention(g, step, q, k, v, scale=scale or p.head_size**-0.5, window=p.window(w.index))
     return linear(g, w, "attn_output", attended, p.width)
 

@@ -85,3 +85,9 @@ class Params(Settings):
         return Rotary(
             self.integer("rope.dimension_count", self.head_size), base, self.adjacent_rope, factor, yarn, magnitude
         )
+
+    def _remedy_for_absent(self) -> str:
+        return (
+            "Correct its name, or give it a default. It is a GGUF key, without the architecture's prefix: "
+            "a checkpoint has those that its Checkpoint's `settings` function returns."
+        )

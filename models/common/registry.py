@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeVar
 
@@ -16,8 +16,10 @@ from ...graph.node import Graph, Node
 from ...graph.ops import f32
 from ...graph.types import TensorType
 from .checkpoint import Checkpoint
+from .mismatch import MismatchError
 from .params import Params
 from .step import Step, StepLimits
+from .unread_keys import Watched
 from .weights import Weights
 
 _ARCHITECTURES = __package__.rpartition(".")[0]
@@ -49,11 +51,14 @@ class Architecture:
         return self.module.startswith(f"{_ARCHITECTURES}.")
 
     def model_graph(self, params: Params, tensors: Mapping[str, TensorType], limits: StepLimits) -> ModelGraph:
-        g = Builder()
+        g, keys = Builder(), Watched(params.values)
+        params = replace(params, values=keys)
         weights, step = Weights(g, params, tensors), Step(g, limits)
         with self.faults_explained(params.source):
             logits = self.build(g, params, weights, step)
             self._check_result(logits, step)
+            if "attention.sliding_window" not in keys.read and not self.built_in:
+                _check_window(params, step)
             graph = g.finish(logits=logits)
         return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph))
 
@@ -74,6 +79,8 @@ class Architecture:
             raise
         except Exception as error:
             if not self.built_in:
+                if isinstance(error, MismatchError):
+                    error.args = (error.for_author or str(error),)
                 kind = type(error) if isinstance(error, SeamlineError) else GraphError
                 raise kind(f"In the architecture {self.name}: {blame(error, self.module)}") from error
             if not isinstance(error, GraphError):
@@ -82,6 +89,15 @@ class Architecture:
             raise ModelFileError(
                 f"{source} does not suit {self.name}: {fault}. Convert or download it again."
             ) from None
+
+
+def _check_window(params: Params, step: Step) -> None:
+    windows = [window for layer in range(params.layers) if (window := params.window(layer))]
+    if windows and min(windows) < step.context and list(step.pools) == [None]:
+        raise GraphError(
+            f"{params.source} has a sliding window of {min(windows)} tokens, but attention sees them all. "
+            "Pass window=p.window(w.index) to cached_attention, or keep the context within the window."
+        )
 
 
 _built_in: list[Architecture] = []

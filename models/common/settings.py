@@ -1,11 +1,14 @@
 """Typed access to a model's hyper-parameters, which come from a file that nobody has checked."""
 
 import reprlib
+from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
 
-from ...errors import ModelFileError
+from ...errors import UnsupportedError
+from .mismatch import mismatch
+from .unread_keys import Watched
 
 _LARGEST_INTEGER = (1 << 31) - 1
 SMALLEST_NUMBER, LARGEST_NUMBER = 1e-20, 1e20
@@ -60,9 +63,29 @@ class Settings:
             self.refuse(key, "true or false")
         return value
 
-    def with_defaults(self, **defaults: Any) -> "Settings":
+    def flags(self, key: str, layers: int) -> list[bool]:
+        """A list with an entry for each layer, which is true or false, or 1 or 0."""
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != layers or any(value not in (0, 1) for value in values):
+            self.refuse(key, f"a flag for each of {layers} layers")
+        return [bool(value) for value in values]
+
+    def with_defaults(self, **defaults: Any) -> Self:
         """For keys that are left out. One that is null stays absent."""
-        return Settings({**defaults, **self.values}, self.source)
+        return self._layered(self.values, defaults)
+
+    def with_values(self, **values: Any) -> Self:
+        """In place of the file's own, which count as used."""
+        for key in values:
+            _read_all(self.get(key))
+        return self._layered(values, self.values)
+
+    def without(self, *keys: str) -> Self:
+        """Leave keys out on purpose."""
+        return self.with_values(**dict.fromkeys(keys))
+
+    def _layered(self, *layers: Any) -> Self:
+        return replace(self, values=ChainMap(*layers))  # a copy would read every key, and so hide those left unread
 
     def section(self, key: str) -> "Settings":
         """A nested object; an empty one if absent."""
@@ -71,8 +94,25 @@ class Settings:
             self.refuse(key, "an object")
         return Settings(value, self.source)
 
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse a variant whose mathematics differs. An absent key passes."""
+        if key in self and self.get(key) not in supported:
+            raise UnsupportedError(
+                f"In {self.source}, {key} is {reprlib.repr(self.get(key))}, but its architecture is defined for "
+                f"{supported[0]!r}. You can define the variant in a short Python file: see docs/architectures.md."
+            )
+
     def refuse(self, key: str, allowed: str) -> NoReturn:
         found = f"is {reprlib.repr(self.values[key])}" if key in self else "is missing"
-        raise ModelFileError(
-            f"In {self.source}, {key} {found}; it must be {allowed}. Convert or download the model again."
-        )
+        remedy = "Read it as what it is, or correct the file." if key in self else self._remedy_for_absent()
+        raise mismatch(f"In {self.source}, {key} {found}; it must be {allowed}.", remedy)
+
+    def _remedy_for_absent(self) -> str:
+        return "Correct its name, or supply it in the Checkpoint's `settings` function with config.with_defaults(...)."
+
+
+def _read_all(value: object) -> None:
+    if isinstance(value, Watched):
+        value.read.update(value)
+        for section in value.sections.values():
+            _read_all(section)

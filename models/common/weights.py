@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
-from ...errors import ModelFileError
 from ...graph.builder import Builder
 from ...graph.node import Graph, Node
 from ...graph.ops import Weight
 from ...graph.types import TensorType
+from .mismatch import mismatch
 from .params import Params
 
 
@@ -25,9 +25,9 @@ class Weights:
     def __getitem__(self, name: str) -> Node:
         node = self.get(name)
         if node is None:
-            raise ModelFileError(
-                f"{self.params.source} lacks the tensor {self._key(name)}, which its architecture needs. "
-                f"{self._remedy_for_absent(name)}"
+            raise mismatch(
+                f"{self.params.source} lacks the tensor {self._key(name)}, which its architecture needs.",
+                self._remedy_for_absent(name),
             )
         return node
 
@@ -44,9 +44,11 @@ class Weights:
         """The weight, which the hyper-parameters say has this shape."""
         node = self[name]
         if node.shape != shape:
-            raise ModelFileError(
+            raise mismatch(
                 f"In {self.params.source}, the tensor {node.name} has the shape {list(node.shape)}, but the "
-                f"hyper-parameters ask for {list(shape)}. Convert or download the model again."
+                f"hyper-parameters ask for {list(shape)}.",
+                "Check the width of the value that it is applied to, and the sizes that `p` gives. "
+                "If a checkpoint stores it in another layout, name it with a Source.",
             )
         return node
 
@@ -83,7 +85,9 @@ class Weights:
 
         defined = {each.removeprefix("blk.{bid}.") for each in TENSOR_NAMES.values()}
         close = [] if name in defined else get_close_matches(self._key(name), self._tensors, n=1, cutoff=0.85)
-        return f"Is {close[0]} meant?" if close else "Convert or download the model again."
+        if close:
+            return f"Is {close[0]} meant?"
+        return "Correct its name, or use w.get if it may be absent. A checkpoint needs it in the Checkpoint's `names`."
 
     def _key(self, name: str, suffix: str = "weight") -> str:
         return f"{name}.{suffix}" if self._index is None else f"blk.{self._index}.{name}.{suffix}"

@@ -54,7 +54,7 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
             assert (ops["attention"], ops["scores"]) == (1, 0)
             if devices != "cuda@1GiB":
                 assert ops["norm_linear"] or ops["layer_norm"]
-                assert ops["linear_add"] or name == "gemma3"  # which has a norm before each addition
+                assert ops["linear_add"] or name.startswith("gemma")  # which have a norm before each addition
                 assert not ops["mul"]
 
 

@@ -96,6 +96,8 @@ def test_learned_positions_limit_the_context():
         ("llama", {"rope_scaling": {"rope_type": "spiral"}}, r"'spiral' rope scaling"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, r"Use its GGUF"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, r"truncate is False"),
+        ("qwen3", {"is_causal": False}, r"is_causal is False"),
+        ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, r"per_layer_config is"),
         ("gemma3", {"use_bidirectional_attention": True}, r"use_bidirectional_attention is True"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, r"scale_attn_by_inverse_layer_idx is True"),
     ],

@@ -32,7 +32,7 @@ def test_a_checkpoint_yields_the_keys_that_the_converter_writes(name, converted)
     ours, theirs = (describe(model, Options(), download=False).params.values for model in converted[name])
     needed = {key: value for key, value in theirs.items() if key != "vocab_size"}  # llama.cpp counts the tokens
     assert len(needed) >= 6
-    assert {key: ours.get(key) for key in needed} == pytest.approx(needed)
+    assert {key: ours.get(key) for key in needed} == {key: pytest.approx(value) for key, value in needed.items()}
 
 
 def test_the_example_plugin_runs_a_gguf(converted, request):

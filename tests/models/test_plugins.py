@@ -1,5 +1,6 @@
 """A user's architecture: the ways in, what it gets for free, and its mistakes. The guide's code is what runs."""
 
+import ast
 import json
 import os
 import re
@@ -8,42 +9,23 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-import transformers
-from model_edits import edited_checkpoint, exact_logits, logits_of
+from guide import EXAMPLE, GUIDE, MYARCH, ROOT, WITH_OWN_OP
+from model_edits import exact_logits, logits_of
 from tiny_gguf import LLAMA, write_tiny
-from tiny_models import CONFIGS, KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, worst_kl
+from tiny_models import KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, worst_kl
 
 import seamline
+import seamline.graph
+import seamline.models
 from seamline.cli.main import execute
 from seamline.models.common.registry import registered, withdraw
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "olmo2.py"
-GUIDE = (ROOT / "docs" / "architectures.md").read_text("utf-8")
-MYARCH, WITH_OWN_OP = (code for code in re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL) if "def build(" in code)
 FEED_FORWARD = 'x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))'
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning", "ignore:.*declined plain_norm")
-
-
-@pytest.fixture
-def plugin(tmp_path):
-    def write(code, old="", new="", name="myarch.py"):
-        assert old in code
-        (tmp_path / name).write_text(code.replace(old, new), "utf-8")
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
-def myarch(tmp_path):
-    """A checkpoint with Mistral's mathematics."""
-    return edited_checkpoint(checkpoint("mistral"), tmp_path / "model", config=lambda c: c.update(model_type="myarch"))
 
 
 def olmo():
@@ -193,9 +175,10 @@ def test_the_guides_olmo_runs_a_gguf(plugin):
         (
             "x = self_attention(g, p, block, step, g.slice(x, 0, 32))",
             seamline.ModelFileError,
-            r"\[64, 64\].*\[64, 32\]",
+            r"\[64, 64\].*\[64, 32\].*Check the width of the value",
         ),
-        ('x = x * p.number("scale")', seamline.ModelFileError, r"scale is missing"),
+        ('x = x * p.number("scale")', seamline.ModelFileError, r"scale is missing.*give it a default.*`settings`"),
+        ('x = x * block["attn_sinks"]', seamline.ModelFileError, r"lacks the tensor.*w\.get.*`names`"),
     ],
 )
 def test_a_mistake_is_shown_with_the_users_line(line, kind, message, myarch, plugin):
@@ -204,6 +187,7 @@ def test_a_mistake_is_shown_with_the_users_line(line, kind, message, myarch, plu
         seamline.plan(myarch, plugin=path)
     assert f"at {path}:11: {line}" in str(caught.value)
     assert str(caught.value).count("\n  at ") == 1
+    assert "again" not in str(caught.value)
 
 
 @pytest.mark.parametrize(("old", "found"), [("return ", "None"), ("x = g.rms_norm(g.take", r"f32\[T,384\]")])
@@ -211,6 +195,36 @@ def test_a_wrong_result_is_shown_with_the_users_function(old, found, myarch, plu
     path = plugin(MYARCH, old, "_ = " + old.partition("= ")[2])
     with pytest.raises(seamline.GraphError, match=rf"(?s)f32\[R,vocabulary\], not .*{found}.*at .*myarch\.py:6"):
         seamline.plan(myarch, plugin=path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ('settings=lambda config: {"width": config.integer("dim")}', r"dim is missing.*with_defaults"),
+        ('settings=lambda config: {"block_count": 2}', r"context_length is missing.*`settings`"),
+        ('{"output_norm": Source("norm", transpose=True)}', r"norm.weight is f32\[64\].*Correct its Source"),
+        ('{"output": Source("lm_head", shape=(-1, 7))}', r"gives the shape \[-1, 7\].*Correct its Source"),
+        ('{"output": Source("lm_head", rows=slice(400))}', r"tall enough.*Correct its Source"),
+        ('{"output": Source("lm_head", rows=2)}', r"must be a slice"),
+        ('{"output": Source("lm_head", half=0, rows=slice(2))}', r"only one of them"),
+    ],
+)
+def test_a_mistake_in_a_checkpoint_has_a_remedy_for_its_author(fields, message, myarch, plugin):
+    code = f"from seamline.models import Checkpoint, Source\n{MYARCH}"
+    with pytest.raises(seamline.SeamlineError, match=message) as caught:
+        seamline.plan(myarch, plugin=plugin(code, '"myarch"', f'"myarch", checkpoint=Checkpoint(["myarch"], {fields})'))
+    assert "again" not in str(caught.value)
+
+
+def test_built_in_architectures_use_only_what_plugins_may():
+    public = {(1, None): seamline.models.__all__, (2, "graph"): seamline.graph.__all__}
+    files = list((ROOT / "models").glob("[a-z]*.py"))
+    assert len(files) == sum(each.built_in for each in registered())
+    for path in files:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                assert {each.name for each in node.names} <= set(public.get((node.level, node.module), ())), path.name
+            assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_")), path.name
 
 
 def test_a_mistake_in_the_settings_function_is_shown_with_its_line(myarch, plugin):
@@ -259,22 +273,3 @@ def test_an_absent_plugin_is_reported_before_the_model_is_looked_for(tmp_path):
     for path in (tmp_path / "absent.py", tmp_path):
         with pytest.raises(seamline.OptionError, match=r"The plugin .* cannot be read"):
             seamline.load(tmp_path / "absent.gguf", plugin=path)
-
-
-def test_the_check_names_the_first_layer_that_differs(plugin):
-    config = transformers.AutoConfig.for_model(**CONFIGS["olmo2"] | {"num_hidden_layers": 4})
-    assert seamline.check_architecture(config, plugin=EXAMPLE, devices="cpu") < 1e-8
-    code = EXAMPLE.read_text("utf-8")
-    for old, new, message in [
-        ("scale=p.head_size**-0.5", "scale=1 if w.index == 2 else 0.25", "first layer whose output differs is 2"),
-        ("return output_logits", "return 1.1 * output_logits", "the last layer and the output head"),
-    ]:
-        with pytest.raises(seamline.GraphError, match=f"olmo2 differs from transformers.*{message}"):
-            seamline.check_architecture(config, plugin=plugin(code, old, new), devices="cpu")
-
-
-def test_the_check_refuses_what_transformers_cannot_run(myarch, plugin, tmp_path):
-    with pytest.raises(seamline.OptionError, match="`against`"):
-        seamline.check_architecture(write_tiny(tmp_path / "a.gguf"))
-    with pytest.raises(seamline.UnsupportedError, match="transformers cannot load"):
-        seamline.check_architecture(myarch, plugin=plugin(MYARCH), devices="cpu")

@@ -26,11 +26,30 @@ IN_BOTH_CONTAINERS = {
     "dynamic": ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
     "longrope": ("phi3", LONGROPE),
     "gemma-62-layers": ("gemma3", GEMMA_27B),
+    "gemma2-46-layers": ("gemma2", GEMMA_27B | {"num_hidden_layers": 46}),
+    "smollm3-listed-layers": ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-shared-expert": ("granitemoe", {"model_type": "granitemoeshared", "shared_intermediate_size": 32}),
 }
 ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "mistral-window": ("mistral", {"sliding_window": 9}),
+    "mistral-listed-windows": ("mistral", {"head_dim": 16, "sliding_window": 9, "layer_types": [GLOBAL, LOCAL]}),
+    "ministral": ("mistral", {"model_type": "ministral", "head_dim": 16, "sliding_window": 9}),
+    "llama-stray-keys": ("llama", {"sliding_window": 9, "final_logit_softcapping": 2.0, "norm_eps": 0.1}),
+    "mixtral-stray-layer-types": ("mixtral", {"sliding_window": 9, "layer_types": [GLOBAL, LOCAL]}),
+    "granite-stray-window": ("granite", {"sliding_window": 9}),
+    "scaling-beside-parameters": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 40.0}, "rope_scaling": YARN},
+    ),
+    "gemma-scaling-beside-parameters": (
+        "gemma3",
+        {"rope_parameters": {kind: {"rope_type": "default", "rope_theta": 40.0} for kind in (LOCAL, GLOBAL)}},
+    ),
+    "original-context-at-the-top": ("qwen2", {"rope_scaling": YARN, "original_max_position_embeddings": 16}),
+    "gemma2-uncapped": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma2-listed-windows": ("gemma2", {"layer_types": [GLOBAL, LOCAL, LOCAL], "query_pre_attn_scalar": 9}),
+    "smollm3-windows": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8}),
     "qwen2-late-windows": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3-listed-windows": (
         "qwen3",

@@ -1,0 +1,38 @@
+"""The small floats of quantized checkpoints, which safetensors files hold apart from their scales."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+FP8_TYPES = ("f8_e4m3", "f8_e5m2")
+EXPONENT_TYPES = ("u8", "f8_e8m0")
+"""A scale of one of these types is a power of two."""
+
+
+@cache
+def byte_values(type_name: str) -> NDArray[np.float32]:
+    """The number that each byte stands for."""
+    codes = np.arange(256)
+    if type_name in EXPONENT_TYPES:
+        values = np.where(codes == 255, np.nan, 2.0 ** (codes - 127))
+    elif type_name == "f8_e5m2":  # the upper byte of an f16
+        values = (codes << 8).astype(np.uint16).view(np.float16)
+    else:
+        exponent, fraction = codes >> 3 & 15, codes & 7
+        sizes = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
+        values = np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -sizes, sizes))
+    return values.astype(np.float32)
+
+
+def mxfp4_blocks(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """GGUF's blocks from a checkpoint's [n, 16] codes and [n, 1] exponents.
+
+    There a byte holds two neighbours. Here it holds values i and i + 16, and the exponent comes first.
+    """
+    first, second = codes[:, :8], codes[:, 8:]
+    blocks = np.empty((len(codes), 17), np.uint8)
+    blocks[:, :1] = exponents
+    blocks[:, 1::2] = first & 15 | second << 4
+    blocks[:, 2::2] = first >> 4 | second & 240
+    return blocks
