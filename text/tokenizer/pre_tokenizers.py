@@ -41,7 +41,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("llama-bpe", "llama3", "llama-v3"), (_words(_UP_TO_THREE_DIGITS),), whole_words=True, adds_bos=True),
     PreTokenizer(("dbrx", "smaug-bpe"), (_words(_UP_TO_THREE_DIGITS),)),
     PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_words(DIGIT),)),
-    PreTokenizer(("tekken",), (_cased_words(DIGIT),), whole_words=True, adds_bos=True),
+    PreTokenizer(("tekken", "pixtral"), (_cased_words(DIGIT),), whole_words=True, adds_bos=True),
     PreTokenizer(("gpt-4o",), (_cased_words(_UP_TO_THREE_DIGITS, f"{_CONTRACTIONS}?"),)),
     GUESS,
 )

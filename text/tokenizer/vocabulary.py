@@ -29,6 +29,8 @@ _END_SPELLINGS = (
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "<|eot|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
 )
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
+"""In a vocabulary with both, as gpt-oss's, `<|end|>` closes one of the several messages of a reply."""
 # These can be ordinary text, as `</s>` is to Qwen, so they end generation only where the file sets them apart.
 _AMBIGUOUS_END_SPELLINGS = (
     *("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"),
@@ -98,8 +100,11 @@ def settle_types(
     spelled |= {ids[text] for text in _AMBIGUOUS_END_SPELLINGS if ids.get(text) in types}
     if "<eos>" in ids and types.get(ids.get("</s>", -1)) == TokenType.USER_DEFINED:
         spelled.discard(ids["</s>"])  # Gemma's is the HTML tag
+    is_harmony = all(text in ids for text in _HARMONY_ENDS)
+    spelled |= {ids[text] for text in _HARMONY_ENDS if is_harmony}
     types |= {token: TokenType.CONTROL for token in spelled if types.get(token) not in CONTROL_TYPES}
-    return types, frozenset(spelled.union(stored_ends))
+    ends = frozenset(spelled.union(stored_ends))
+    return types, ends - {ids.get("<|end|>")} if is_harmony else ends
 
 
 def text_ids(ids: dict[str, int], vocabulary: Vocabulary) -> dict[str, int]:

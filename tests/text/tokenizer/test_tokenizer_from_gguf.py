@@ -95,7 +95,8 @@ def test_merging_cannot_make_a_control_token():
 
 
 @pytest.mark.parametrize(
-    ("pre", "expected"), [("llama-bpe", ["abc"]), ("tekken", ["abc"]), ("smaug-bpe", ["a", "b", "c"])]
+    ("pre", "expected"),
+    [("llama-bpe", ["abc"]), ("tekken", ["abc"]), ("pixtral", ["abc"]), ("smaug-bpe", ["a", "b", "c"])],
 )
 def test_some_pre_tokenizers_take_a_whole_word_and_add_bos(pre, expected):
     tokenizer = byte_tokenizer({"abc": NORMAL, "<s>": CONTROL}, pre=pre, bos_token_id=257)
@@ -123,6 +124,13 @@ def test_a_turn_may_end_in_another_token_than_eos(end, kind):
     tokenizer = byte_tokenizer(markers, eos_token_id=256, eot_token_id=258)
     assert tokenizer.end_ids == {256, 257, 258}
     assert 257 not in tokenizer.encode(end)
+
+
+def test_gpt_oss_ends_at_a_return_or_a_call_and_not_after_each_message():
+    markers = dict.fromkeys(("<|return|>", "<|end|>", "<|call|>"), CONTROL)
+    tokenizer = byte_tokenizer(markers, eos_token_id=256, eot_token_id=257)
+    assert tokenizer.end_ids == {256, 258}
+    assert tokenizer.encode("<|end|>", special=True) == [257]
 
 
 def test_a_closing_tag_is_not_always_an_end():
