@@ -53,6 +53,15 @@ _GRANITE_KEYS = {
     "residual_scale": 0.22,
     "logit_scale": 6.0,
 }
+_GPT_OSS_KEYS: dict[str, int | float | str] = {
+    "expert_count": 32,
+    "expert_used_count": 4,
+    "expert_feed_forward_length": 2880,
+    "attention.sliding_window": 128,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 32.0,
+    "rope.scaling.original_context_length": 4096,
+}
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6, norm_eps=1e-6),
@@ -66,8 +75,20 @@ SHAPES = {
     "granite-1b-a400m": Shape(
         "granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 4096, 1e4, tied=True, norm_eps=1e-6, extra_keys=_GRANITE_KEYS
     ),
+    # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
+    "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
 }
-MIXES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16, "Q8_0": Type.Q8_0, "Q4_0": Type.Q4_0, "Q4_K_M": Type.Q4_K}
+MIXES = {
+    "F32": Type.F32,
+    "F16": Type.F16,
+    "BF16": Type.BF16,
+    "Q8_0": Type.Q8_0,
+    "Q4_0": Type.Q4_0,
+    "Q4_K_M": Type.Q4_K,
+    "MXFP4": Type.Q8_0,
+}
+"""The type of most matrices. MXFP4 is for experts only."""
+_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
@@ -88,6 +109,8 @@ def write_shape(model: str | Shape, mix: str, path: str | os.PathLike[str], fill
         raise BenchmarkError(f"Shapes do not come in {mix}. Choose one of: {', '.join(MIXES)}.")
     shape = SHAPES[model] if isinstance(model, str) else model
     tensors = [_Tensor(name, dims, _stored_type(shape, mix, name, dims)) for name, dims in tensor_dims(shape)]
+    if ragged := [each.kind.name for each in tensors if each.dims[-1] % GGML_QUANT_SIZES[each.kind][0]]:
+        raise BenchmarkError(f"This shape's rows are not whole {ragged[0]} blocks. Choose Q8_0 or MXFP4.")
     with whole_or_absent(Path(path)) as draft:
         _write_header(draft, shape, mix, tensors)
         _write_data(draft, tensors, fill)
@@ -124,8 +147,10 @@ def _attention_dims(shape: Shape) -> dict[str, Dims]:
         dims["attn_qkv.weight"] = (sum(rows.values()), width)
     else:
         dims |= {f"attn_{part}.weight": (count, width) for part, count in rows.items()}
-    if shape.architecture == "qwen2":
+    if shape.architecture in ("qwen2", "gpt-oss"):
         dims |= {f"attn_{part}.bias": (count,) for part, count in rows.items()}
+    if shape.architecture == "gpt-oss":
+        dims |= {"attn_output.bias": (width,), "attn_sinks.weight": (shape.heads,)}
     if shape.architecture in ("qwen3", "gemma3"):
         dims |= {"attn_q_norm.weight": (shape.head_size,), "attn_k_norm.weight": (shape.head_size,)}
     if shape.architecture == "gemma3":
@@ -138,12 +163,15 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
     if shape.architecture == "phi3":
         matrices = {"up": (2 * ffn, width), "down": (width, ffn)}
-    dims: dict[str, Dims] = {"ffn_norm.weight": (width,)}
+    norm = "post_attention_norm" if shape.architecture == "gpt-oss" else "ffn_norm"
+    dims: dict[str, Dims] = {f"{norm}.weight": (width,)}
     if experts := int(shape.extra_keys.get("expert_count", 0)):
         dims["ffn_gate_inp.weight"] = (experts, width)
         dims |= {f"ffn_{part}_exps.weight": (experts, *matrix) for part, matrix in matrices.items()}
     else:
         dims |= {f"ffn_{part}.weight": matrix for part, matrix in matrices.items()}
+    if shape.architecture == "gpt-oss":  # the router and every expert have a bias
+        dims |= {name.replace(".weight", ".bias"): each[:-1] for name, each in dims.items() if len(each) > 1}
     if shape.architecture == "gemma3":
         dims["post_ffw_norm.weight"] = (width,)
     return dims
@@ -151,8 +179,10 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
 
 def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
     """The type that this tensor has in published files of this mix."""
-    if len(dims) == 1 or "ffn_gate_inp" in name:
+    if len(dims) == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
         return Type.F32
+    if mix == "MXFP4" and "_exps" in name:
+        return Type.MXFP4
     if mix.startswith("Q4") and name == ("token_embd.weight" if shape.tied else "output.weight"):
         return Type.Q6_K
     if mix == "Q4_K_M" and "attn_qkv" in name:
@@ -166,7 +196,7 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
 
 def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) -> None:
     writer = GGUFWriter(path, shape.architecture)
-    writer.add_file_type(LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"])
+    writer.add_file_type(LlamaFileType[_FILE_TYPES.get(mix, f"MOSTLY_{mix}")])
     _add_hyperparameters(writer, shape)
     _add_vocabulary(writer, shape.vocab)
     for tensor in tensors:
@@ -224,7 +254,7 @@ def _write_data(path: Path, tensors: list[_Tensor], fill: bool) -> None:
         end = file.seek(0, os.SEEK_END)
         for tensor in tensors:
             end = file.seek(_aligned(end)) + tensor.nbytes
-            if fill and len(tensor.dims) == 1:
+            if fill and (len(tensor.dims) == 1 or tensor.name.endswith(".bias")):
                 file.write(np.full(tensor.dims, "norm" in tensor.name, np.float32).tobytes())
             elif fill:
                 file.write(pools[tensor.kind][rng.integers(0, _POOL_RUNS, prod(tensor.dims) // _RUN)].data)

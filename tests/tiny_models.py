@@ -21,7 +21,7 @@ import tokenizers
 from seamline.benchmarks import llama_cpp
 from seamline.benchmarks.peer_cache import cache_root, cached
 from seamline.benchmarks.processes import run
-from seamline.engine.diagnostics.random_checkpoint import random_model
+from seamline.engine.diagnostics.random_checkpoint import model_class, random_model
 
 VOCABULARY = 384
 MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<end_of_turn>")
@@ -63,6 +63,8 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+MISTRAL3_ROPE = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {**_WIDE_HEADS, "model_type": "llama", "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "model_type": "mistral", "sliding_window": None},
@@ -101,6 +103,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "smollm3": {**_DECODER, "model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True},
+    "mistral3": {**_WIDE_HEADS, "model_type": "ministral3", "rope_parameters": MISTRAL3_ROPE},
+    "gpt-oss": {
+        **_WIDE_HEADS,
+        **_EXPERTS,
+        "model_type": "gpt_oss",
+        "sliding_window": 12,
+        "rope_scaling": _YARN | {"truncate": False, "beta_fast": 4.0},
+    },
     "granite": {**_GRANITE, "model_type": "granite"},
     "granitemoe": {**_GRANITE, **_EXPERTS, "model_type": "granitemoe", "tie_word_embeddings": True},
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
@@ -166,9 +176,9 @@ def _trained_tokenizer() -> str:
 def expected_logits(model: Path | str, tokens: tuple[int, ...] = TOKENS) -> np.ndarray:
     """What transformers computes from the same files, in f32."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    loaded, report = model_class(AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]

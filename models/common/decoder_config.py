@@ -112,7 +112,8 @@ def _yarn_settings(rope: Settings, factor: float, original: int) -> dict[str, An
         "rope.scaling.original_context_length": original,
     }
     keys |= {f"rope.scaling.yarn_{key}": rope.number(key) for key in ("beta_fast", "beta_slow") if key in rope}
-    rope.require("truncate", True)
+    if "truncate" in rope:
+        keys["rope.scaling.yarn_truncate"] = rope.flag("truncate", True)
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))

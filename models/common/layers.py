@@ -1,10 +1,12 @@
 """Layers that many architectures share. They take tensors, never an architecture's name."""
 
+from collections.abc import Callable
+
 from ...graph.builder import Builder
 from ...graph.formulas import ActivationKind
 from ...graph.node import Node
 from .params import Params
-from .step import Step
+from .step import ScoreMod, Step
 from .weights import Weights
 
 
@@ -52,9 +54,12 @@ def cached_attention(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Node | None = None,
+    score_mod: ScoreMod | None = None,
 ) -> Node:
     """Causal attention over this layer's cache, as [tokens, heads × head size]."""
-    return g.merge_heads(step.attend(q, k, v, scale=scale, window=window, soft_cap=soft_cap))
+    attended = step.attend(q, k, v, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks, score_mod=score_mod)
+    return g.merge_heads(attended)
 
 
 def self_attention(
@@ -88,16 +93,33 @@ def gated_feed_forward(
 
 
 def mixture_of_experts(
-    g: Builder, p: Params, w: Weights, x: Node, *, inner: int | None = None, renormalise: bool = True
+    g: Builder,
+    p: Params,
+    w: Weights,
+    x: Node,
+    *,
+    inner: int | None = None,
+    renormalise: bool = True,
+    route: Callable[[Node, int], tuple[Node, Node]] | None = None,
+    gate: Callable[[Node, Node], Node] | None = None,
 ) -> Node:
-    """`inner` is each expert's width, if not `feed_forward_length`."""
-    experts, width = p.integer("expert_count"), x.type.bounds[-1]
-    inner = inner or p.feed_forward_width(w.index)
+    """With the biases that the file has. `inner` is each expert's width, if not `feed_forward_length`.
+
+    `route` goes from the router's logits and the number of experts used to the chosen ones and their weights, in place
+    of a softmax. `gate` joins the gate and up projections, in place of SwiGLU.
+    """
+    experts, used = p.integer("expert_count"), p.integer("expert_used_count", layer=w.index)
+    inner, width = inner or p.feed_forward_width(w.index), x.type.bounds[-1]
     logits = linear(g, w, "ffn_gate_inp", x, experts)
-    chosen, weights = g.route(logits, p.integer("expert_used_count", layer=w.index), renormalise=renormalise)
-    gate, up = (g.expert_linear(x, w.shaped(f"ffn_{n}_exps", experts, inner, width), chosen) for n in ("gate", "up"))
-    down = g.expert_linear(g.activation(gate, "silu") * up, w.shaped("ffn_down_exps", experts, width, inner), chosen)
-    return g.combine_experts(down, weights)
+    chosen, weights = route(logits, used) if route else g.route(logits, used, renormalise=renormalise)
+
+    def project(part: str, value: Node, rows: int) -> Node:
+        name = f"ffn_{part}_exps"
+        return g.expert_linear(value, w.shaped(name, experts, rows, value.type.bounds[-1]), chosen, w.bias(name))
+
+    gates, ups = project("gate", x, inner), project("up", x, inner)
+    product = gate(gates, ups) if gate else g.activation(gates, "silu") * ups
+    return g.combine_experts(project("down", product, width), weights)
 
 
 def output_logits(g: Builder, w: Weights, x: Node) -> Node:

@@ -79,8 +79,11 @@ class Params(Settings):
         magnitude, yarn = self.number("rope.scaling.attn_factor", 1) or 1, None
         if kind == "yarn" and factor > 1:
             magnitude *= 1 + 0.1 * math.log(factor)
-            turns = (self.number(f"rope.scaling.yarn_beta_{k}", 0) or usual for k, usual in (("fast", 32), ("slow", 1)))
-            yarn = Yarn(self.original_context, *turns)
+            fast, slow = (
+                self.number("rope.scaling.yarn_beta_fast", 0) or 32,
+                self.number("rope.scaling.yarn_beta_slow", 0) or 1,
+            )
+            yarn = Yarn(self.original_context, fast, slow, truncate=self.flag("rope.scaling.yarn_truncate", True))
         base = self.number("rope.freq_base", 10000, above=1)
         return Rotary(
             self.integer("rope.dimension_count", self.head_size), base, self.adjacent_rope, factor, yarn, magnitude

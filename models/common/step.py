@@ -1,5 +1,6 @@
 """What changes from step to step, as input tensors, and the caches that attention adds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,9 @@ from ...graph.types import Symbol
 TOKENS, OUTPUTS = "T", "R"
 """The names of symbols."""
 OUTPUT_ROWS = "output_rows"
+
+ScoreMod = Callable[[Node, Node], Node]
+"""From scores, and each key's distance from its query, to scores."""
 
 
 def for_window(name: str, window: int | None) -> str:
@@ -66,7 +70,16 @@ class Step:
             self.notes.append(choice)
 
     def attend(
-        self, q: Node, k: Node, v: Node, *, scale: float, window: int | None = None, soft_cap: float | None = None
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        *,
+        scale: float,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: Node | None = None,
+        score_mod: ScoreMod | None = None,
     ) -> Node:
         """Add this step's keys and values to a new cache, and attend to it. All are [tokens, heads, head size]."""
         g, limits = self._g, self._limits
@@ -79,7 +92,18 @@ class Step:
         keys = g.write_rows(self._cache("keys", number, pages, k, limits.key_type), k, slots)
         values = g.write_rows(self._cache("values", number, pages, v, limits.value_type), v, slots)
         columns = Symbol(for_window("S", window), window or limits.context)
-        return g.attend(q, keys, values, addressing, columns, scale=scale, window=window, soft_cap=soft_cap)
+        return g.attend(
+            q,
+            keys,
+            values,
+            addressing,
+            columns,
+            scale=scale,
+            window=window,
+            soft_cap=soft_cap,
+            sinks=sinks,
+            score_mod=score_mod,
+        )
 
     def _cache(self, holds: Literal["keys", "values"], number: int, pages: int, rows: Node, dtype: DType) -> Node:
         size = rows.type.bounds[-1]

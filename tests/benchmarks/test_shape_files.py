@@ -4,7 +4,9 @@ from math import prod
 import gguf
 import numpy as np
 import pytest
+from tiny_gguf import relative_error
 
+import seamline
 from seamline.benchmarks import llama_cpp, llama_cpp_logits
 from seamline.benchmarks.processes import BenchmarkError
 from seamline.benchmarks.shapes import MIXES, SHAPES, Shape, write_shape
@@ -12,7 +14,9 @@ from seamline.formats import open_model
 
 
 def small(model: str, layers: int = 1) -> Shape:
-    return replace(SHAPES[model], layers=layers, width=256, ffn=256, heads=4, kv_heads=2, head_size=64, vocab=300)
+    keys = {key: 256 if "feed_forward" in key else value for key, value in SHAPES[model].extra_keys.items()}
+    sizes = {"width": 256, "ffn": 256, "heads": 4, "kv_heads": 2, "head_size": 64, "vocab": 300}
+    return replace(SHAPES[model], layers=layers, extra_keys=keys, **sizes)
 
 
 @pytest.mark.parametrize(("model", "billions"), [("llama-3.2-1b", 1.24), ("phi-3-mini", 3.82), ("qwq-32b", 32.76)])
@@ -31,6 +35,29 @@ def test_random_weights_have_the_spread_of_trained_ones(tmp_path, mix):
         values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
         mean, deviation = (1, 0) if "norm" in tensor.name else (0, 0.02)
         assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.005), tensor.name
+
+
+def test_gpt_oss_has_the_published_files_size_and_types(tmp_path):
+    write_shape(replace(SHAPES["gpt-oss-20b-8l"], layers=24), "MXFP4", tmp_path / "m.gguf")
+    tensors = open_model(tmp_path / "m.gguf").tensors
+    assert round(sum(prod(tensor.type.shape) for tensor in tensors.values()) / 1e9, 2) == 20.91
+    types = {
+        "ffn_up_exps.weight": "mxfp4",
+        "attn_q.weight": "q8_0",
+        "ffn_up_exps.bias": "f32",
+        "attn_sinks.weight": "f32",
+    }
+    assert {name: tensors[f"blk.0.{name}"].type.dtype.name for name in types} == types
+    with pytest.raises(BenchmarkError, match="not whole Q4_K blocks"):
+        write_shape("gpt-oss-20b-8l", "Q4_K_M", tmp_path / "m.gguf")
+
+
+@pytest.mark.programs
+def test_both_engines_agree_on_gpt_oss_in_mxfp4(tmp_path):
+    write_shape(small("gpt-oss-20b-8l", layers=2), "MXFP4", tmp_path / "m.gguf", fill=True)
+    with seamline.load(tmp_path / "m.gguf", devices="cpu", context=64, strict=True) as llm:
+        assert not llm.plan.warnings
+        assert relative_error(llm.logits([1, 2, 3]), llama_cpp_logits.logits(tmp_path / "m.gguf", [1, 2, 3])) < 0.05
 
 
 def test_an_unknown_shape_or_mix_lists_the_known_ones(tmp_path):

@@ -1,10 +1,12 @@
 """`check_architecture` passes right definitions, and says what is wrong with others."""
 
+import copy
+
 import pytest
 import transformers
 from guide import EXAMPLE, MYARCH
 from tiny_gguf import write_tiny
-from tiny_models import BUILT_IN, CONFIGS, checkpoint
+from tiny_models import BUILT_IN, CONFIGS, MISTRAL3_ROPE, checkpoint
 from variants import LONGROPE
 
 import seamline
@@ -29,7 +31,7 @@ FEED_FORWARD = "gated_feed_forward(g, block, x)"
 
 
 def config_of(name, **changes):
-    return transformers.AutoConfig.for_model(**CONFIGS.get(name, {"model_type": name}) | changes)
+    return transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
 
 
 def check(config, **options):
@@ -117,6 +119,53 @@ def test_a_missing_soft_cap_fails(old, new, message, plugin):
     config = config_of("gemma2", attn_logit_softcapping=200.0, final_logit_softcapping=60.0)
     with pytest.raises(seamline.GraphError, match=message):
         check(config, plugin=plugin(built_in("gemma2"), old, new))
+
+
+SOLAR = """
+from seamline.models import *
+
+NAMES = {
+    **DECODER_NAMES,
+    **stacked_experts("mlp", gate="gate_proj", up="up_proj", down="down_proj"),
+    **{f"blk.{{layer}}.ffn_{n}_shexp": f"layers.{{layer}}.mlp.shared_experts.{n}_proj" for n in ("gate", "up", "down")},
+    "blk.{layer}.exp_probs_b": "layers.{layer}.mlp.gate.e_score_correction_bias",
+}
+
+def settings(config):
+    keys = decoder_settings(config.with_values(intermediate_size=config.integer("moe_intermediate_size")))
+    return keys | {"expert_count": config.integer("n_routed_experts"), "expert_used_count": 2}
+
+@architecture("solar", checkpoint=Checkpoint(["solar_open"], NAMES, settings))
+def build(g, p, w, step):
+    x = embed(g, p, w, step)
+    for block in w.blocks():
+        x = x + self_attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
+        h = g.rms_norm(x, block["ffn_norm"], p.norm_eps)
+        block.ignore("exp_probs_b")
+        route = lambda logits, used: g.route(logits, used, gating="sigmoid", bias=block["exp_probs_b"])
+        x = x + (mixture_of_experts(g, p, block, h, route=route) + gated_feed_forward(g, block, h, suffix="_shexp"))
+    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+"""
+
+
+def test_an_ignored_buffer_fails(plugin):
+    sizes = {"head_dim": 16, "moe_intermediate_size": 32, "n_routed_experts": 6, "num_experts_per_tok": 2}
+    config = config_of("olmo2", model_type="solar_open", **sizes)
+    assert check(config, plugin=plugin(SOLAR)) < 1e-6
+    with pytest.raises(seamline.GraphError, match=r"is 0.*the feed-forward"):
+        check(config, plugin=plugin(SOLAR, ', bias=block["exp_probs_b"]', ""))
+
+
+def test_a_missing_clamp_in_the_experts_fails(plugin):
+    unclamped = plugin(built_in("gpt_oss"), "g.clamp(gate, None, limit)", "gate")
+    with pytest.raises(seamline.GraphError, match=r"values in layer 0 are large.*the feed-forward"):
+        check(config_of("gpt-oss"), plugin=unclamped)
+
+
+def test_a_query_scale_beyond_the_original_context_is_reached(plugin):
+    config = config_of("mistral3", rope_parameters=MISTRAL3_ROPE | {"original_max_position_embeddings": 200})
+    with pytest.raises(seamline.GraphError, match=r"first at token 20\d.*the attention"):
+        check(config, plugin=plugin(built_in("mistral3"), "growth * ", "0 * "))
 
 
 def test_a_long_window_is_reached(plugin):

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from model_edits import edited_checkpoint, exact_logits
 from tiny_models import CONFIGS, TOKENS, checkpoint, expected_logits
-from variants import VARIANTS, variant
+from variants import VARIANTS, multimodal_mistral, variant
 
 import seamline
 from seamline.engine.diagnostics.random_checkpoint import random_model
@@ -60,6 +60,13 @@ def test_multimodal_gemma_runs_its_text_part_with_omitted_defaults(original_form
     np.testing.assert_allclose(exact_logits(tmp_path, context=128), expected_logits(tmp_path), atol=1e-3)
 
 
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("text", ["mistral3", "mistral"])
+def test_multimodal_mistral_runs_its_text_part(text, original_format, tmp_path):
+    folder = multimodal_mistral(text, tmp_path, original_format)
+    np.testing.assert_allclose(exact_logits(folder), expected_logits(folder), atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["su", "yarn"])
 def test_early_names_of_longrope(kind, tmp_path):
     source = variant("longrope")
@@ -95,7 +102,7 @@ def test_learned_positions_limit_the_context():
         ("llama", {"hidden_act": "relu"}, r"hidden_act is 'relu'.*'silu'"),
         ("llama", {"rope_scaling": {"rope_type": "spiral"}}, r"'spiral' rope scaling"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, r"Use its GGUF"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, r"truncate is False"),
+        ("mistral3", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, r"is 'mistral4'"),
         ("qwen3", {"is_causal": False}, r"is_causal is False"),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, r"per_layer_config is"),
         ("gemma3", {"use_bidirectional_attention": True}, r"use_bidirectional_attention is True"),
@@ -108,16 +115,30 @@ def test_unsupported_config_is_refused(name, changes, message, tmp_path):
         seamline.plan(folder)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "gemma3", "granitemoe", "gpt2", "longrope", "yarn"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mixtral",
+        "qwen3moe",
+        "gemma3",
+        "granitemoe",
+        "gpt2",
+        "longrope",
+        "yarn",
+        "gemma2",
+        "smollm3",
+        "mistral3",
+        "gpt-oss",
+    ],
+)
 def test_no_value_of_any_key_gives_a_traceback(name, tmp_path):
     source = variant(name) if name in VARIANTS else checkpoint(name)
     folder, config = edited_checkpoint(source, tmp_path / "odd"), json.loads((source / "config.json").read_text())
     refused = 0
     for odd in (None, 0, -1, "text", [], {"a": 1}):
         configs = [config | {key: odd} for key in config]
-        configs += [
-            config | {"rope_scaling": config["rope_scaling"] | {k: odd}} for k in config.get("rope_scaling", ())
-        ]
+        for rope in ("rope_scaling", "rope_parameters"):
+            configs += [config | {rope: config[rope] | {key: odd}} for key in config.get(rope, ())]
         for each in configs:
             (folder / "config.json").write_text(json.dumps(each))
             try:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from model_edits import edited_gguf, exact_logits, logits_of
-from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, ggufs_of, worst_kl
-from variants import IN_BOTH_CONTAINERS, variant
+from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, ggufs_of, worst_kl
+from variants import IN_BOTH_CONTAINERS, multimodal_mistral, variant
 
 import seamline
 from seamline.engine.loading import describe
@@ -84,3 +84,38 @@ def test_qwen3moe_without_the_experts_width_divides_the_dense_one(converted, tmp
     folder, path = converted["qwen3moe"]
     path = edited_gguf(path, tmp_path / "a.gguf", keys={"expert_feed_forward_length": None, "feed_forward_length": 64})
     np.testing.assert_allclose(exact_logits(path), expected_logits(folder), atol=1e-3)
+
+
+@pytest.mark.parametrize("text", ["mistral3", "mistral"])
+def test_the_text_part_of_a_multimodal_mistral(text, tmp_path):
+    folder = multimodal_mistral(text, tmp_path)
+    assert seamline.check_architecture(gguf_of(folder), against=folder, devices="cpu") < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "config"),
+    [
+        ("gpt-oss", ["rope.scaling.yarn_truncate"], {}),
+        ("smollm3", ["attention.rope_pattern"], {}),
+        (
+            "gemma2",
+            ["attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window"],
+            {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "sliding_window": 4096},
+        ),
+    ],
+)
+def test_keys_that_older_files_lack_take_the_published_models_values(name, keys, config, converted, tmp_path):
+    older = edited_gguf(converted[name][1], tmp_path / "a.gguf", keys=dict.fromkeys(keys))
+    np.testing.assert_allclose(exact_logits(older), expected_logits(checkpoint(name, **config)), atol=1e-3)
+
+
+def test_gate_and_up_in_one_stack_may_have_a_bias(converted, tmp_path):
+    def fuse(tensors):
+        for name in [name for name in tensors if "gate_exps" in name]:
+            halves = [tensors.pop(name), tensors.pop(name.replace("gate", "up"))]
+            tensors[name.replace("gate", "gate_up")] = np.concatenate(halves, axis=1)
+        assert "blk.1.ffn_gate_up_exps.bias" in tensors
+
+    folder, path = converted["gpt-oss"]
+    fused = edited_gguf(path, tmp_path / "a.gguf", tensors=fuse)
+    np.testing.assert_allclose(exact_logits(fused), expected_logits(folder), atol=1e-3)

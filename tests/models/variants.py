@@ -1,6 +1,11 @@
 """Configs that depart from the tiny models' in one convention each."""
 
-from tiny_models import checkpoint
+import copy
+
+import transformers
+from tiny_models import CONFIGS, MISTRAL3_ROPE, checkpoint, write_tokenizer
+
+from seamline.engine.diagnostics.random_checkpoint import random_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {
@@ -28,6 +33,12 @@ IN_BOTH_CONTAINERS = {
     "gemma-62-layers": ("gemma3", GEMMA_27B),
     "gemma2-46-layers": ("gemma2", GEMMA_27B | {"num_hidden_layers": 46}),
     "smollm3-listed-layers": ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
+    "yarn-untruncated": ("qwen2", {"rope_scaling": YARN | {"truncate": False}}),
+    "mistral3-three-spans": (
+        "mistral3",
+        {"rope_parameters": MISTRAL3_ROPE | {"original_max_position_embeddings": 25, "mscale_all_dim": 0.5}},
+    ),
+    "gpt-oss-bf16": ("gpt-oss", {"dtype": "bfloat16"}),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-shared-expert": ("granitemoe", {"model_type": "granitemoeshared", "shared_intermediate_size": 32}),
 }
@@ -50,6 +61,10 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "gemma2-uncapped": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma2-listed-windows": ("gemma2", {"layer_types": [GLOBAL, LOCAL, LOCAL], "query_pre_attn_scalar": 9}),
     "smollm3-windows": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8}),
+    "mistral3-mscale": ("mistral3", {"rope_parameters": MISTRAL3_ROPE | {"mscale": 2.0}, "sliding_window": 9}),
+    "gpt-oss-gate": ("gpt-oss", {"swiglu_limit": 1.0, "swiglu_alpha": 0.8, "layer_types": [GLOBAL, LOCAL]}),
+    "gpt-oss-truncated": ("gpt-oss", {"rope_scaling": YARN}),
+    "gpt-oss-default-rope": ("gpt-oss", {"rope_scaling": None}),
     "qwen2-late-windows": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3-listed-windows": (
         "qwen3",
@@ -73,3 +88,13 @@ VARIANTS = IN_BOTH_CONTAINERS | ONLY_IN_SAFETENSORS
 def variant(name, **more):
     model, changes = VARIANTS[name]
     return checkpoint(model, **changes, **more)
+
+
+def multimodal_mistral(text, folder, original_format=True):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    config = transformers.Mistral3Config(
+        text_config=copy.deepcopy(CONFIGS[text]), vision_config=vision, tie_word_embeddings=False
+    )
+    random_model(config).save_pretrained(folder, save_original_format=original_format)
+    write_tokenizer(folder)
+    return folder

@@ -1,0 +1,171 @@
+"""MXFP4 and FP8 checkpoints, against transformers on the same weights decoded in float64."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from model_edits import exact_logits, logits_of
+from safetensors.torch import load_file, save_file
+from tiny_models import KL_LIMIT, checkpoint, expected_logits, gguf_of, worst_kl
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import seamline
+from seamline.cli.main import execute
+from seamline.engine.loading import describe
+from seamline.formats import open_model
+from seamline.formats.codec import decode
+from seamline.formats.packed_floats import byte_values
+from seamline.options import Options
+
+pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [48, 32]}
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+FP8_FORMS = {  # the config, the rows and columns that share a scale, and the scale's name
+    "blocks": (BLOCKS, (48, 32), "_scale_inv"),
+    "tensor": ({"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}, None, "_scale_inv"),
+    "channel": ({"quant_method": "fbgemm_fp8"}, (1, 4096), "_scale"),
+    "compressed": (
+        COMPRESSED | {"config_groups": {"a": {"weights": {"block_structure": [16, 48]}}}},
+        (16, 48),
+        "_scale",
+    ),
+}
+SCALE = "model.layers.0.mlp.up_proj.weight_scale_inv"
+CODES = "model.layers.0.mlp.experts.down_proj_blocks"
+
+
+def saved(source, folder, tensors, scheme=None):
+    shutil.copytree(source, folder)
+    save_file(
+        {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": scheme} if scheme else {})))
+    return folder
+
+
+def in_fp8(source, form, dtype=torch.float8_e4m3fn, scale_type=torch.float32):
+    """The stored tensors, and the plain ones that they stand for."""
+    _, tile, ending = FP8_FORMS[form]
+    plain = load_file(source / "model.safetensors")
+    stored, generator = dict(plain), torch.Generator().manual_seed(0)
+    for name, weight in [(name, each) for name, each in plain.items() if "_proj" in name and each.ndim > 1]:
+        *stack, height, width = weight.shape
+        rows, columns = tile or (height, width)
+        grid = (*stack, -(-height // rows), -(-width // columns))
+        scales = (0.003 + 0.02 * torch.rand(grid, generator=generator)).to(scale_type)
+        spread = scales.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :height, :width]
+        stored[name] = (weight / spread).to(dtype)
+        stored[name + ending] = scales if tile or stack else scales.reshape(())
+        stored[name.removesuffix(".weight") + ".activation_scale"] = torch.ones(())
+        plain[name] = (stored[name].double() * spread).float()
+    return stored, plain
+
+
+def in_mxfp4(source):
+    plain = load_file(source / "model.safetensors")
+    stored, generator = dict(plain), torch.Generator().manual_seed(0)
+    for name in [name for name in plain if name.endswith("_proj") and "experts" in name]:
+        experts, width, height = stored.pop(name).shape
+        codes = torch.randint(256, (experts, height, width // 32, 16), generator=generator, dtype=torch.uint8)
+        exponents = torch.randint(120, 124, codes.shape[:-1], generator=generator, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": codes, f"{name}_scales": exponents}
+        plain[name] = convert_moe_packed_tensors(codes, exponents, dtype=torch.float32)
+    return stored, plain
+
+
+@pytest.fixture(scope="module")
+def mxfp4(tmp_path_factory):
+    """The checkpoint, and its logits."""
+    source, folder = checkpoint("gpt-oss"), tmp_path_factory.mktemp("mxfp4")
+    stored, plain = in_mxfp4(source)
+    return saved(source, folder / "a", stored, {"quant_method": "mxfp4"}), expected_logits(
+        saved(source, folder / "b", plain)
+    )
+
+
+@pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e8m0fnu"])
+def test_each_byte_has_torchs_value(name):
+    wanted = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{name}")).float().numpy()
+    np.testing.assert_array_equal(byte_values(f"f8_{name[:4]}"), wanted)
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "types"),
+    [
+        *(("qwen3", form, {}) for form in FP8_FORMS),
+        ("qwen3", "blocks", {"dtype": torch.float8_e5m2, "scale_type": torch.float8_e8m0fnu}),
+        ("mistral3", "tensor", {"scale_type": torch.bfloat16}),
+        ("qwen3moe", "blocks", {}),
+        ("stacked", "blocks", {}),
+        ("stacked", "tensor", {}),
+    ],
+)
+def test_fp8(model, form, types, tmp_path):
+    source = checkpoint("qwen3moe", fresh=True) if model == "stacked" else checkpoint(model)
+    stored, plain = in_fp8(source, form, **types)
+    folders = saved(source, tmp_path / "a", stored, FP8_FORMS[form][0]), saved(source, tmp_path / "b", plain)
+    assert worst_kl(expected_logits(folders[1]), logits_of(folders[0], strict=True)) < KL_LIMIT
+    ours, wanted = (describe(folder, Options(), download=False).weights for folder in folders)
+    assert ours.keys() == wanted.keys()
+    for name, weight in ours.items():
+        values = (decode(each.rows(slice(None)), each.type.dtype) for each in (weight, wanted[name]))
+        np.testing.assert_allclose(*values, rtol=2**-11, atol=2**-25)
+
+
+def test_mxfp4_stays_mxfp4(mxfp4):
+    folder, expected = mxfp4
+    weights = describe(folder, Options(), download=False).weights
+    assert {weights[f"blk.1.ffn_{part}_exps.weight"].type.dtype.name for part in ("gate", "up", "down")} == {"mxfp4"}
+    np.testing.assert_allclose(exact_logits(folder), expected, atol=1e-3)
+    assert worst_kl(expected, logits_of(folder, strict=True, precision="high")) < KL_LIMIT
+
+
+@pytest.mark.programs
+def test_mxfp4_is_written_as_the_converter_writes_it(mxfp4, tmp_path):
+    folder, expected = mxfp4
+    np.testing.assert_allclose(exact_logits(gguf_of(folder)), expected, atol=1e-3)
+    assert execute(["quantize", str(folder), str(tmp_path / "a.gguf"), "q8_0"]) == 0
+    ours, theirs = (open_model(path).tensors for path in (tmp_path / "a.gguf", gguf_of(folder)))
+    assert ours.keys() == theirs.keys()
+    for name in (name for name in theirs if "_exps" in name):
+        np.testing.assert_array_equal(ours[name].data(), theirs[name].data())
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        (SCALE, None, r"up_proj\.weight is f8_e4m3\[96,64\], but has no"),
+        (SCALE, lambda scales: scales[:, :1], r"weight_scale_inv is f32\[2,1\], which does not suit"),
+        (SCALE, lambda scales: scales.int(), r"weight_scale_inv is i32"),
+        (CODES, lambda codes: codes[..., :8], r"down_proj_blocks is u8\[4,64,3,8\], but must be"),
+        (CODES.replace("blocks", "scales"), None, r"down_proj_blocks needs .*down_proj_scales"),
+        (CODES.replace("blocks", "scales"), lambda exponents: exponents[1:], r"a byte for each of its blocks"),
+    ],
+)
+def test_a_damaged_tensor_is_named(name, edit, message, tmp_path):
+    source = checkpoint("qwen3" if name == SCALE else "gpt-oss")
+    stored, _ = in_fp8(source, "blocks") if name == SCALE else in_mxfp4(source)
+    tensor = stored.pop(name)
+    stored |= {name: edit(tensor)} if edit else {}
+    with pytest.raises(seamline.ModelFileError, match=message):
+        seamline.plan(saved(source, tmp_path / "a", stored, BLOCKS if name == SCALE else {"quant_method": "mxfp4"}))
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"quant_method": "gptq"},
+        {"load_in_4bit": True},
+        BLOCKS | {"expert_dtype": "fp4"},
+        COMPRESSED | {"format": "pack-quantized"},
+        COMPRESSED | {"transform_config": {"config_groups": {}}},
+    ],
+)
+def test_any_other_scheme_is_refused(scheme, tmp_path):
+    source = checkpoint("qwen3")
+    with pytest.raises(seamline.UnsupportedError, match=r"only MXFP4 and FP8.*Use its GGUF"):
+        seamline.plan(saved(source, tmp_path / "a", load_file(source / "model.safetensors"), scheme))
