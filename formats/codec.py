@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _CHUNK_VALUES = 1 << 21
 _UNDEFINED_IN_GGUF = (dtypes.Q1_0, dtypes.Q2_0)
 _INFINITIES = {dtypes.F32: 0x7F800000, dtypes.F16: 0x7C00, dtypes.BF16: 0x7F80}
+_NAN_EXPONENT = 255
 
 
 def can_decode(dtype: DType) -> bool:
@@ -55,7 +56,9 @@ def encode(values: NDArray[np.float32], dtype: DType) -> NDArray[np.uint8]:
 
 
 def all_finite(stored: NDArray[np.uint8], dtype: DType) -> bool:
-    """For rows of a type that Seamline quantizes to, whose factors are f16. Integers are always finite."""
+    """For rows of a type that Seamline writes, whose factors are f16 but for MXFP4's. Integers are always finite."""
+    if dtype == dtypes.MXFP4:
+        return bool((stored.reshape(-1, dtype.block_bytes)[:, 0] < _NAN_EXPONENT).all())
     if form := BLOCK_FORMATS.get(dtype):
         blocks = stored.reshape(-1, dtype.block_bytes)
         factors = (blocks[:, factor.byte : factor.byte + 2] for factor in (form.scale, form.minimum) if factor)

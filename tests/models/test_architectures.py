@@ -13,6 +13,8 @@ from seamline.models.common.registry import registered
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 each_model = pytest.mark.parametrize("name", BUILT_IN)
+UNFUSED_EXPRESSIONS = {"gemma2": 2, "gemma3": 2, "granitemoe": 1, "mistral3": 1}
+"""In a layer: Gemma's norm before each addition, Granite's scale on the experts, and Mistral's on the queries."""
 
 
 def test_every_built_in_architecture_has_a_tiny_model():
@@ -49,13 +51,13 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
     assert not plan.warnings
     for phase in plan.phases.values():
         assert not [node for node in phase.graph.nodes if node.placement and node.placement.fell_back]
+        assert len(phase.splits) == 1 or devices != "cpu"
         for layer in plan.layers:
-            ops = Counter(node.op.name for node in phase.graph.nodes if node.layer == layer)
+            nodes = [node for node in phase.graph.nodes if node.layer == layer]
+            ops = Counter(node.op.name for node in nodes)
             assert (ops["attention"], ops["scores"]) == (1, 0)
-            if devices != "cuda@1GiB":
-                assert ops["norm_linear"] or ops["layer_norm"]
-                assert ops["linear_add"] or name.startswith("gemma")  # which have a norm before each addition
-                assert not ops["mul"]
+            assert ops["map"] <= UNFUSED_EXPRESSIONS.get(name, 0)
+            assert any(node.op.prologue for node in nodes if node.op.name == "linear")
 
 
 @each_model

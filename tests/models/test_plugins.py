@@ -112,8 +112,13 @@ def test_a_plugin_gets_placement_and_fusion():
     with seamline.load(folder, devices="sim,sim", tensor_split=[1, 1], plugin=EXAMPLE, strict=True) as llm:
         assert worst_kl(expected_logits(folder), llm.logits(TOKENS)) < KL_LIMIT
         assert all(own["weights"] for own in llm.memory().values())
-        ops = Counter(node.op.name for node in llm.plan.phases["decode"].graph.nodes)
-    assert (ops["attention"], ops["gate"], ops["scores"]) == (2, 2, 0)
+        nodes = llm.plan.phases["decode"].graph.nodes
+    ops = Counter(node.op.name for node in nodes)
+    gates = sum(
+        {"ffn_gate", "ffn_up"} <= {x.name.split(".")[-2] for x in node.inputs if "." in x.name} and len(node.types) == 1
+        for node in nodes
+    )
+    assert (ops["attention"], gates, ops["scores"]) == (2, 2, 0)
 
 
 def test_a_plugin_gets_quantized_kernels():
@@ -165,7 +170,7 @@ def test_the_guides_olmo_runs_a_gguf(plugin):
     ("line", "kind", "message"),
     [
         ('x = x + g.linear(x, block["ffn_up"])', seamline.GraphError, r"add of .*f32\[T,64\].*f32\[T,96\]"),
-        ("x = x - x", seamline.GraphError, r"(?s)TypeError: unsupported operand.*where x is f32\[T,64\]"),
+        ("x = x % x", seamline.GraphError, r"(?s)TypeError: unsupported operand.*where x is f32\[T,64\]"),
         ("x = g.rmsnorm(x)", seamline.GraphError, r"AttributeError: .*rmsnorm"),
         (
             'x = x * block["ffn_nrom"]',
