@@ -39,6 +39,17 @@ Operand = Array | Stored
 Rounding = Callable[[Array], Array]
 
 
+_DEFINED_HERE = (
+    *(ops.Map, ops.Copy, ops.Rope, ops.Mask, ops.TopK, ops.TakeRows, ops.WriteRows, ops.Scores, ops.Values),
+    *(Linear, Matmul, fused_ops.Attention, fused_ops.RotateAndWrite),
+)
+
+
+def is_defined(op: Op) -> bool:
+    """Any other op brings its own `evaluate`."""
+    return isinstance(op, _DEFINED_HERE) or type(op).evaluate is not Op.evaluate
+
+
 def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding = np.asarray) -> list[Array]:
     """The op's results. A written cache changes in place, and is left out. `inner` rounds values inside fused ops."""
 

@@ -7,9 +7,9 @@ import numpy as np
 from ..errors import GraphError
 from ..formats.codec import can_decode
 from ..graph.alias import is_cache, weight_of
-from ..graph.node import Node, Op
+from ..graph.node import Node
 from ..graph.types import Sizes
-from .definitions import Array, Operand, Stored, evaluate
+from .definitions import Array, Operand, Stored, evaluate, is_defined
 from .host_memory import HostMemoryBackend
 from .interface import FINISHED, SUPPORTED, Bindings, Event, Executable, Support, Tensor
 
@@ -18,7 +18,7 @@ class ReferenceBackend(HostMemoryBackend):
     is_host = True
 
     def _supports_op(self, node: Node) -> Support:
-        if not node.op.built_in and type(node.op).evaluate is Op.evaluate:
+        if not is_defined(node.op):
             return Support(f"{type(node.op).__name__} has no NumPy definition: give it a method evaluate(*arrays)")
         for operand in node.inputs:
             if not can_decode(operand.type.dtype):

@@ -68,7 +68,9 @@ def _compared(file: Path, sides: list[Variables], arguments: argparse.Namespace)
                 figures[phase][side].append(float(timers[side](phase)))
     for side in _turns(arguments.start_rounds):
         with TemporaryDirectory() as kernels, patch.dict(os.environ, sides[side]):
-            figures["start"][side].append(seconds_to_first_output(file, arguments.threads, kernels))
+            figures["start"][side].append(
+                seconds_to_first_output(file, arguments.threads, kernels, "--raw", "-c", "4096")
+            )
     cells = [
         *(_ratio(*each) for each in figures.values()),
         " / ".join(_compute(file, side, arguments) for side in sides),

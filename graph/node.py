@@ -67,7 +67,7 @@ class Op:
         raise NotImplementedError(f"{type(self).__name__} has no type rule: define infer()")
 
     def evaluate(self, *operands: NDArray[Any]) -> NDArray[Any] | tuple[NDArray[Any], ...]:
-        """A plugin's op in NumPy, from an array for each operand to one for each result."""
+        """The op in NumPy, from an array for each operand to one for each result."""
         raise NotImplementedError(f"{type(self).__name__} has no NumPy definition: define evaluate()")
 
 

@@ -36,7 +36,10 @@ class Float64:
 
 
 STEPS = {
-    **{name: lambda g, x, y, z, n, name=name: getattr(operator, name)(x, y) for name in ("add", "sub", "mul", "gt", "le")},
+    **{
+        name: lambda g, x, y, z, n, name=name: getattr(operator, name)(x, y)
+        for name in ("add", "sub", "mul", "gt", "le")
+    },
     **{
         name: lambda g, x, y, z, n, name=name: getattr(g, name)(x)
         for name in ("abs", "tanh", "floor", "sigmoid", "softplus", "sum", "mean", "max", "column_index")

@@ -81,8 +81,8 @@ def pythons_share(file: Path, settings: Settings) -> Figures:
     return {"share": shares}
 
 
-def seconds_to_first_output(file: Path, threads: int, kernels: str) -> float:
-    flags = ["-p", _QUESTION, "-n", "4", "--seed", "0", "-t", str(threads), "--devices", "cpu"]
+def seconds_to_first_output(file: Path, threads: int, kernels: str, *more: str) -> float:
+    flags = ["-p", _QUESTION, "-n", "4", "--seed", "0", "-t", str(threads), "--devices", "cpu", *more]
     command, pipe = [sys.executable, "-m", "seamline", "run", str(file), *flags], subprocess.PIPE
     environment = {**os.environ, CACHE_VARIABLE: kernels}
     start = time.perf_counter()

@@ -1,11 +1,12 @@
 """The builder's methods that add an expression. Each adds one node; the fuse pass joins chains of them."""
 
+import warnings
 from collections.abc import Sequence
 from functools import reduce
 from numbers import Real
 from operator import mul
 
-from ...errors import GraphError
+from ...errors import GraphError, SeamlineWarning
 from .. import formulas
 from ..expressions import COLUMN, CONCAT, TAKE, Expression, call, constant, operand
 from ..formulas import ACTIVATIONS, ActivationKind, X, Y, Z
@@ -15,6 +16,7 @@ from .nodes import NodeList, given, mistake, named_after, require_nodes
 
 Operand = Node | float
 _MOST_FACTORS = 16
+_FOR_EQUALITY = "x == y asks whether two nodes are one; to compare their values, write g.equal(x, y)"
 
 
 class Arithmetic(NodeList):
@@ -27,7 +29,11 @@ class Arithmetic(NodeList):
     def scale(self, x: Node, factor: float) -> Node:
         if not isinstance(factor, Real):
             raise mistake(f"a node is multiplied by a node or a number, not by {type(factor).__name__}")
-        return x if factor == 1 else self._map("scale", X * Y, x, factor)
+        if isinstance(factor, bool):
+            warnings.warn(
+                str(mistake(f"a node is multiplied by {factor}: {_FOR_EQUALITY}")), SeamlineWarning, stacklevel=3
+            )
+        return x if factor == 1 else self._map("scale", X * Y, x, float(factor))
 
     def abs(self, x: Node) -> Node:
         return self._function("abs", x)
@@ -72,7 +78,7 @@ class Arithmetic(NodeList):
 
     def where(self, condition: Node, a: Operand, b: Operand) -> Node:
         if not isinstance(condition, Node):
-            raise mistake(f"the condition of where must be a node, not {condition!r}: for x == y, write g.equal(x, y)")
+            raise mistake(f"the condition of where must be a node, not {condition!r}: {_FOR_EQUALITY}")
         return self._function("where", condition, a, b)
 
     def sum(self, x: Node) -> Node:
@@ -152,6 +158,8 @@ class Arithmetic(NodeList):
         for argument in arguments:
             if isinstance(argument, Node):
                 terms.append(nodes.setdefault(argument, operand(len(nodes))))
+            elif isinstance(argument, bool):
+                raise mistake(f"{label} takes nodes and numbers, not {argument}: {_FOR_EQUALITY}")
             elif isinstance(argument, Real):
                 terms.append(_constant(float(argument)))
             else:

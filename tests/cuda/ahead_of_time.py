@@ -38,6 +38,7 @@ SCENARIOS = {
     "phi": ("phi-3-mini", "Q4_0", {"context": 4096}),
     "phi-bf16": ("phi-3-mini", "BF16", {"context": 4096, "cache_type_v": "q4_0"}),
     "gemma": ("gemma-3-12b", "Q4_K_M", {"context": 4500, **QUANTIZED_CACHE}),
+    "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
 }
 _NO_RESERVE = 0x4000

@@ -12,7 +12,7 @@ import pytest
 HERE = Path(__file__).parent
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
 """The most that one block may have."""
-EVERY_SCENARIO = (("gemma:512", "phi:512", "llama-q8:512"), ("granite:512", "qwq:512"))
+EVERY_SCENARIO = (("gemma:512", "phi:512", "llama-q8:512"), ("granite:512", "qwq:512", "gpt-oss:512"))
 """Each group is compiled by a process of its own."""
 OTHER_SHAPES = (("llama-q4:64,512",), ("phi-bf16:512", "short-bf16:512"))
 slow = pytest.mark.slow

@@ -76,10 +76,12 @@ def test_scores_beyond_f16_give_the_references_logits(card, fused, dtype, tmp_pa
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if "moe" not in name and name != "mixtral"])
+@pytest.mark.parametrize(
+    "name", [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss")]
+)
 def test_a_dense_layer_decodes_in_few_launches(name, quantize):
     plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize)
     launches = Counter()
     for node in filter(needs_kernel, plan.phases["decode"].graph.nodes):
         launches[node.layer] += len(lower(call_of(node), Context(89, 1)))
-    assert {launches[layer] for layer in plan.layers} == {{"gemma3": 9, "gpt2": 9, "phi3": 8}.get(name, 7)}
+    assert {launches[layer] for layer in plan.layers} == {{"gemma2": 9, "gemma3": 9, "gpt2": 9, "phi3": 8}.get(name, 7)}

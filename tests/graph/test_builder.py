@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seamline import GraphError
+from seamline import GraphError, SeamlineWarning
 from seamline.graph import F16, I32, Builder, Graph, Node, Symbol, TensorType
 from seamline.graph.alias import alias_of
 from seamline.graph.ops import Copy, Reshape
@@ -143,6 +143,7 @@ def test_the_verifier_refuses_what_a_faulty_pass_could_make():
         (lambda g, x: max(x, 0), "no truth value.*g.maximum"),
         (lambda g, x: 0 < x < 1, "no truth value"),
         (lambda g, x: g.where(x == 0, x, 1), r"write g.equal\(x, y\)"),
+        (lambda g, x: x + (x != 0), r"write g.equal\(x, y\)"),
         (lambda g, x: g.maximum(1, 2), "only numbers"),
         (lambda g, x: x + 1e40, "beyond the range of f32"),
         (lambda g, x: x**x, "must be a number"),
@@ -161,3 +162,9 @@ def test_a_mistake_is_a_graph_error(mistake, message):
     g = Builder()
     with pytest.raises(GraphError, match=message):
         mistake(g, g.input("x", [T, 4]))
+
+
+def test_a_product_with_a_truth_value_gets_a_warning():
+    x = Builder().input("x", [T, 4])
+    with pytest.warns(SeamlineWarning, match=r"multiplied by False.*g.equal"):
+        (x == 0) * x

@@ -2,6 +2,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+from seamline.graph import Builder
 from seamline.options import Options
 
 ROOT = Path(__file__).resolve().parents[2]

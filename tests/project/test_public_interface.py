@@ -35,7 +35,8 @@ MEMBERS = {
     "Node": "__abs__ __add__ __ge__ __gt__ __le__ __lt__ __matmul__ __mul__ __neg__ __pow__ __radd__ __rmul__ __rsub__ "
     "__rtruediv__ __sub__ __truediv__ inputs layer name op shape type",
     "Op": "evaluate infer name",
-    "Params": "feed_forward_width flag head_size heads integer kv_heads layers norm_eps number rope width window",
+    "Params": "feed_forward_width flag flags head_size heads integer kv_heads layers norm_eps number original_context "
+    "rope width window with_defaults with_values",
     "Step": "context note output_rows positions tokens",
     "Weights": "__contains__ __getitem__ bias blocks get ignore index shaped",
     "DType": "name",
