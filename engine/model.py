@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
+from weakref import proxy
 
 from ..backends import host_probe
 from ..backends.accelerator import OFFLOAD_TOKENS
@@ -51,7 +52,7 @@ class Model:
                 "It may hold only a vocabulary; use a file with weights."
             )
         self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
-        self.graph = lru_cache(maxsize=4)(self._graph)
+        self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file else None
 
     @property
@@ -96,8 +97,11 @@ class Model:
             return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch).graph)
         return self.graph(phase, context, batch).graph
 
-    def _graph(self, phase: str, context: int, batch: int, tokens: int | None = None) -> ModelGraph:
+    def graph(self, phase: str, context: int, batch: int, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
+        return self._graphs(phase, context, batch, tokens)
+
+    def _graph(self, phase: str, context: int, batch: int, tokens: int | None) -> ModelGraph:
         options = self.options
         most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1}[phase]
         tokens = tokens or max(most, options.parallel)

@@ -78,10 +78,14 @@ class Expression(metaclass=Interned):
         """Whether each value can be worked out alone, with no pass over its row."""
         return not any(term.function in REDUCTIONS or term.function == CONCAT for term in self.terms)
 
+    @cached_property
+    def tables(self) -> frozenset[Expression]:
+        """The terms that it reads at other columns than the result's."""
+        return frozenset(each for term in self.terms if term.function == TAKE for each in term.arguments[0].terms)
+
     def suits_registers(self, count: int) -> bool:
         """Whether its first operands may be values that a kernel holds, and has for one column at a time."""
-        tables = (term.arguments[0] for term in self.terms if term.function == TAKE)
-        return self.pointwise and all(set(table.terms).isdisjoint(operands(count)) for table in tables)
+        return self.pointwise and self.tables.isdisjoint(operands(count))
 
     @property
     def pieces(self) -> tuple[Expression, ...]:

@@ -161,6 +161,9 @@ class Node:
     def __pow__(self, exponent: float) -> Node:
         return self._building()._power(self, exponent)
 
+    def __rpow__(self, base: float) -> Node:
+        return self._building()._power(base, self)
+
     def __matmul__(self, other: Node) -> Node:
         return self._building().matmul(self, other)
 

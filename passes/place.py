@@ -8,6 +8,7 @@ from ..graph import ops
 from ..graph.alias import storage_of
 from ..graph.node import Graph, Node, Placement
 from ..graph.splits import does_work
+from ..graph.types import Symbol
 from .boundaries import settle_boundaries
 from .target import Compilation
 
@@ -37,6 +38,8 @@ class _Placer:
         self.weight_homes: dict[Node, str] = {}
         """Where each node's weights live, unless pinned."""
         self.before_layers = self._before_layers()
+        self._scores: dict[Node, Placement] = {}
+        """The values with a column for each position of a cache, and where they were made."""
         self._place_caches()
 
     def _before_layers(self) -> set[Node]:
@@ -74,9 +77,15 @@ class _Placer:
         if cache := _cache_of(node):
             held = self.placements[cache]
             moved = held.fell_back or not self.target.kv_offload
-            self.placements[node] = replace(
-                held, reason=f"with its cache: {held.reason}" if moved else "with its cache"
-            )
+            reason = f"with its cache: {held.reason}" if moved else "with its cache"
+            self.placements[node] = replace(held, reason=reason)
+            if isinstance(node.shape[-1], Symbol):
+                self._scores[node] = self.placements[node]
+            return
+        # Scores outweigh any weight that meets them, and attention fuses only on one device.
+        if scores := next((x for x in node.inputs if x in self._scores and x.shape[-1] == node.shape[-1]), None):
+            self._scores[node] = self._scores[scores]
+            self.placements[node] = self._first_willing([node], self._scores[scores])
             return
         meant = self._meant(node)
         weights = [operand for operand in node.inputs if isinstance(operand.op, ops.Weight)]

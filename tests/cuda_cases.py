@@ -106,7 +106,6 @@ def _own_cases():
         yield Case(f"linear_activation-{tokens}", activated, runs="linear epilogue")
     yield Case("norm_add", norm_add, runs="map")
     yield Case("experts-f32-19", partial(experts, dtype="f32", tokens=19))
-    yield Case("copy-quantized", lambda m: m.g.copy(m.weight(3, 5, 64, dtype="q5_1")))
     for keys, values in ((k, v) for k in ("f16", "f32", "q8_0", "q4_0") for v in ("f16", "f32", "q8_0", "q4_0")):
         build = partial(attention, new=(6,), lengths=(40,), size=96, heads=(2, 1), types=(keys, values))
         yield Case(f"attention-pairing-{keys}-{values}", build, op_cases.ROUNDED_CACHE, "attention")

@@ -56,6 +56,17 @@ def check_top_k_ranks_nans_first_and_ties_in_order(device):
     assert actual.tolist() == [[4, 5, 1, 3, 0, 2], [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]]
 
 
+def check_a_linear_whose_tokens_are_not_first(device):
+    m = Maker()
+    x, weights = (
+        m.floats(3, m.symbol("T", 5), 96),
+        [m.weight(7, 96, values=np.eye(7, 96), dtype=t) for t in ("q8_0", "f32")],
+    )
+    graph = m.g.finish(y=m.g.concat([m.g.linear(x * 2, weight) + m.floats(x.shape[1], 1) for weight in weights]))
+    wanted = np.concatenate([2 * m.inputs["x0"][..., :7] + m.inputs[name] for name in ("x1", "x2")], -1)
+    np.testing.assert_allclose(run(graph, m.weights, device, m.inputs)[0], wanted, atol=0.04)
+
+
 def range_norm(g, x, weight):
     """Centred between its extremes, over its mean absolute deviation from there."""
     centred = x - (g.max(x) - g.max(-x)) / 2

@@ -44,10 +44,10 @@ def guard_everything(patch, side):
     """Every value, weight (as given and as repacked), cache and piece of scratch gets memory of its own."""
     pieces_of_scratch, planned_scratch = [], Context.scratch
 
-    def tensor(buffer, offset, kind, strides):
+    def tensor(buffer, offset, kind, *layout):
         if buffer.kind in ("compute", "cache"):
             buffer, offset = Buffer("guarded", guarded(kind.nbytes, side)), 0
-        return Tensor(buffer, offset, kind, strides)
+        return Tensor(buffer, offset, kind, *layout)
 
     def scratch(context, nbytes):
         planned_scratch(context, nbytes)

@@ -212,6 +212,20 @@ def weights_as_values(m):
     return x * shared + per_head, g.take_rows(shared, m.ints([5, 0], 2)), x - m.weight(6, 64, dtype="q5_1")
 
 
+def first_choice(m):
+    tokens = m.symbol("T", 3)
+    chosen = m.g.slice(m.ints([[2, 0], [1, 2], [2, 1]], tokens, 2), 0, 1)
+    return m.g.expert_linear(m.floats(tokens, 40), m.weight(3, 9, 40), chosen)
+
+
+def butterfly(m):
+    """Each level looks up in the one before. In one kernel, the code would double at each."""
+    x = m.floats(m.symbol("T", 3), 32)
+    for level in range(16):
+        x = x * 0.5 + m.g.take_along(x, m.ints(np.arange(32) ^ 1 << level % 5, 32))
+    return x
+
+
 def concatenated(m):
     first, second = m.g.split(m.floats(m.symbol("T", 5), 3, 42), 21, 21)
     return m.g.concat([-second, first, m.g.max(first), m.floats(1, 2)])
@@ -222,7 +236,8 @@ def modified_attention(m, new, lengths, **settings):
     slopes, heat = m.weight(6, values=m.rng.uniform(0, 0.1, 6)), m.floats(m.symbol("T", sum(new)), 1, 1)
 
     def score_mod(scores, distance):
-        learned = m.g.where(distance < 20, m.g.take_along(m.floats(heat.shape[0], 6, 20) * 2, distance), 0)
+        table = m.g.softmax(m.floats(heat.shape[0], 6, 20)) * 9
+        learned = m.g.where(distance < 20, m.g.take_along(table, distance), 0)
         return scores * m.g.sigmoid(heat) - m.g.reshape(slopes, 6, 1) * distance + learned
 
     sinks = m.weight(6, values=[-np.inf, -3, 0, 2, 5, 200])
@@ -357,6 +372,9 @@ CASES = [
     Case("route-in-groups", lambda m: m.g.route(_rows(m, 24), 3, gating="sigmoid", bias=m.weight(24), groups=(4, 2))),
     Case("top_k-of-a-view", lambda m: m.g.top_k(m.g.permute(m.floats(m.symbol("T", 5), 40, 3), 0, 2, 1), 4)),
     Case("linear-taken-along", lambda m: m.g.take_along(linear(m, "f32", 5), m.ints(range(82, -1, -1), 83))),
+    Case("copy-quantized", lambda m: m.g.copy(m.weight(3, 5, 64, dtype="q5_1"))),
+    Case("experts-first-choice", first_choice),
+    Case("butterfly", butterfly),
     Case("products-of-values", products_of_values),
     Case("weights-as-values", weights_as_values),
     Case("concat", concatenated, runs="map"),

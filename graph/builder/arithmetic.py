@@ -131,9 +131,9 @@ class Arithmetic(NodeList):
         formula = formulas.norm(float(eps), centred=centred, weighted=weighted, biased=biased)
         return self._map(label, formula, x, *vectors, name=named_after(weight))
 
-    def _power(self, x: Node, exponent: float) -> Node:
+    def _power(self, x: Operand, exponent: Operand) -> Node:
         if not isinstance(exponent, Real):
-            raise mistake("an exponent must be a number: for a node, write g.exp(y * g.log(x))")
+            raise mistake("an exponent must be a number: for x ** y, write g.exp(y * log x), with g.log or math.log")
         size = abs(float(exponent))
         if size.is_integer() and 0 < size <= _MOST_FACTORS:
             power = reduce(mul, [X] * int(size))

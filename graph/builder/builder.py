@@ -143,7 +143,9 @@ class Builder(Arithmetic):
         return chosen, self._map("route_weights", weights, scores, chosen, name="route_result")
 
     def expert_linear(self, x: Node, experts: Node, chosen: Node, bias: Node | None = None) -> Node:
-        require_nodes("expert_linear", *given(bias))
+        require_nodes("expert_linear", chosen, *given(bias))
+        if (alias := alias_of(chosen)) and alias.strides != chosen.type.strides:
+            chosen = self.copy(chosen)
         op = ExpertLinear((Projection((bias is not None,)),))
         return self.apply(op, x, experts, *map(self._as_values, given(bias)), chosen, name=named_after(experts))
 

@@ -69,6 +69,10 @@ class NodeList:
     def copy(self, x: Node) -> Node:
         return self.apply(ops.Copy(), x)
 
+    def _forget_nodes(self) -> None:
+        """Nodes know their builder, so until this a graph is freed only by the cycle collector."""
+        self._nodes, self._leaves, self._latest_caches = [], {}, {}
+
     def _reserve_names(self, graph: Graph) -> None:
         self._name_counts |= dict.fromkeys((node.name for node in graph.nodes), 0)
 

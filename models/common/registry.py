@@ -60,6 +60,7 @@ class Architecture:
             if "attention.sliding_window" not in keys.read and not self.built_in:
                 _check_window(params, step)
             graph = g.finish(logits=logits)
+        g._forget_nodes()
         return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph))
 
     def _check_result(self, logits: object, step: Step) -> None:

@@ -66,9 +66,9 @@ class Settings:
     def flags(self, key: str, layers: int) -> list[bool]:
         """A list with an entry for each layer, which is true or false, or 1 or 0."""
         values = self.get(key)
-        if not isinstance(values, list) or len(values) != layers or any(value not in (0, 1) for value in values):
+        if not isinstance(values, list) or len(values) < layers or any(value not in (0, 1) for value in values):
             self.refuse(key, f"a flag for each of {layers} layers")
-        return [bool(value) for value in values]
+        return [bool(value) for value in values[:layers]]
 
     def with_defaults(self, **defaults: Any) -> Self:
         """For keys that are left out. One that is null stays absent."""

@@ -6,6 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    r"norm_topk_prob|^use_rope$|^use_rotary|layer_norm_before|^scale_attn_weights$": (True,),
+    r"attention_multiplier|query_pre_attn_scalar": (),  # they replace a scale that the head size sets
+    r"position_embedding_type": ("rope", "rotary"),
+    r"norm_type": ("rms_norm", "rmsnorm", "rms"),
     r"soft_?cap|clip|clamp|_limit|window|attention_chunk|alibi|temperature_tuning|scaling_beta": (0,),
     r"multiplier|scal(e|ing|ar)|_alpha|rotary_pct": (1,),
     r"_eps|rope|rotary|dim_model_base": (),
@@ -13,8 +17,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     r"scor(e|ing)_func": ("softmax",),
     r"topk_method": ("greedy",),
     r"^n_group|topk_group": (1,),
-    r"norm_topk_prob": (True,),
-    r"parallel_(residual|attn|block)|bidirectional": (False,),
+    r"parallel_(residual|attn|block)|bidirectional|^use_qk_norm$|residual_connection_post": (False,),
 }
 """By the words in transformers' keys. The first that matches counts. Sizes need no row: they show in the tensors."""
 _OF_NO_EFFECT = re.compile(r"loss|drop|init|mtp|checkpoint|^_|^block_|^time_step|^max_window_layers$")
@@ -68,5 +71,8 @@ def unread_keys_fault(config: Watched) -> str | None:
 
 def _changes_mathematics(key: str, value: Any) -> bool:
     neutral = next((values for pattern, values in _NEUTRAL_VALUES.items() if re.search(pattern, key)), None)
-    is_off = value is None or value == [] or (value is False and True not in (neutral or ()))
-    return neutral is not None and not is_off and value not in neutral and not _OF_NO_EFFECT.search(key)
+    if neutral is None or value is None or value == [] or _OF_NO_EFFECT.search(key):
+        return False
+    if isinstance(value, bool):  # a switch is usually off, and True is no 1
+        return value is not any(each is True for each in neutral)
+    return value not in neutral

@@ -5,6 +5,7 @@ import pytest
 from expression_checks import (
     ON_EDGES,
     bent_mish,
+    check_a_linear_whose_tokens_are_not_first,
     check_edges,
     check_new_mathematics,
     check_reductions_keep_nans,
@@ -110,3 +111,7 @@ def test_a_mark_that_cannot_be_honoured_is_declined():
     for bits, device in ((16, "cpu"), (24, "reference")):
         node = run_passes(graph, Target(devices, activation_bits=bits)).graph.outputs["y"]
         assert (node.device, node.precision) == (device, Precision(True, bits))
+
+
+def test_the_tokens_of_a_linear_may_be_on_any_axis():
+    check_a_linear_whose_tokens_are_not_first("cpu")

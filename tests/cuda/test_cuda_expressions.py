@@ -5,6 +5,7 @@ import pytest
 from expression_checks import (
     ON_EDGES,
     bent_mish,
+    check_a_linear_whose_tokens_are_not_first,
     check_edges,
     check_new_mathematics,
     check_reductions_keep_nans,
@@ -78,3 +79,7 @@ def test_a_product_that_is_marked_wide_may_pass_f16(device, interpreter):
     actual, phase = run(graph, m.weights, device, {"x0": np.ones((20, 256))})
     assert phase.graph.outputs["y"].precision.wide
     assert np.array_equal(actual, np.full((20, 8), 256 * 1024))
+
+
+def test_the_tokens_of_a_linear_may_be_on_any_axis(card):
+    check_a_linear_whose_tokens_are_not_first(card)

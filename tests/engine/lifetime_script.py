@@ -172,7 +172,7 @@ def fifty_loads():
     def holdings(rounds):
         for _ in range(rounds):
             with load() as llm, doubling() as program:
-                llm.generate("a", **GREEDY), next(llm.stream("b")), program(x=X)
+                llm.generate("a", **GREEDY), next(llm.stream("b", ignore_eos=True)), program(x=X)
         process = psutil.Process()
         handles = threading.active_count(), process.num_fds()  # these may not wait for the collector
         del llm, program

@@ -146,6 +146,7 @@ def test_the_verifier_refuses_what_a_faulty_pass_could_make():
         (lambda g, x: x + (x != 0), r"write g.equal\(x, y\)"),
         (lambda g, x: g.maximum(1, 2), "only numbers"),
         (lambda g, x: x + 1e40, "beyond the range of f32"),
+        (lambda g, x: 2**x, "must be a number"),
         (lambda g, x: x**x, "must be a number"),
         (lambda g, x: g.concat(x), "takes a list"),
         (lambda g, x: g.concat([g.permute(x, 1, 0)] * 2), "must have a fixed size"),

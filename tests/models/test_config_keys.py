@@ -76,6 +76,11 @@ def test_a_window_that_attention_ignores_is_refused_once_it_matters(renamed, plu
         {"no_rope_layers": [1, 0]},
         {"use_parallel_residual": True},
         {"norm_topk_prob": False},
+        {"attention_multiplier": 1.0},
+        {"scale_embedding": True},
+        {"use_rope": False},
+        {"position_embedding_type": "nope"},
+        {"do_layer_norm_before": False},
         {"rope_parameters": {"llama_4_scaling_beta": 0.1}},
         {"rope_parameters": {LOCAL: {"rope_theta": 100.0}}},
     ],
@@ -96,6 +101,7 @@ def test_an_unknown_kind_of_attention_is_refused(renamed, plugin):
 
 def test_keys_of_no_effect_pass(renamed, plugin):
     keys = {"clip_qkv": None, "logit_scale": 1.0, "rope_interleaved": False, "mtp_loss_scaling_factor": 0.1}
+    keys |= {"scale_embedding": False, "use_rope": True, "position_embedding_type": "rope"}
     folder = renamed(checkpoint("mistral", fresh=True), **keys, max_window_layers=2, is_llama_config=True)
     assert not seamline.plan(folder, plugin=plugin(MYARCH), devices="cpu").warnings
 

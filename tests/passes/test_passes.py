@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from op_cases import Maker, attention, ops_of
+from op_cases import Maker, attention, modified_attention, ops_of
 from tiny_gguf import EXPERTS, LLAMA, relative_error, some_tokens, write_tiny
 
 import seamline
@@ -123,6 +123,19 @@ def test_precision_follows_ranges_through_expressions(build, wide):
         "precision"
     ]
     assert marked.outputs["y"].inputs[0].precision.wide == wide
+
+
+@pytest.mark.parametrize(
+    "options", [{"gpu_layers": 0}, {"kv_offload": False}, {"override_tensor": "w[01]=CPU"}], ids=str
+)
+def test_a_weight_that_meets_the_scores_does_not_draw_them_from_their_cache(options):
+    m = Maker()
+    graph = m.g.finish(y=modified_attention(m, (40,), (40,)))
+    with seamline.compile(graph, m.weights, devices="sim", strict=True, **options) as program:
+        assert "attention" in ops_of(program.plan.phases["run"].graph)
+        actual = program(**m.inputs)["y"]
+    with seamline.compile(graph, m.weights, devices="reference") as reference:
+        assert relative_error(actual, reference(**m.inputs)["y"]) < 5e-3
 
 
 def test_a_chain_ends_where_a_value_is_wanted_elsewhere_and_at_its_size_limit():

@@ -7,6 +7,7 @@ from typing import cast
 from ....graph.expressions import Expression, operand
 from ....graph.matmuls import Linear, Projected, Projection
 from ....graph.ops import Map
+from ....graph.types import TensorType
 from ...axes import broadcast_strides, leading_axes
 from ...interface import aligned
 from ..kernels import activations, experts, matmul, value_product
@@ -28,7 +29,9 @@ def linear(call: Call, context: Context) -> list[Stage]:
     op = cast(Linear, call.op)
     xs, projections, chosen = op.unpack(call.operands)
     products = _Products(context, op.prologue or operand(0), xs, chosen, call.precision.activation_bits)
-    tasks = [products.task(*each) for each in zip(op.projections, projections, call.results, strict=True)]
+    tasks = [
+        products.task(*each) for each in zip(op.projections, projections, map(_at_bounds, call.results), strict=True)
+    ]
     return [products.preparation, tasks]
 
 
@@ -49,17 +52,20 @@ def matmul_of_values(call: Call, context: Context) -> list[Stage]:
 
 
 def take_rows(call: Call, context: Context) -> list[Stage]:
-    """Also copies a matrix of weights, by taking all its rows."""
+    """Also copies a quantized weight, by taking all its rows."""
     (table, *rows), (out,) = call.operands, call.results
-    if len(table.type.shape) > 2:
-        raise DeclinedError("it decodes one quantized matrix at a time, not a stack")
     arguments: dict[str, object] = {"width": table.width, "rows": rows[0].dense() if rows else 0, "out": out.matrix()}
     if table.form == "value":
         kernel, arguments["table"] = take_rows_kernels.take_rows(), table.matrix()
     else:
         kernel = take_rows_kernels.take_weight_rows(stored=_stored(table, context), listed=bool(rows))
         arguments["weights"] = _weights(table, context, _stored(table, context).layout.bands(table.type.bounds[-2]))
-    return [[Task(kernel, arguments, out.row_units(), call.cost)]]
+    return [[Task(kernel, arguments, [out.row_count()], call.cost)]]
+
+
+def _at_bounds(x: Operand) -> Operand:
+    """Rows are evenly spaced only if those that a step lacks, after the first axis, are worked on too."""
+    return x._replace(type=TensorType(x.type.dtype, (x.type.shape[0], *x.type.bounds[1:])))
 
 
 def _stored(weight: Operand, context: Context) -> Stored:
@@ -105,7 +111,7 @@ class _Products:
         self.preparation: list[Task] = []
         self._context, self._prologue, self._xs, self._chosen = context, prologue, xs, chosen
         kind = Map(prologue).infer(*(x.type for x in xs))
-        self._x, self._least_bits = Operand(kind, kind.strides), least_bits
+        self._x, self._least_bits = _at_bounds(Operand(kind, kind.strides)), least_bits
         self._activations: dict[int, tuple[object, ...]] = {}
 
     def task(self, projection: Projection, operands: Projected[Operand], out: Operand) -> Task:
@@ -159,7 +165,7 @@ class _Products:
         x, tokens, scratch = self._x, self._x.row_count(), self._context.scratch
         if bits == 32:
             if self._prologue is operand(0) and self._xs[0].strides == x.strides:
-                x = self._xs[0]
+                x = x._replace(address=self._xs[0].address)
             else:
                 x = x._replace(address=scratch(x.type.nbytes))
                 self.preparation += map_tasks(self._prologue, self._xs, x)
