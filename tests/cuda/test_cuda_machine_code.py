@@ -52,7 +52,8 @@ def check_matvec(kernel, constants):
     if constants["INT8"]:
         assert count(kernel, "IDP") >= 8 * constants["ROWS"] * len(layouts)
     if constants["INT8"] and all(layout["bits"] in (4, 8) for layout in layouts):
-        assert instructions_per_weight(kernel, constants, layouts) <= 4
+        looks_up = any(layout["book"] for layout in layouts)  # in a code book, as MXFP4 does
+        assert instructions_per_weight(kernel, constants, layouts) <= (6 if looks_up else 4)
 
 
 def instructions_per_weight(kernel, constants, layouts):

@@ -40,9 +40,9 @@ def attention(
 
     largest = tl.full((A.rows,), -3e38, tl.float32)
     total = tl.full((A.rows,), 0.0, tl.float32)
-    target = token.to(tl.int64) * (K.heads * A.group) + head
+    slot_row = token * (K.heads * A.group) + head
     if SINKS is not None:  # a sink is a position whose values are all 0
-        sink = SINKS.values((row,), sinks, target, live, row, live, 0)
+        sink = SINKS.values((row,), sinks, slot_row, live, row, live, 0)
         largest = tl.where((tl.program_id(2) > 0) | (sink < largest), largest, sink)
         total += (tl.program_id(2) == 0).to(tl.float32)
     result = tl.full((A.rows, V.padded), 0.0, tl.float32)
@@ -63,7 +63,7 @@ def attention(
             visible = (cell[None, :] >= earliest[:, None]) & (cell[None, :] <= last[:, None])
             if MODIFIER is not None:
                 seen = cell[None, :] - earliest[:, None]
-                scores = MODIFIER.values((scores,), others, target[:, None], live[:, None], seen, visible, 0)
+                scores = MODIFIER.values((scores,), others, slot_row[:, None], live[:, None], seen, visible, 0)
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp(scores - raised[:, None]), tl.exp(largest - raised)
@@ -73,6 +73,7 @@ def attention(
             largest = raised
         current = tl.min(tl.where(sequence > current, sequence, NONE), 0)
 
+    target = token.to(tl.int64) * (K.heads * A.group) + head
     if totals is not None:
         target = target * tl.num_programs(2) + tl.program_id(2)
         tl.store(totals + 2 * target, largest, live)

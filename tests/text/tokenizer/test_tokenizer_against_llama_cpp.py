@@ -92,7 +92,7 @@ def test_vectors_of_llama_cpp(name):
 def test_each_pre_tokenizer_equals_llama_tokenize(pre, sensitive_keys, tmp_path):
     path = write_vocabulary(tmp_path / "vocabulary.gguf", sensitive_keys | {"tokenizer.ggml.pre": pre})
     text = mixed_text(5000, ("<|begin|>",))
-    if pre in ("tekken", "gpt-4o"):
+    if pre in ("tekken", "pixtral", "gpt-4o"):
         text = text.replace("привет", "привет.")  # llama.cpp approximates these patterns: it knows only ASCII's case
     assert encoded(path, text) == llama_tokenize(path, text)
 
