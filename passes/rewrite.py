@@ -60,7 +60,7 @@ class Rewrite:
         """Let each of `nodes`, whose users are still to be visited, become one result of `fused`."""
         for index, node in enumerate(nodes):
             pick = Node(Pick(index, node.type), (fused,), node.types, node.name, node.layer, None, fused.placement)
-            self._replacements[self.original(node)] = pick if len(nodes) > 1 else fused
+            self._replacements[self.original(node)] = pick
 
     def apply(self, graph: Graph, rule: Rule) -> Graph:
         replacements = self._replacements

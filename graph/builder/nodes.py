@@ -97,7 +97,7 @@ class NodeList:
     def _as_values(self, x: Node) -> Node:
         """A weight that is read value by value lies in row-major order, in the shape that it is read in."""
         source = x
-        while isinstance(source.op, (ops.Reshape, ops.Copy)) and source.inputs[0].type.dtype.block_values == 1:
+        while isinstance(source.op, (ops.Reshape, ops.Copy)) and not source.inputs[0].type.dtype.quantized:
             source = source.inputs[0]
         if not isinstance(source.op, ops.Weight) or source.type.dtype.quantized or (source is x and source.op.dense):
             return x

@@ -6,6 +6,7 @@ from ...graph.fused_ops import Attention
 from ...graph.node import Node
 from ...graph.ops import Map, Mask, Scores, Values
 from ..rewrite import Rewrite
+from .chains import joined
 
 _SCORES = operand(0)
 
@@ -30,11 +31,10 @@ def _fused(node: Node, name: str, ctx: Rewrite) -> Node | str:
             parts = [masked, weights]
         case _:
             return "its weights are not a softmax of masked scores"
-    scores, modifier, others = changed, _SCORES, []
+    scores, modifier, others = changed, _SCORES, list[Node]()
     if isinstance(changed.op, Map):
         scores = next((x for x in changed.inputs if isinstance(x.op, Scores)), changed)
-        others, parts = [x for x in changed.inputs if x is not scores], [changed, *parts]
-        modifier = changed.op.expression.of(*(operand([scores, *others].index(x)) for x in changed.inputs))
+        (modifier, others), parts = joined([changed], first=[scores]), [changed, *parts]
     if not isinstance(scores.op, Scores) or not modifier.suits_registers(1) or scores.type != changed.type:
         return "its scores are not changed value by value, in one chain of expressions on one device"
     if not ctx.used_once(scores, *parts):

@@ -22,7 +22,7 @@ def fuse_chains(graph: Graph, compilation: Compilation) -> Graph:
         if not earlier:
             return None
         parts = [*(cast(Node, ctx.rewritten(each)) for each in reversed(earlier)), node]
-        expression, operands = _joined(parts)
+        expression, operands = joined(parts)
         return ctx.if_supported(Map(expression), *operands, parts=parts)
 
     return rewrite(graph, rule, compilation) if any(chains.values()) else graph
@@ -66,13 +66,14 @@ def _chains(graph: Graph) -> Mapping[Node, Sequence[Node]]:
     return {node: chain.earlier for node, chain in chains.items() if node is chain.end}
 
 
-def _joined(parts: Sequence[Node]) -> tuple[Expression, list[Node]]:
-    values: dict[Node, Expression] = {}
-    operands: list[Node] = []
+def joined(parts: Sequence[Node], first: Sequence[Node] = ()) -> tuple[Expression, list[Node]]:
+    """The last part's value as one expression. Its operands are `first`, and then the others that it gives."""
+    values = {node: operand(number) for number, node in enumerate(first)}
+    others: list[Node] = []
     for part in parts:
         for source in part.inputs:
             if source not in values:
-                values[source] = operand(len(operands))
-                operands.append(source)
+                values[source] = operand(len(first) + len(others))
+                others.append(source)
         values[part] = cast(Map, part.op).expression.of(*(values[source] for source in part.inputs))
-    return values[parts[-1]], operands
+    return values[parts[-1]], others

@@ -5,22 +5,21 @@ from dataclasses import replace
 from itertools import combinations
 from typing import cast
 
-from ...graph.expressions import CONCAT, operand
+from ...graph.expressions import CONCAT
 from ...graph.matmuls import Linear, Projected, Projection, Unpacked
 from ...graph.node import Node
 from ...graph.ops import Map
 from ..rewrite import Rewrite
+from .chains import joined
 
 
 def fuse_epilogue(node: Node, ctx: Rewrite) -> Node | None:
     """Apply an expression while the products are still in registers. Of two, as in a gate, neither is written."""
-    expression = cast(Map, node.op).expression
     products = [x for x in reversed(node.inputs) if _is_bare(x) and x.type == node.type and ctx.used_once(x)]
     pairs = [pair for pair in combinations(reversed(products), 2) if _go_together(*pair)]
     for group in [*pairs, *([each] for each in products)]:
         ops, unpacked = [cast(Linear, each.op) for each in group], [_unpacked(each) for each in group]
-        others = [x for x in node.inputs if x not in group]
-        epilogue = expression.of(*(operand([*group, *others].index(x)) for x in node.inputs))
+        epilogue, others = joined([node], first=group)
         if not epilogue.suits_registers(len(group)):
             continue
         op = replace(ops[0], projections=(Projection(tuple(each.projections[0].biased[0] for each in ops), epilogue),))

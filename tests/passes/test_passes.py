@@ -353,3 +353,13 @@ def test_what_the_head_reads_is_safe_from_its_own_earlier_nodes():
     phase = run_passes(graph, Target(devices, skip_passes=frozenset(["drop_rows"])), repeat_input="rows")
     assert 0 < len(phase.repeatable) < len(graph.nodes)
     phase.verify()
+
+
+def test_an_epilogue_may_read_one_weight_through_two_views():
+    m = Maker()
+    bound, chosen = m.weight(5), m.ints([[1], [0]], 2, 1)
+    product = m.g.expert_linear(m.floats(2, 8), m.weight(2, 5, 8), chosen)
+    graph = m.g.finish(y=m.g.clamp(product, m.g.reshape(bound, 1, 5), m.g.reshape(bound, 1, 5)))
+    with seamline.compile(graph, m.weights, devices="cpu", strict=True) as program:
+        assert ops_of(program.plan.phases["run"].graph) == ["expert_linear epilogue"]
+        assert np.array_equal(program(**m.inputs)["y"], np.tile(m.weights["w0"].astype(np.float32), (2, 1, 1)))

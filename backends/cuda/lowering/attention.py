@@ -30,7 +30,7 @@ _WIDEST_FUSED_HEAD = 256
 _WIDEST_HEAD = 1024
 _LARGEST_GROUP = 64
 _MOST_PARTS = 32
-NO_WINDOW = 1 << 30
+_NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def fused(call: Call, context: Context) -> list[Work]:
         group,
         rows,
         cells,
-        call.op.window or NO_WINDOW,
+        call.op.window or _NO_WINDOW,
         call.op.scale,
         exact_dot(context) if exact else "f16",
     )
@@ -213,5 +213,5 @@ def unfused(call: Call, context: Context) -> list[Work]:
     arguments["cache"], arguments["scales"] = _cache(cache)
     arguments |= {"width": Count(call.op.columns) if isinstance(call.op, ops.Scores) else None}
     arguments |= {"y": y.dense, "y_stride": y.width, "C": held, "GROUP": heads // held.heads}
-    arguments |= {"WINDOW": call.op.window or NO_WINDOW, "CELLS": 128 if context.tall else max(4096 // held.padded, 4)}
+    arguments |= {"WINDOW": call.op.window or _NO_WINDOW, "CELLS": 128 if context.tall else max(4096 // held.padded, 4)}
     return [Launch("attention.cache_product", (context.most(x.type.shape[0]), heads), arguments)]
