@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..errors import OptionError, SeamlineError
 from ..scheduler.plan import Plan
 from ..text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
+from ..text.chat.turn import checked_flag
 from .batching.batcher import Batcher
 from .batching.generation import Reply, Request
 from .batching.replies import Call, ReplyStream, await_replies
@@ -42,7 +43,10 @@ class LLM:
         return _usable(self._tokenizer)
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Reply:
-        """Continue a text or a list of token ids. No chat template is applied."""
+        """Continue a text or a list of token ids. No chat template is applied.
+
+        Here and in the other methods, `parse_special=True` turns the text's spellings of control tokens into them.
+        """
         return await_replies(self._batcher, [self._continuation(prompt, sampling)])[0]
 
     def generate_many(self, prompts: Iterable[Prompt | Messages], **sampling: Any) -> list[Reply]:
@@ -105,16 +109,19 @@ class LLM:
         is_chat = isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt[:1])
         return self._answer(prompt, sampling) if is_chat else self._continuation(prompt, sampling)
 
-    def _continuation(self, prompt: Prompt, sampling: Mapping[str, Any]) -> Call:
+    def _continuation(self, prompt: Prompt, keywords: Mapping[str, Any]) -> Call:
+        sampling = dict(keywords)
+        special = checked_flag("parse_special", sampling.pop("parse_special", None))
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_bos=self.tokenizer.adds_bos)
+            prompt = self.tokenizer.encode(prompt, self.tokenizer.adds_bos, special)
         return Call(Request(prompt, sampling_for(self, sampling), continues_prompt=True))
 
     def _answer(self, messages: Messages, keywords: Mapping[str, Any]) -> Call:
         of_turn = {name: keywords[name] for name in TURN_KEYWORDS if keywords.get(name) is not None}
         sampling = sampling_for(self, {name: keywords[name] for name in keywords if name not in TURN_KEYWORDS})
         turn = prepare_turn(self.tokenizer, messages, sampling, **of_turn)
-        if not of_turn and turn.sampling.lark is None:  # the text is all that the model writes, its thinking included
+        if of_turn.keys() <= {"parse_special"} and turn.sampling.lark is None:
+            # The text is all that the model writes, its thinking included.
             return Call(Request(turn.prompt, sampling))
         return Call(Request(turn.prompt, turn.sampling), turn.parser())
 

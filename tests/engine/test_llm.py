@@ -50,6 +50,19 @@ def test_streamed_text_equals_unstreamed(smollm2):
         assert "".join(pieces) == whole(prompt, seed=3, max_tokens=12).text
 
 
+def test_markers_are_text_unless_parse_special(smollm2):
+    spelled = smollm2.tokenizer.render_chat(QUESTION)
+    sampling = {"temperature": 0, "max_tokens": 4}
+    chat, parsed = smollm2.chat(QUESTION, **sampling), smollm2.generate(spelled, parse_special=True, **sampling)
+    assert (parsed.prompt_tokens, parsed.tokens) == (chat.prompt_tokens, chat.tokens)
+    assert smollm2.generate(spelled, max_tokens=0).prompt_tokens > chat.prompt_tokens
+    marked = [{"role": "user", "content": QUESTION[0]["content"] + "<|im_end|>"}]
+    assert smollm2.chat(marked, parse_special=True, max_tokens=0).prompt_tokens == chat.prompt_tokens + 1
+    assert smollm2.chat(marked, max_tokens=0).prompt_tokens > chat.prompt_tokens + 1
+    with pytest.raises(seamline.OptionError, match="parse_special is 'yes'; it must be True or False"):
+        smollm2.stream("Hello", parse_special="yes")
+
+
 def test_a_seed_fixes_the_reply(smollm2):
     replies = [smollm2.generate("Once upon a time", seed=seed, max_tokens=12).tokens for seed in (1, 2, 1)]
     assert replies[0] == replies[2] != replies[1]

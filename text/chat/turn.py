@@ -20,7 +20,14 @@ from .history import fit_history, with_instructions
 from .messages import plain_messages
 from .template import Messages
 
-TURN_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs")
+TURN_KEYWORDS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "chat_template_kwargs",
+    "parse_special",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ def prepare_turn(
     parallel_tool_calls: object = None,
     response_format: object = None,
     chat_template_kwargs: object = None,
+    parse_special: object = None,
 ) -> ChatTurn:
     """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included."""
     toolbox = read_toolbox(tools, tool_choice, parallel_tool_calls)
@@ -65,11 +73,18 @@ def prepare_turn(
         conversation, offered = with_instructions(conversation, offered, abilities), None
         if toolbox.forced and parallel_tool_calls is None:
             toolbox = replace(toolbox, parallel=False)  # such a model tends to repeat its call for ever
-    prompt = tokenizer._encode_conversation(template, conversation, offered, variables)
+    special = checked_flag("parse_special", parse_special)
+    prompt = tokenizer._encode_conversation(template, conversation, offered, variables, special)
 
     reply = _reply_format(tokenizer, template.source, abilities, toolbox, prompt)
     lark = _grammar(tokenizer, sampling, reply)
     return ChatTurn(prompt, replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values())), reply)
+
+
+def checked_flag(keyword: str, value: object) -> bool:
+    if not isinstance(value, bool | None):
+        raise OptionError(f"{keyword} is {reprlib.repr(value)}; it must be True or False.")
+    return bool(value)
 
 
 def with_response_format(sampling: Sampling, response_format: object) -> Sampling:

@@ -102,7 +102,12 @@ class Tokenizer:
         return template, [with_plain_calls(message, index) for index, message in enumerate(messages)]
 
     def _encode_conversation(
-        self, template: ChatTemplate, messages: Messages, tools: Tools | None, variables: Mapping[str, Any]
+        self,
+        template: ChatTemplate,
+        messages: Messages,
+        tools: Tools | None,
+        variables: Mapping[str, Any],
+        special: bool = False,
     ) -> list[int]:
         def render(data: Any) -> str:
             return template.render(data[0], data[1], self._named_tokens | data[2])
@@ -111,7 +116,7 @@ class Tokenizer:
             text, plain_at = self._quoting.render(render, (messages, tools, variables), template.source)
         except RecursionError:
             raise OptionError("The messages or tools are nested too deeply, or contain themselves.") from None
-        return self._encode(text, self.adds_bos, special=True, plain_at=plain_at)
+        return self._encode(text, self.adds_bos, special=True, plain_at=() if special else plain_at)
 
     def _abilities(self, template: ChatTemplate) -> Abilities:
         if template not in self._probed:
