@@ -1,7 +1,9 @@
 """How many cores and how much memory this process may use."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +16,10 @@ PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and any cgroup quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """Physical cores, within the affinity mask and any cgroup quota. Every stage would wait for an efficiency core."""
+    cores = _apple_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
+        allowed = _without_efficiency_cores(os.sched_getaffinity(0))
         siblings = {_read(PROCESSORS / f"cpu{n}" / "topology" / "thread_siblings_list") for n in allowed}
         cores = min(cores, len(allowed)) if "" in siblings else len(siblings)
     for folder in _cgroup_folders("cpu"):
@@ -26,6 +28,23 @@ def usable_cores() -> int:
             quota, period = map(int, limit)
             cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def _without_efficiency_cores(allowed: set[int]) -> set[int]:
+    """Intel lists its own. On Arm, they are those with under half the capacity of the fastest."""
+    spans = [span.split("-") for span in _read(PROCESSORS.parents[1] / "cpu_atom" / "cpus").split(",") if span]
+    if spans:
+        return allowed - {n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)} or allowed
+    capacities = {n: int(_read(PROCESSORS / f"cpu{n}" / "cpu_capacity") or 0) for n in allowed}
+    return {n for n in allowed if 2 * capacities[n] >= max(capacities.values())}
+
+
+def _apple_performance_cores() -> int:
+    cores = ctypes.c_int(0)
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(cores))
+        ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", ctypes.byref(cores), ctypes.byref(size), None, 0)
+    return cores.value
 
 
 def free_memory() -> int | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.dtypes import I32
+from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Weight
 from ..graph.types import Sizes, Symbol, TensorType
@@ -111,12 +111,12 @@ class Tensor:
             latest[key] = self._at_bounds[tuple(map(slice, self.type.resolve(sizes)))]
         return latest[key]
 
-    @cached_property
+    @lazy
     def _latest_view(self) -> tuple[Callable[[Sizes], object], dict[object, NDArray[Any]]]:
         names = [dim.name for dim in self.type.shape if isinstance(dim, Symbol)]
         return itemgetter(*names) if names else bool, {}
 
-    @cached_property
+    @lazy
     def _at_bounds(self) -> NDArray[Any]:
         dtype = np.int32 if self.type.dtype == I32 else np.float32
         return np.ndarray(self.type.bounds, dtype, self.buffer.memory, self.offset, [4 * s for s in self.strides])
@@ -187,6 +187,8 @@ class Backend(ABC):
         self.name = settings.name
         self.buffers: list[Buffer] = []
         """All that is allocated now."""
+        self.may_abandon: Callable[[], object] = bool
+        """A device that works in the caller's thread calls it every few tenths of a second. It raises to end a step."""
 
     def supports_op(self, node: Node) -> Support:
         for name in node.op.refusable_as() if self.settings.refused_ops else ():

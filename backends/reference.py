@@ -30,6 +30,7 @@ class ReferenceBackend(HostMemoryBackend):
             # Overflow shows in the results, which the scheduler's callers check.
             with np.errstate(all="ignore"):
                 for node in nodes:
+                    self.may_abandon()
                     self._run_node(node, bindings, sizes)
             return FINISHED
 

@@ -10,12 +10,14 @@ import random
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import median
 from time import perf_counter
 
 import seamline
-from seamline.engine.batching.generation import Event, Request
+from seamline.engine.batching.generation import Caller, Event, Piece, Request
 from seamline.engine.llm import batcher_of, sampling_for
 
 from . import llama_cpp
@@ -50,17 +52,30 @@ def time_seamline(work: Workload) -> float:
         work.file, devices="cpu", threads=work.threads, parallel=work.sequences, context=work.context
     ) as llm:
         llm.generate_many([[0]] * work.sequences, max_tokens=2, ignore_eos=True)
-        batcher, heard = batcher_of(llm), [list[Event]() for _ in range(work.sequences)]
-        for seed, events in enumerate(heard):
+        batcher, begun, ended = batcher_of(llm), set[int](), SimpleQueue[Event]()
+        starts: list[tuple[int, float]] = []
+
+        def hear(sequence: int, event: Event) -> None:
+            if not isinstance(event, Piece):
+                ended.put(event)
+            elif not starts:
+                begun.add(sequence)
+                if len(begun) == work.sequences:
+                    starts.append(
+                        (batcher.counts().generated_tokens + 1, perf_counter())
+                    )  # this token is not counted yet
+
+        generations = []
+        for seed in range(work.sequences):
             sampling = sampling_for(llm, {"max_tokens": work.generate + 1, "ignore_eos": True, "seed": seed})
-            batcher.submit(Request(random.Random(seed).choices(range(256), k=work.prompt), sampling), events.append)
-        batcher.drive(lambda: all(heard))
-        before, start = batcher.counts().generated_tokens, perf_counter()
-        batcher.drive(lambda: all(isinstance(events[-1], (seamline.Reply, Exception)) for events in heard))
-        seconds = perf_counter() - start
-        if failures := [events[-1] for events in heard if isinstance(events[-1], Exception)]:
-            raise BenchmarkError(f"A request failed: {failures[0]}")
-        return (batcher.counts().generated_tokens - before) / seconds
+            request = Request(random.Random(seed).choices(range(256), k=work.prompt), sampling)
+            generations.append(batcher.prepare(request, partial(hear, seed), Caller()))
+        batcher.start(generations)
+        for _ in generations:
+            if isinstance(outcome := batcher.receive(ended), Exception):
+                raise BenchmarkError(f"A request failed: {outcome}")
+        ((before, start),) = starts
+        return (batcher.counts().generated_tokens - before) / (perf_counter() - start)
 
 
 def time_llama_cpp(work: Workload, setting: str) -> float:

@@ -123,8 +123,7 @@ def time_seamline(file: Path, workload: Workload, graphs: bool) -> Timing:
         planned = {device["name"]: device for device in llm.plan.to_dict()["devices"]}[CARD]
         if any(planned[kind] != size for kind, size in llm.memory()[CARD].items()):
             raise BenchmarkError(f"The plan was {planned}, but {llm.memory()[CARD]} is allocated.")
-        with llm._in_use() as session:
-            speeds = measure_speed(session, workload.prompt, workload.generate, 0, _REPEATS)
+        speeds = measure_speed(llm._session, workload.prompt, workload.generate, 0, _REPEATS)
     name = f"Seamline, {workload.mix}" + ("" if graphs else ", no CUDA graphs")
     return Timing(name, median(speeds.prefill), median(speeds.decode), planned["weights"])
 

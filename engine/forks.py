@@ -1,24 +1,28 @@
 """What becomes of a loaded model in the child of a fork, where only the forking thread lives on."""
 
 import os
-import sys
 import threading
 import weakref
-from functools import cached_property
+from collections.abc import Callable
 from typing import Protocol
 
 from ..backends.host_memory import HostMemoryBackend
 from ..scheduler.plan import Plan
 
+INSIDE_A_STEP = "The model was called from inside one of its own steps. Call it afterwards."
 _REMEDY = "Load it again in this process, or start processes with multiprocessing's `spawn`."
 
 
 class Inheritable(Protocol):
+    def before_fork(self) -> Callable[[], object]:
+        """The result is called in the parent afterwards."""
+
     def after_fork(self) -> None:
         """Called in the child."""
 
 
 _watched: weakref.WeakSet[Inheritable] = weakref.WeakSet()
+_forking = threading.local()
 
 
 def tell_of_forks(listener: Inheritable) -> None:
@@ -36,22 +40,21 @@ def refusal_after_fork(plan: Plan, in_use: bool) -> str | None:
     )
 
 
-def _renew_property_locks() -> None:
-    """In Python 3.11 each cached property has one lock for all instances, which a thread that is gone may hold."""
-    package = __name__.partition(".")[0]
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith(f"{package}.") and module]
-    for kind in (value for module in modules for value in vars(module).values() if isinstance(value, type)):
-        for member in vars(kind).values():
-            if isinstance(member, cached_property):
-                vars(member)["lock"] = threading.RLock()
+def _before() -> None:
+    _forking.resumptions = []
+    for listener in list(_watched):
+        _forking.resumptions.append(listener.before_fork())
+
+
+def _in_parent() -> None:
+    for resume in _forking.resumptions:
+        resume()
 
 
 def _in_child() -> None:
-    if sys.version_info < (3, 12):
-        _renew_property_locks()
     for listener in list(_watched):
         listener.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -66,18 +65,20 @@ class LLM:
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context."""
         ids = self._checked(tokens)
-        result, done = np.empty((len(ids), self._session.vocab_size), np.float32), 0
-        with self._in_use() as session:
+
+        def all_logits(session: Session) -> NDArray[np.float32]:
+            result, done = np.empty((len(ids), session.vocab_size), np.float32), 0
             for rows in session.all_logits(ids):
                 result[done : done + len(rows)] = rows
                 done += len(rows)
-        return result
+            return result
+
+        return self._batcher.alone(all_logits)
 
     def read(self, tokens: Sequence[int], *names: str) -> dict[str, NDArray[Any]]:
         """The values of named nodes for these tokens, from an empty context. `seamline graph` lists the names."""
         ids = self._checked(tokens)
-        with self._in_use() as session:
-            return read_nodes(session, ids, names)
+        return self._batcher.alone(lambda session: read_nodes(session, ids, names))
 
     def memory(self) -> dict[str, dict[str, int]]:
         """The bytes that each device has allocated: weights, cache and compute."""
@@ -97,8 +98,7 @@ class LLM:
 
     def _check(self, text: str) -> list[Comparison]:
         ids = self._checked(self.tokenizer.encode(text, add_bos=self.tokenizer.adds_bos)[: self.plan.context])
-        with self._in_use() as session:
-            return check_nodes(session, ids)
+        return self._batcher.alone(lambda session: check_nodes(session, ids))
 
     def _begin(self, prompt: Any, sampling: Mapping[str, Any]) -> ReplyStream:
         if sampling.get("tools"):
@@ -124,9 +124,6 @@ class LLM:
             # The text is all that the model writes, its thinking included.
             return Call(Request(turn.prompt, sampling))
         return Call(Request(turn.prompt, turn.sampling), turn.parser())
-
-    def _in_use(self) -> AbstractContextManager[Session]:
-        return self._batcher.alone()
 
     def _checked(self, tokens: object) -> list[int]:
         return self._session.checked(tokens)

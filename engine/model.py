@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 from weakref import proxy
 
@@ -14,6 +14,7 @@ from ..formats import ModelFile
 from ..formats.mixes import Mix
 from ..graph.dtypes import DTYPES
 from ..graph.indices import index_uses
+from ..graph.lazy import lazy
 from ..graph.node import Graph
 from ..graph.ops import CacheRead, Input, Weight
 from ..models.common.params import Params
@@ -71,7 +72,7 @@ class Model:
         changes = ((self.stored_weights[name].type.dtype, weight.type.dtype) for name, weight in weights.items())
         return any(old.quantized and new.quantized and old != new for old, new in changes)
 
-    @cached_property
+    @lazy
     def encoder(self) -> "Encoder":
         from ..backends.cpu.encoder import Encoder
 

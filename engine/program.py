@@ -1,12 +1,12 @@
 """Any hand-built graph, through the same passes and scheduler as a model."""
 
 import statistics
+import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,12 +26,13 @@ from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
 from ..scheduler.trials import Workload
-from .batching.step_lock import StepLock
-from .forks import refusal_after_fork, tell_of_forks
+from .forks import INSIDE_A_STEP, refusal_after_fork, tell_of_forks
 from .index_checks import IndexChecks
 from .plugins import rewrites_for
 from .profiling.op_timing import Profiler
 from .profiling.profile import Profile
+
+Result = TypeVar("Result")
 
 _PHASE = "run"
 _MODEL_OPTIONS = ("context", "batch", "parallel", "draft", "cache_", "quantize", "tokenizer", "chat_", "rope_", "yarn_")
@@ -41,16 +42,30 @@ _PROFILED_CALLS = 9
 
 
 class _Turns:
-    """One call at a time, and none in a fork that cannot use the program."""
+    """One call at a time, in the caller's thread, and none in a fork that cannot use the program."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.lock = plan, StepLock()
+        self._plan, self._lock, self._is_taken = plan, threading.RLock(), False
         self.refusal: str | None = None
         tell_of_forks(self)
 
+    def take(self, function: Callable[[], Result]) -> Result:
+        """No context manager written in Python: an interrupt could land inside one, and leave the lock held."""
+        with self._lock:
+            if self._is_taken:
+                raise SeamlineError(INSIDE_A_STEP)
+            try:
+                self._is_taken = True
+                return function()
+            finally:
+                self._is_taken = False
+
+    def before_fork(self) -> Callable[[], object]:
+        return bool
+
     def after_fork(self) -> None:
-        self.refusal = self.refusal or refusal_after_fork(self._plan, bool(self.lock.claims))
-        self.lock = StepLock()
+        self.refusal = self.refusal or refusal_after_fork(self._plan, self._is_taken)
+        self._lock = threading.RLock()
 
 
 class Program:
@@ -71,8 +86,7 @@ class Program:
 
     def __call__(self, /, **inputs: ArrayLike) -> dict[str, NDArray[Any]]:
         arrays, sizes = self._checked(inputs)
-        with self._in_use():
-            return self._run(arrays, sizes)
+        return self._in_turn(lambda: self._run(arrays, sizes))
 
     def memory(self) -> dict[str, dict[str, int]]:
         """The bytes that each device has allocated: weights, cache and compute."""
@@ -80,8 +94,7 @@ class Program:
 
     def close(self) -> None:
         if not self._turns.refusal:  # or what it would free is the parent's
-            with self._turns.lock.claim():
-                self._loaded.close()
+            self._turns.take(self._loaded.close)
 
     def __enter__(self) -> Self:
         return self
@@ -89,14 +102,15 @@ class Program:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        if self._turns.refusal:
-            raise SeamlineError(self._turns.refusal)
-        with self._turns.lock.claim():
+    def _in_turn(self, function: Callable[[], Result]) -> Result:
+        def if_open() -> Result:
             if not self._loaded.runners:
                 raise SeamlineError("This program is closed. Compile it again.")
-            yield
+            return function()
+
+        if self._turns.refusal:
+            raise SeamlineError(self._turns.refusal)
+        return self._turns.take(if_open)
 
     def _run(self, arrays: Mapping[str, NDArray[Any]], sizes: Mapping[str, int]) -> dict[str, NDArray[Any]]:
         runner = self._loaded.runners[_PHASE]
@@ -105,10 +119,13 @@ class Program:
 
     def _profile(self, inputs: Mapping[str, ArrayLike]) -> Profile:
         arrays, sizes = self._checked(inputs)
-        with self._in_use():
+
+        def measure() -> Profile:
             profiler = Profiler(self._loaded)
             profiler.measure(_PHASE, lambda: self._run(arrays, sizes), lambda: None, _PROFILED_CALLS, None)
             return profiler.finish()
+
+        return self._in_turn(measure)
 
     def _checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[dict[str, NDArray[Any]], dict[str, int]]:
         if inputs.keys() != self._inputs.keys():

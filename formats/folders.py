@@ -3,11 +3,11 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import ModelFileError
+from ..graph.lazy import lazy
 from . import limits
 from .diagnosis import damaged, over_limit, quoted, wrong_content
 from .sources import MappedFile, Source
@@ -36,7 +36,7 @@ class LocalFolder:
     def name(self) -> str:
         return str(self.path)
 
-    @cached_property
+    @lazy
     def files(self) -> Collection[str]:
         try:
             return {entry.name for entry in self.path.iterdir() if entry.is_file()}

@@ -1,9 +1,10 @@
 """A folder in the layout of transformers: `config.json`, safetensors weights and tokenizer files."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 
 from ..errors import ModelFileError
+from ..graph.lazy import lazy
 from . import limits
 from .diagnosis import damaged, over_limit, quoted
 from .file_tensor import FileTensor
@@ -49,7 +50,7 @@ class _LazyTensors(Mapping[str, StoredTensor]):
     def __init__(self, read: Callable[[], Mapping[str, StoredTensor]]) -> None:
         self._read = read
 
-    @cached_property
+    @lazy
     def _tensors(self) -> Mapping[str, StoredTensor]:
         return self._read()
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import GraphError
+from .lazy import lazy
 from .types import Interned, Shape, broadcast
 
 Array = NDArray[Any]
@@ -64,21 +65,21 @@ class Expression(metaclass=Interned):
     value: float
     """A constant, or the number of an operand."""
 
-    @cached_property
+    @lazy
     def terms(self) -> tuple[Expression, ...]:
         """Each once, and after its arguments. The last is this one."""
         return (*dict.fromkeys(term for argument in self.arguments for term in argument.terms), self)
 
-    @cached_property
+    @lazy
     def arity(self) -> int:
         return max((int(term.value) + 1 for term in self.terms if term.function == OPERAND), default=0)
 
-    @cached_property
+    @lazy
     def pointwise(self) -> bool:
         """Whether each value can be worked out alone, with no pass over its row."""
         return not any(term.function in REDUCTIONS or term.function == CONCAT for term in self.terms)
 
-    @cached_property
+    @lazy
     def tables(self) -> frozenset[Expression]:
         """The terms that it reads at other columns than the result's."""
         return frozenset(each for term in self.terms if term.function == TAKE for each in term.arguments[0].terms)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 from numpy.typing import NDArray
 
 from ..errors import GraphError
+from .lazy import lazy
 from .ranges import UNBOUNDED, Range
 from .types import Shape, TensorType
 
@@ -233,7 +234,7 @@ class Graph:
                 kept.append(node)
         return cls(tuple(reversed(kept)), dict(outputs))
 
-    @cached_property
+    @lazy
     def users(self) -> Mapping[Node, list[Node]]:
         """The nodes that read each node, once per operand."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
 from math import prod
 from numbers import Integral
@@ -11,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..errors import GraphError
 from .dtypes import DType
+from .lazy import lazy
 
 _instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
@@ -74,16 +74,16 @@ class TensorType(metaclass=Interned):
             raise GraphError(f"each size in {self.shape} must be a whole number or a Symbol")
         object.__setattr__(self, "shape", tuple(dim if isinstance(dim, Symbol) else int(dim) for dim in self.shape))
 
-    @cached_property
+    @lazy
     def bounds(self) -> tuple[int, ...]:
         """The shape with each symbol at its bound."""
         return tuple(upper_bound(dim) for dim in self.shape)
 
-    @cached_property
+    @lazy
     def nbytes(self) -> int:
         return self.dtype.nbytes(prod(self.bounds))
 
-    @cached_property
+    @lazy
     def strides(self) -> tuple[int, ...]:
         """In values. They follow the bounds, so that addresses stay the same from step to step."""
         return tuple(prod(self.bounds[axis + 1 :]) for axis in range(len(self.shape)))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..errors import GraphError
+from ..graph.lazy import lazy
 from ..graph.node import Graph, Node
 from ..graph.splits import Split, dependents, splits_of
 from ..graph.verifier import verify
@@ -42,7 +42,7 @@ class Phase:
     def graph(self) -> Graph:
         return self.stages["split"]
 
-    @cached_property
+    @lazy
     def splits(self) -> tuple[Split, ...]:
         return splits_of(self.graph)
 

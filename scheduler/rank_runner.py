@@ -1,7 +1,7 @@
 """Runs one rank's part of a phase. Rank 0 starts each step and ends it, and may start others in between."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..backends.interface import Bindings, Executable, rank_of
 from ..errors import UnsupportedError
 from ..graph.alias import storage_of
+from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Input
 from ..graph.types import Sizes, TensorType
@@ -95,7 +96,7 @@ class FrontRunner(RankRunner):
     def _prepare(self) -> None:
         self._whole = self._program(self.phase.graph.nodes, repeat=False)
 
-    @cached_property
+    @lazy
     def _repeated(self) -> _Program:
         return self._program(self.phase.repeatable, repeat=True)
 

@@ -1,7 +1,7 @@
 """Runs a compiled phase's splits, over any mix of devices."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..backends.host_memory import ArrayWeight
 from ..backends.interface import FINISHED, Bindings, Event, Executable, Tensor
+from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Input, Transfer, Weight
 from ..graph.splits import does_work
@@ -73,7 +74,7 @@ class Runner:
     def output(self, name: str, sizes: Sizes) -> NDArray[Any]:
         return self.read(self.phase.graph.outputs[name], sizes)
 
-    @cached_property
+    @lazy
     def _repeated_steps(self) -> list[Executable]:
         return self._compile(self.phase.repeatable)
 

@@ -1,14 +1,15 @@
-"""A server from start to end. The calling thread loads the model, runs its steps and hears the signals."""
+"""A server from start to end. The calling thread loads the model and hears the signals."""
 
 import gc
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from types import FrameType
 
-from ..engine.llm import LLM, batcher_of
+from ..engine.llm import LLM
 from .front import Front
 from .listening import url_of
 from .service import Service
@@ -26,9 +27,6 @@ def run_server(load: Callable[[], LLM], service: Service, listener: socket.socke
     with Front(service, listener) as front, load() as llm:
         if llm.tokenizer.chat_template is None:
             notice("note: this model has no chat template, so it only completes text. See --chat-template-file.")
-        batcher = batcher_of(llm)
-        front.ended.add_done_callback(lambda _: batcher.stop())
-        front.repeat(_SIGNAL_SECONDS, batcher.wake)
         # The plan's graphs stay for good, and requests leave cycles that must be collected before they add up.
         gc.collect()
         gc.freeze()
@@ -37,7 +35,8 @@ def run_server(load: Callable[[], LLM], service: Service, listener: socket.socke
         with _draining_on_signals(front):
             service.open(llm)
             notice(f"Serving {service.name} at {url}/v1")
-            batcher.run()
+            while not wait([front.ended], _SIGNAL_SECONDS).done:
+                pass
             front.ended.result()
 
 

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 
 import seamline
@@ -5,11 +7,40 @@ from seamline.engine.batching.generation import Piece, Reply, Request
 from seamline.engine.llm import batcher_of, sampling_for
 
 
+class _Gate:
+    """Lets steps run only while somebody waits for them, so that a test decides what arrives between which steps."""
+
+    def __init__(self, batcher):
+        self.jobs, self.stepper, self.done = batcher._thread.jobs, batcher._thread.stepper, None
+        self.arrived = threading.Event()
+
+    def __call__(self):
+        if self.done and self.done():
+            self.done = None
+            self.arrived.set()
+        everyone = [*self.stepper._open, *self.stepper.submitted.copy()]
+        waits = self.done or self.jobs or not all(is_client(each) for each in everyone)
+        return bool(waits) and (type(self.stepper).step(self.stepper) or bool(self.done))
+
+
+def is_client(generation):
+    return isinstance(getattr(generation.listener, "__self__", None), Client)
+
+
+def drive(batcher, done):
+    gate = batcher._thread.stepper.step
+    gate.arrived.clear()
+    gate.done = done
+    batcher.wake()
+    assert gate.arrived.wait(600)
+
+
 class Client:
     """One request, submitted as a server would, and all that its listener heard."""
 
     def __init__(self, llm, prompt, top_logprobs=None, **sampling):
         self.batcher, self.events = batcher_of(llm), []
+        vars(self.batcher._thread.stepper).setdefault("step", _Gate(self.batcher))
         request = Request(prompt, sampling_for(llm, {"ignore_eos": True, **sampling}), True, top_logprobs)
         self.handle = self.batcher.submit(request, self.hear)
 
@@ -25,11 +56,12 @@ class Client:
         return self.events[-1] if self.events and isinstance(self.events[-1], (Reply, Exception)) else None
 
     def wait(self):
-        self.batcher.drive(lambda: self.outcome)
+        drive(self.batcher, lambda: self.outcome)
         return self.outcome
 
 
 def is_at_rest(llm):
+    batcher_of(llm)._thread.park()()  # it has then heard of all that was cancelled
     counts = batcher_of(llm).counts()
     return (counts.waiting, counts.running, counts.free_pages) == (0, 0, counts.pages)
 

@@ -1,7 +1,6 @@
 """The cpu back end."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -10,6 +9,7 @@ from ...formats.codec import decode, encode
 from ...formats.quants import PACKED_FORMATS
 from ...graph.alias import alias_of, storage_of, weight_of
 from ...graph.dtypes import I32
+from ...graph.lazy import lazy
 from ...graph.node import Node, Precision
 from ...graph.ops import Cache, Weight
 from ...graph.types import Sizes, TensorType
@@ -38,7 +38,7 @@ from .restore import RepackedWeight
 from .tasks import Count, Stage, Task, TaskTable
 
 _LONGEST_CALL = 1 << 34
-"""In the tasks' cost: a few tenths of a second on one core. Python sees Ctrl-C only between native calls, so the
+"""In the tasks' cost: a few tenths of a second on one core. A step can be abandoned only between native calls, so the
 split of a large batch is cut into calls of about this size. Any other is one call."""
 _LONG_CONTEXT = 768
 """From here on, attention reads enough of the cache to gain from huge pages."""
@@ -125,12 +125,12 @@ class CpuBackend(HostMemoryBackend):
             cost += sum(task.cost for stage in stages for task in stage)
         tables = [TaskTable(stages, self.isa, self.threads) for stages in slices]
         caches = [buffer for buffer in self.buffers if buffer.kind == "cache"]
-        return _CompiledSplit(tables, self._pool, bindings, caches)
+        return _CompiledSplit(self, tables, bindings, caches)
 
     def run_once(self, task: Task) -> None:
         self._pool.run(TaskTable([[task]], self.isa, self.threads))
 
-    @cached_property
+    @lazy
     def _pool(self) -> ThreadPool:
         return ThreadPool(self.threads, self.isa)
 
@@ -141,8 +141,10 @@ class CpuBackend(HostMemoryBackend):
 
 
 class _CompiledSplit:
-    def __init__(self, tables: Sequence[TaskTable], pool: ThreadPool, bindings: Bindings, caches: list[Buffer]) -> None:
-        self._tables, self._pool = tables, pool
+    def __init__(
+        self, device: CpuBackend, tables: Sequence[TaskTable], bindings: Bindings, caches: list[Buffer]
+    ) -> None:
+        self._device, self._tables, self._pool = device, tables, device._pool
         self._bindings = bindings  # the tables hold bare addresses, so this keeps their memory mapped
         self._caches_in_small_pages = caches
 
@@ -150,6 +152,7 @@ class _CompiledSplit:
         while self._caches_in_small_pages and max(sizes.values(), default=0) > _LONG_CONTEXT:
             switch_to_huge_pages(self._caches_in_small_pages.pop().memory)
         for table in self._tables:
+            self._device.may_abandon()
             table.set_sizes(sizes)
             self._pool.run(table)
         return FINISHED

@@ -1,12 +1,11 @@
 """Converts weights from one stored type to another, with compiled kernels."""
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
 from ...formats.codec import decode, encode
 from ...graph.dtypes import F32, FLOATS, DType
+from ...graph.lazy import lazy
 from .isa import best_isa
 from .kernels.encode import encode_blocks, unit_values
 from .pool import ThreadPool
@@ -32,7 +31,7 @@ class Encoder:
         self._pool.run(TaskTable([[task]], best_isa(), self._threads))
         return result
 
-    @cached_property
+    @lazy
     def _pool(self) -> ThreadPool:
         return ThreadPool(self._threads, best_isa())
 

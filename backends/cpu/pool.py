@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import DeviceError
+from ..threads import start_thread
 from .isa import Isa
 from .jit import address_of
 from .kernels.dispatch import DESK_SLOTS, THREADS_PER_DESK, Shared, run_step, serve
@@ -39,10 +41,12 @@ class ThreadPool:
         for thread in range(1, threads):
             lock = state[Shared.WORKERS + 2 * thread + 1] = _new_lock()
             _acquire(lock, 1)
-            arguments = (self._slots[thread].ctypes.data, 0, 0, 0)
-            worker = threading.Thread(target=serve_natively, args=arguments, name=f"seamline-{thread}", daemon=True)
-            worker.start()
-            workers.append(worker)
+            try:
+                workers.append(start_thread(str(thread), serve_natively, self._slots[thread].ctypes.data, 0, 0, 0))
+            except DeviceError:
+                _free_lock(lock)
+                self.close()
+                raise
 
     def run(self, table: TaskTable) -> None:
         with self._running:

@@ -4,12 +4,13 @@ import gc
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from triton.runtime import OutOfResources, driver
+
+from ...graph.lazy import lazy
 
 
 class Mark(Protocol):
@@ -28,7 +29,7 @@ class Hardware:
         self.index = index
         self.device = torch.device("cuda", index)
 
-    @cached_property
+    @lazy
     def _stream(self) -> Any:
         # Not the default stream, which cannot be captured.
         return self.cuda.Stream(self.index)

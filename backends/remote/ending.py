@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ..threads import start_thread
+
 if TYPE_CHECKING:
     from .mesh import Mesh
 
@@ -44,7 +46,7 @@ class _Ending:
         self._mesh = mesh
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_signal)
-        threading.Thread(target=self._see_out, name="seamline-ending", daemon=True).start()
+        start_thread("ending", self._see_out)
 
     def _on_signal(self, number: int, frame: object) -> None:
         """torchrun stops a machine's other ranks as soon as one dies, which may be before they know of it."""

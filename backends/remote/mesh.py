@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from ... import errors
 from ...errors import DeviceError, SeamlineError
+from ..threads import start_thread
 from .launch import PATIENCE, TIMEOUT_VARIABLE, Launch
 from .rendezvous import FOREVER, break_off
 
@@ -242,8 +243,7 @@ class Mesh:
 
 
 def _started(job: Callable[..., None], *arguments: object) -> threading.Thread:
-    (thread := threading.Thread(target=job, args=arguments, name="seamline-mesh", daemon=True)).start()
-    return thread
+    return start_thread("mesh", job, *arguments)
 
 
 def _as_others_see_it(error: BaseException, rank: int, running: bool) -> SeamlineError:

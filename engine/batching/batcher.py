@@ -1,161 +1,125 @@
-"""Continuous batching as threads see it: requests come from any of them, and one at a time runs the steps."""
+"""Continuous batching as callers see it: requests come from any thread, and the step thread runs them."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from queue import Empty, SimpleQueue
+from typing import TypeVar, cast
 
 from ...errors import SeamlineError
 from ...text import Tokenizer
-from ..forks import refusal_after_fork, tell_of_forks
+from ..forks import INSIDE_A_STEP, refusal_after_fork, tell_of_forks
 from ..session import Session
-from .generation import Generation, Listener, Request
-from .step_lock import StepLock
-from .stepper import Counts, Stepper
+from .generation import Caller, Generation, Listener, Request
+from .step_thread import CLOSED, Job, StepThread
+from .stepper import Counts
 
-_CLOSED = "This model is closed. Load it again."
+Result = TypeVar("Result")
+
+_SIGNAL_SECONDS = 0.1  # a signal does not wake a sleeping thread on Windows, or if another thread received it
 
 
 class Batcher:
-    """`submit`, `cancel`, `counts` and `stop` never wait for a step. Steps run in `drive` or `run`."""
+    """Only `receive`, `alone` and `close` wait. An exception may land anywhere in a caller's thread.
+
+    So a caller gives up in two statements that run no Python function, and that no signal can therefore come between:
+    `caller.has_left = True`, and `drop_cancelled()`.
+    """
 
     def __init__(self, session: Session, tokenizer: Callable[[], Tokenizer]) -> None:
         self._session, self._tokenizer = session, tokenizer
-        self._stepper, self._step_lock = Stepper(session), StepLock()
-        self._called = threading.Event()
-        self._stopping = self._closing = self._closed = False
-        self._interrupted: tuple[Generation, int] | None = None
-        """The oldest request that `alone` last stopped, and how many tokens it had left."""
+        self._thread = thread = StepThread(session)
+        self.wake = thread.wake
+        """Call it when a request may no longer be paused."""
+        self.drop_cancelled = thread.drop_cancelled
         self._fork_refusal: str | None = None
-        self._submitting: list[None] = []
-        """An item for each call of `submit` that is under way: it may hold a grammar's locks."""
+        self._calls: set[object] = set()
+        """An item for each call that waits for the model, or may hold a grammar's locks."""
+        thread.start()
+        weakref.finalize(self, thread.stop)
         tell_of_forks(self)
 
-    def submit(self, request: Request, listener: Listener, is_paused: Callable[[], bool] = bool) -> Generation:
-        """A bad request raises here. While `is_paused` is true, the request takes no steps and gives way to others."""
-        self._check_open()
+    def prepare(self, request: Request, listener: Listener, caller: Caller) -> Generation:
+        """A bad request raises here."""
+        self.check_open()
         request = replace(request, prompt=self._session.checked(request.prompt))
-        context = self._session.plan.context
-        self._submitting.append(None)
+        vocab_size, context, call = self._thread.stepper.vocab_size, self._session.plan.context, object()
         try:
-            generation = Generation(request, listener, is_paused, self._tokenizer(), self._stepper.vocab_size, context)
+            self._calls.add(call)
+            return Generation(request, listener, caller, self._tokenizer(), vocab_size, context)
         finally:
-            self._submitting.pop()
-        try:
-            self._stepper.submitted.append(generation)
-            self._called.set()
-            self._check_open()  # `close` may have missed it
-        except BaseException:  # the caller will have no handle to cancel it by
-            self.cancel(generation)
-            raise
+            self._calls.discard(call)
+
+    def start(self, generations: Iterable[Generation]) -> None:
+        """They join the same step, if there is room."""
+        self._thread.stepper.submitted.extend(generations)
+        self._thread.start()
+        self.wake()
+        self.check_open()  # `close` may have missed them
+
+    def submit(self, request: Request, listener: Listener, is_paused: Callable[[], bool] = bool) -> Generation:
+        generation = self.prepare(request, listener, Caller(is_paused))
+        self.start([generation])
         return generation
 
     def cancel(self, generation: Generation) -> None:
-        """Its pages are free after the step that is running, or at once if none is. A finalizer may call it."""
-        generation.cancelled = True
-        self._stepper.cancelled.append(generation)
-        self._tidy()
+        """Its pages are free after the step that is running. A finalizer may call it."""
+        generation.caller.has_left = True
+        self.drop_cancelled()
 
-    def drive(self, done: Callable[[], object]) -> None:
-        """Run everyone's steps until `done`, or wait while another thread does."""
-        lock, mine = self._step_lock, (threading.get_ident(), done)
-        while not done():
-            try:
-                held = lock.take(mine)
-                while held and not done():
-                    if self._closed:
-                        self._check_open()
-                    self._stepper.step()
-                    held = len(lock.claims) == 1 or not self._gives_way()
-            finally:
-                lock.withdraw(mine)
-                if self._stepper.cancelled:
-                    self._tidy()
+    def receive(self, inbox: SimpleQueue[Result]) -> Result:
+        """Wait for the step thread to put something there."""
+        self._check_outside()
+        call = object()
+        try:
+            self._calls.add(call)
+            while True:
+                if self._thread.has_stopped() and inbox.empty():
+                    self.check_open()
+                self._thread.start()
+                try:
+                    return inbox.get(timeout=_SIGNAL_SECONDS)
+                except Empty:
+                    continue
+        finally:
+            self._calls.discard(call)
 
-    def run(self, after_step: Callable[[], object] = bool) -> None:
-        """For a server's one thread: run steps while there is work, and sleep while there is none, until `stop`."""
-        while not (self._stopping or self._closed):
-            self._called.clear()
-            with self._step_lock.claim():
-                busy = True
-                while busy and not (self._stopping or self._closed):
-                    busy = self._stepper.step()
-                    after_step()
-                    if self._gives_way():
-                        break
-            self._tidy()
-            if not (busy or self._stopping or self._closed):
-                self._called.wait()
-        self._stopping = False
-
-    def wake(self) -> None:
-        """Tell `run` that a request is no longer paused."""
-        self._called.set()
-
-    def stop(self) -> None:
-        self._stopping = True
-        self._called.set()
+    def alone(self, function: Callable[[Session], Result]) -> Result:
+        """Call it on the step thread, with every sequence free. Running requests resume afterwards."""
+        self.check_open()
+        job = Job(function)
+        try:
+            self._thread.jobs.append(job)
+            self.wake()
+            outcome = self.receive(job.outcome)
+        finally:
+            job.caller.has_left = True
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return cast(Result, outcome)
 
     def counts(self) -> Counts:
-        return self._stepper.counts()
-
-    @contextmanager
-    def alone(self) -> Iterator[Session]:
-        """The session, with every sequence free. Running requests resume afterwards."""
-        try:
-            with self._step_lock.claim():
-                self._check_open()
-                try:
-                    self._stepper.requeue()
-                    oldest = self._stepper.first_in_line()
-                    self._interrupted = (oldest, oldest.tokens_left) if oldest else None
-                    yield self._session
-                    self._stepper.requeue()
-                except BaseException:
-                    self._stepper.requeue(keep=False)
-                    raise
-        finally:
-            self._called.set()
-            self._tidy()
+        return self._thread.stepper.counts()
 
     def close(self) -> None:
-        if self._fork_refusal:  # what it would free or tell is the parent's
-            return
-        self._closing = True
-        with self._step_lock.claim():
-            self._closed = True
-            self._stepper.fail_all(SeamlineError(_CLOSED))
-            self._session.loaded.close()
-        self._called.set()
+        self._check_outside()
+        if not self._fork_refusal:  # or what it would free or tell is the parent's
+            self._thread.stop(then=self._session.loaded.close)
+
+    def before_fork(self) -> Callable[[], object]:
+        """With no call under way the model counts as idle, though a stream may be running ahead of its reader."""
+        return bool if self._calls else self._thread.park()
 
     def after_fork(self) -> None:
-        if not self._closed:
-            self._fork_refusal = refusal_after_fork(
-                self._session.plan, bool(self._step_lock.claims or self._submitting)
-            )
-            self._closed = self._fork_refusal is not None
-        self._step_lock, self._called = StepLock(), threading.Event()
+        was_idle = self._thread.forget_thread() and not self._calls
+        if not self._thread.is_stopping:
+            self._fork_refusal = refusal_after_fork(self._session.plan, in_use=not was_idle)
+            self._thread.is_stopping = self._fork_refusal is not None
 
-    def _gives_way(self) -> bool:
-        """`alone` may evict a half-read prompt, so between two such calls the oldest request gets a token."""
-        if not self._step_lock.is_wanted():
-            return False
-        if self._closing or not self._interrupted:
-            return True
-        oldest, tokens_left = self._interrupted
-        return oldest.tokens_left < tokens_left or oldest.is_paused() or not self._stepper.is_open(oldest)
+    def check_open(self) -> None:
+        if self._thread.is_stopping:
+            raise SeamlineError(self._fork_refusal or CLOSED)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise SeamlineError(self._fork_refusal or _CLOSED)
-
-    def _tidy(self) -> None:
-        """Free what was cancelled, unless another thread holds the lock: that one comes here when it lets go."""
-        while self._stepper.cancelled and not (self._step_lock.claims or self._fork_refusal):
-            with self._step_lock.claim(wait=False) as held:
-                try:
-                    if held:
-                        self._stepper.take_in()
-                except BaseException:
-                    self._stepper.requeue()
-                    raise
+    def _check_outside(self) -> None:
+        if self._thread.is_current():
+            raise SeamlineError(INSIDE_A_STEP)

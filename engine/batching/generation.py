@@ -51,7 +51,16 @@ class Reply:
 
 Event = Piece | Reply | Exception
 Listener = Callable[[Event], object]
-"""Hears each piece, then one reply or one exception, on whichever thread runs the steps."""
+"""Hears each piece, then one reply or one exception, on the step thread."""
+
+
+@dataclass(eq=False)
+class Caller:
+    """Whoever waits for some requests."""
+
+    is_paused: Callable[[], bool] = bool
+    """While it is true, they take no steps and give way to others."""
+    has_left: bool = False
 
 
 def check_sampling(keywords: Mapping[str, Any]) -> None:
@@ -66,17 +75,16 @@ class Generation:
         self,
         request: Request,
         listener: Listener,
-        is_paused: Callable[[], bool],
+        caller: Caller,
         tokenizer: Tokenizer,
         vocab_size: int,
         context: int,
     ) -> None:
         prompt, sampling = request.prompt, request.sampling
-        self.listener, self.is_paused = listener, is_paused
+        self.listener, self.caller, self.is_paused = listener, caller, caller.is_paused
         self.tokens, self.prompt_tokens = list(prompt), len(prompt)
         self.cached_tokens: int | None = None
         """None until it has first run."""
-        self.cancelled = False
         room = context + 1 - len(prompt)  # the last token is never fed back
         self.tokens_left = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
         self._sampler = new_sampler(sampling, tokenizer, vocab_size, prompt)

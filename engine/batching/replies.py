@@ -1,17 +1,17 @@
 """Waiting for replies in the caller's thread: all at once, or piece by piece."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from ..chat_turn import ReplyParser
 from .batcher import Batcher
-from .generation import Event, Generation, Piece, Reply, Request
+from .generation import Caller, Event, Piece, Reply, Request
 
 _MOST_UNREAD = 16
-"""Other callers' steps take a stream this many tokens ahead of its reader, and no further."""
+"""A stream runs this many tokens ahead of its reader, and no further."""
 
 
 class Call(NamedTuple):
@@ -23,25 +23,23 @@ class Call(NamedTuple):
 def await_replies(batcher: Batcher, calls: Sequence[Call]) -> list[Reply]:
     """The first failure is raised, and ends the others."""
     replies: dict[int, Reply] = {}
-    failures: list[Exception] = []
-    unfinished: dict[int, Generation] = {}
+    caller, outcomes = Caller(), SimpleQueue[tuple[int, Reply | Exception]]()
 
     def listen(index: int, event: Event) -> None:
-        if isinstance(event, Reply):
-            replies[index] = event
-            unfinished.pop(index, None)  # its sampler holds arrays as long as the vocabulary
-        elif isinstance(event, Exception):
-            failures.append(event)
+        if not isinstance(event, Piece):
+            outcomes.put((index, event))
 
     try:
-        for index, call in enumerate(calls):
-            unfinished[index] = batcher.submit(call.request, partial(listen, index))
-        batcher.drive(lambda: failures or len(replies) == len(calls))
-    finally:
-        for generation in list(unfinished.values()):
-            batcher.cancel(generation)
-    if failures:
-        raise failures[0]
+        batcher.start([batcher.prepare(call.request, partial(listen, n), caller) for n, call in enumerate(calls)])
+        while len(replies) < len(calls):
+            index, outcome = batcher.receive(outcomes)
+            if isinstance(outcome, Exception):
+                raise outcome
+            replies[index] = outcome
+    except BaseException:
+        caller.has_left = True
+        batcher.drop_cancelled()
+        raise
     return [_parsed(replies[index], call.parser) for index, call in enumerate(calls)]
 
 
@@ -65,47 +63,48 @@ class ReplyStream:
 
     def __init__(self, batcher: Batcher, call: Call) -> None:
         self._batcher, self._parser = batcher, call.parser
-        self._events = events = deque[Event]()
+        self._events = events = SimpleQueue[Event | None]()
         self._tokens: list[int] = []
-        self._asked = asked = [False]
-        # The batcher holds these two functions, so they must not hold the stream.
-        self._generation = batcher.submit(
-            call.request, events.append, lambda: len(events) >= _MOST_UNREAD or not asked[0]
-        )
         self._texts: list[str] = []
         self._finish_reason = "length"
+        # The step thread holds the caller, so that must not hold the stream.
+        self._caller = Caller(lambda: events.qsize() >= _MOST_UNREAD)
+        self._generation = batcher.prepare(call.request, events.put, self._caller)
+        self._has_begun = False
 
     def __iter__(self) -> "ReplyStream":
         return self
 
     def __next__(self) -> str:
-        self._asked[0] = True
         try:
-            while True:
-                self._batcher.drive(self._has_news)
-                if self._generation.cancelled:
-                    raise StopIteration
-                if text := self._read(self._events.popleft()):
+            if not self._has_begun:
+                self._has_begun = True
+                self._batcher.start([self._generation])
+            while not self._caller.has_left:
+                self._batcher.check_open()
+                self._batcher.wake()  # it may have paused
+                event = self._batcher.receive(self._events)
+                if event is not None and (text := self._read(event)):
                     self._texts.append(text)
                     return text
         except BaseException:
-            self.close()
+            self._caller.has_left = True
+            self._batcher.drop_cancelled()
             raise
+        raise StopIteration
 
     def close(self) -> None:
         self._batcher.cancel(self._generation)
+        self._events.put(None)  # another thread may be reading
 
     def __del__(self) -> None:
-        if hasattr(self, "_generation") and not self._generation.cancelled:  # a refused request has none
+        if getattr(self, "_has_begun", False) and not self._caller.has_left:  # a refused request has no such field
             self.close()
 
     def reply(self) -> Reply:
         """What has been read so far."""
         counts = self._generation.prompt_tokens, self._generation.cached_tokens or 0
         return Reply("".join(self._texts), self._tokens.copy(), self._finish_reason, *counts)
-
-    def _has_news(self) -> bool:
-        return bool(self._events) or self._generation.cancelled
 
     def _read(self, event: Event) -> str:
         if isinstance(event, Piece):
@@ -114,5 +113,5 @@ class ReplyStream:
         if isinstance(event, Exception):
             raise event
         self._finish_reason = event.finish_reason
-        self.close()
+        self._caller.has_left = True
         return self._parser.finish().content if self._parser else ""

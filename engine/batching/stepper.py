@@ -29,19 +29,21 @@ class Counts:
     steps: int
 
 
+class AbandonedError(Exception):
+    """Cuts a step short that nobody waits for any more."""
+
+
 class Stepper:
-    """Any thread may add to `submitted` and `cancelled`, and call `counts`. The rest is for one thread at a time."""
+    """Any thread may add to `submitted`, and call `counts`. The rest is for the step thread."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.vocab_size = min(session.vocab_size, session.embedded_tokens)
         self.submitted: deque[Generation] = deque()
-        self.cancelled: deque[Generation] = deque()
         self._open: dict[Generation, None] = {}
         self._schedule = Schedule(session)
         self._speculation = speculation_for(session, self.vocab_size)
         self._in_flight: deque[tuple[list[Work], Pending]] = deque()
-        self._advancing: Generation | None = None
         self._lone: Work | None = None
         """The only open request, once it decodes. Its steps need no schedule."""
         self._steps = self._generated = 0
@@ -68,8 +70,17 @@ class Stepper:
     def is_open(self, generation: Generation) -> bool:
         return generation in self._open
 
+    def is_unwanted(self) -> bool:
+        running = self._schedule.running
+        return bool(running) and all(each.caller.has_left for each in running)
+
+    def drop_cancelled(self) -> None:
+        self._take_in()
+        for generation in [each for each in self._open if each.caller.has_left]:
+            self._end(generation)
+
     def fail_all(self, error: Exception) -> None:
-        self.take_in()
+        self._take_in()
         self._in_flight.clear()
         for generation in list(self._open):
             self._end(generation, error)
@@ -77,8 +88,8 @@ class Stepper:
     def step(self) -> bool:
         """False if there was nothing to do."""
         try:
-            if self.submitted or self.cancelled:
-                self.take_in()
+            if self.submitted:
+                self._take_in()
             elif (work := self._lone) and not work.slot.generation.is_paused():
                 self._steps += 1
                 self._advance(work, self._session.step_one(work.slot.sequence, work.slot.generation.tokens[-1]))
@@ -89,17 +100,16 @@ class Stepper:
             if not self._in_flight:
                 return False
             self._land()
-        except Exception as error:  # of no single request, so nothing in the cache can be trusted
+        except AbandonedError:
+            self.requeue()
+        except BaseException as error:  # of no single request, so nothing in the cache can be trusted
             failed = list(self._schedule.running or self._open)
             self._session.cache.clear()
             self.requeue()
             for generation in failed:
-                self._end(generation, error)
-        except BaseException:
-            self.requeue()
-            if self._advancing in self._open:
-                self._end(self._advancing, SeamlineError("The thread that ran this reply was interrupted. Ask again."))
-            raise
+                self._end(
+                    generation, error if isinstance(error, Exception) else SeamlineError(f"A step raised {error!r}.")
+                )
         return True
 
     def _launch(self, step: list[Work]) -> None:
@@ -127,9 +137,9 @@ class Stepper:
 
     def _advance(self, work: Work, logits: Logits) -> None:
         generation, work.slot.awaits_logits = work.slot.generation, False
-        if generation.cancelled:
+        if generation.caller.has_left:
+            self._end(generation)
             return
-        self._advancing = generation
         try:
             token = generation.advance(logits[0, : self.vocab_size])
             if work.rows > 1:
@@ -143,7 +153,6 @@ class Stepper:
             self._generated += token is not None
             if not generation.tokens_left:
                 self._end(generation)
-        self._advancing = None
 
     def _follow_draft(self, work: Work, logits: Logits, token: int | None) -> int | None:
         """Sample row by row, for as long as the draft foresaw what was sampled. Gives the last token."""
@@ -156,25 +165,19 @@ class Stepper:
         self._speculation.record(work, accepted)
         return token
 
-    def take_in(self) -> None:
+    def _take_in(self) -> None:
         self._lone = None
         while self.submitted:
-            generation = self.submitted[0]  # it leaves the queue last, so that an interrupt cannot lose it
-            if generation not in self._open:
-                self._open[generation] = None
-                self._schedule.waiting.append(generation)
-            self.submitted.popleft()
-            if generation.cancelled or not generation.tokens_left:
+            generation = self.submitted.popleft()
+            self._open[generation] = None
+            self._schedule.waiting.append(generation)
+            if generation.caller.has_left or not generation.tokens_left:
                 self._end(generation)
-        while self.cancelled:
-            if self.cancelled[0] in self._open:
-                self._end(self.cancelled[0])
-            self.cancelled.popleft()
 
     def _end(self, generation: Generation, error: Exception | None = None) -> None:
         self._lone = None
         self._schedule.remove(generation)
-        if not generation.cancelled:
+        if not generation.caller.has_left:
             try:
                 outcome: Reply | Exception = error or generation.finish()
             except Exception as failure:
@@ -184,7 +187,7 @@ class Stepper:
         del self._open[generation]
 
     def requeue(self, keep: bool = True) -> None:
-        """Every open request waits again. It trusts only `_open`, so it also mends what Ctrl-C left half done."""
+        """Every open request waits again. It trusts only `_open`, so it also mends what a failure left half done."""
         self._lone = None
         self._in_flight.clear()
         self._schedule.running.clear()

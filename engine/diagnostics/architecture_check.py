@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...errors import GraphError, OptionError, SeamlineWarning, UnsupportedError
 from ...options import Options
 from ...scheduler.trials import DECODE
-from ..llm import LLM, batcher_of
+from ..llm import LLM
 from ..loading import Location, describe, load
 from ..model import Model
 from ..session import Feed, Session, chunks
@@ -108,9 +108,8 @@ class _Check:
             with self._load(tokens) as llm:
                 divergence, expected = self._prefill(llm, tokens, "")
                 yield divergence
-                with batcher_of(llm).alone() as session:
-                    steps = _decoding(tokens, session.batch)
-                    yield self._stepwise(session, steps, [tokens], [expected], " when it decodes step by step")
+                steps = _decoding(tokens, llm._session.batch)
+                yield self._stepwise(llm._session, steps, [tokens], [expected], " when it decodes step by step")
             if len(tokens) > 1:
                 yield self._two_sequences(tokens, expected)
 
@@ -134,18 +133,16 @@ class _Check:
         actual = llm.logits(tokens)
         expected = self.oracle.logits(tokens)
         found = {(position, 0): each for position, each in enumerate(map(self._divergence, expected, actual))}
-        with batcher_of(llm).alone() as session:
-            steps = [[Feed(0, chunk)] for chunk in chunks(tokens, session.batch)]
-            return self._judge(session, steps, [tokens], found, when), expected
+        steps = [[Feed(0, chunk)] for chunk in chunks(tokens, llm._session.batch)]
+        return self._judge(llm._session, steps, [tokens], found, when), expected
 
     def _two_sequences(self, tokens: list[int], expected: Array) -> float:
         both, half = [tokens, tokens[::-1]], min(len(tokens) // 2, _DECODED_TOKENS)  # the two share the context
         room = {"batch": 2} if self.options.get("batch") == 1 else {}
         with self._load(tokens, parallel=2, **room) as llm:
             alone = llm.logits(both[1][:half])
-            with batcher_of(llm).alone() as session:
-                steps = _side_by_side(both[0][:half], both[1][:half], session.batch)
-                return self._stepwise(session, steps, both, [expected, alone], " when two sequences share its steps")
+            steps = _side_by_side(both[0][:half], both[1][:half], llm._session.batch)
+            return self._stepwise(llm._session, steps, both, [expected, alone], " when two sequences share its steps")
 
     def _stepwise(self, session: Session, steps: Steps, tokens: Prompts, expected: list[Array], when: str) -> float:
         found = {}

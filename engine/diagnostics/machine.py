@@ -42,7 +42,7 @@ def _instruction_sets() -> Iterator[Fact]:
 
 def _threads() -> str:
     present = os.cpu_count() or "an unknown number of"
-    return f"{host_probe.usable_cores()}: the physical cores that this process may use, of {present} logical ones"
+    return f"{host_probe.usable_cores()}: the performance cores that this process may use, of {present} logical ones"
 
 
 def _memory() -> str:

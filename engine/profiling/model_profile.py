@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from ...errors import OptionError
-from ..llm import LLM
+from ..llm import LLM, batcher_of
 from ..program import Program
 from ..session import Session
 from .op_timing import Profiler
@@ -32,8 +32,7 @@ def profile(target: Program | LLM, /, **work: Any) -> Profile:
         least = int(name == "repeats")
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise OptionError(f"{name} is {value!r}; it must be a whole number of {least} or more.")
-    with target._in_use() as session:
-        return profile_session(session, **(_WORKLOAD | work))
+    return batcher_of(target).alone(lambda session: profile_session(session, **(_WORKLOAD | work)))
 
 
 def profile_session(session: Session, prompt: int, generate: int, depth: int, repeats: int) -> Profile:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from ...errors import UnsupportedError
+from ...graph.lazy import lazy
 from ...graph.rotary import Rotary, Yarn
 from .settings import MOST_LAYERS, Settings
 
@@ -23,13 +23,13 @@ class Params(Settings):
     def width(self) -> int:
         return self.integer("embedding_length")
 
-    @cached_property
+    @lazy
     def head_size(self) -> int:
         if "attention.key_length" in self:
             return self.integer("attention.key_length")
         return self.integer("attention.key_length", self.width // self.integer("attention.head_count"))
 
-    @cached_property
+    @lazy
     def value_size(self) -> int:
         return self.integer("attention.value_length", self.head_size)
 
@@ -42,7 +42,7 @@ class Params(Settings):
     def feed_forward_width(self, layer: int) -> int:
         return self.integer("feed_forward_length", layer=layer)
 
-    @cached_property
+    @lazy
     def norm_eps(self) -> float:
         layer_norm = "attention.layer_norm_epsilon"
         return self.number(layer_norm if layer_norm in self else "attention.layer_norm_rms_epsilon")
@@ -69,7 +69,7 @@ class Params(Settings):
         stretched = int(self.original_context * self.rope.factor) if self.rope.yarn else 0
         return max(self.integer("context_length"), stretched)
 
-    @cached_property
+    @lazy
     def rope(self) -> Rotary:
         kind = self.get("rope.scaling.type", "linear")
         if kind not in ("none", "linear", "yarn", "longrope"):

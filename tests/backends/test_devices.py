@@ -91,3 +91,19 @@ def test_threads_of_one_core_count_once(cgroups, tmp_path, monkeypatch):
     monkeypatch.setattr(host_probe, "PROCESSORS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 4, 5}, raising=False)
     assert host_probe.usable_cores() == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "wanted"),
+    [
+        ({"cpu_atom/cpus": "4-6,7"}, range(8), 4),
+        ({"cpu_atom/cpus": "4-7"}, (5, 6), 2),
+        ({f"system/cpu/cpu{n}/cpu_capacity": "414" if n < 5 else "1024" for n in range(8)}, range(8), 3),
+        ({f"system/cpu/cpu{n}/cpu_capacity": "718" if n < 5 else "1024" for n in range(8)}, range(8), 8),
+    ],
+)
+def test_efficiency_cores_count_only_if_there_are_no_others(cgroups, tmp_path, monkeypatch, files, allowed, wanted):
+    cgroups("", files | {f"system/cpu/cpu{n}/topology/thread_siblings_list": str(n) for n in range(8)})
+    monkeypatch.setattr(host_probe, "PROCESSORS", tmp_path / "system" / "cpu")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert host_probe.usable_cores() == wanted

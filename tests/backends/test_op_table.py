@@ -30,9 +30,22 @@ def test_cpu_matches_the_reference(case, isa, monkeypatch):
     check_case(case, "cpu", threads=3)
 
 
-@each_case
-def test_sim_matches_the_reference(case):
+@pytest.mark.parametrize("case", [case for case in CASES if case.runs], ids=lambda case: case.name)
+def test_a_fused_op_is_defined_as_its_parts_are(case):
     check_case(case, "sim", least_tolerance=3e-3)
+
+
+def test_sim_rounds_to_f16_only_where_the_marks_allow():
+    maker = Maker()
+    g, x = maker.g, maker.floats(3, 64)
+    identity = maker.weight(64, 64, values=np.eye(64))
+    graph = g.finish(narrow=g.linear(g.sigmoid(x), identity), wide=g.linear(x * 1e6, identity))
+    with seamline.compile(graph, maker.weights, devices="sim", strict=True, skip_passes=["fuse"]) as program:
+        results = program(**maker.inputs)
+    (values,) = (array.astype(np.float64) for array in maker.inputs.values())
+    assert np.array_equal(results["narrow"], results["narrow"].astype(np.float16))
+    np.testing.assert_allclose(results["narrow"], 1 / (1 + np.exp(-values)), rtol=1e-3)
+    np.testing.assert_allclose(results["wide"], values * 1e6, rtol=1e-6)
 
 
 @each_case

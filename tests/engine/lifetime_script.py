@@ -3,10 +3,12 @@
 import faulthandler
 import gc
 import os
+import resource
 import signal
 import sys
 import threading
 import traceback
+import weakref
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -117,7 +119,7 @@ def busy_at_the_fork():
 
 
 def compiling_at_the_fork():
-    """It must be a process's first scene. The other thread holds the compiler's lock, and then a cached property's."""
+    """It must be a process's first scene. The other thread is compiling, and then in a cached property."""
     for owner, name in ((jit, "object_code"), (ThreadPool, "__init__")):
         with another_thread_inside(owner, name, doubling, seconds=1), in_a_child() as here:
             if here:
@@ -184,6 +186,34 @@ def fifty_loads():
     print(before, after)
     assert after[0] == before[0] == handles
     assert after[1] - before[1] < 50 and after[2] - before[2] < 4 << 20
+
+
+def closed_without_the_collector():
+    gc.disable()
+    for ending in (seamline.LLM.close, id):
+        llm = load()
+        llm.generate("a", **GREEDY), next(llm.stream("b", ignore_eos=True)), llm.logits(PROMPT)
+        session = llm._session
+        held = [session, session.model, session.model.file, session.plan, llm.tokenizer]
+        held = [weakref.ref(each) for each in (*held, *session.plan.trial.devices.values())]
+        memory = [weakref.ref(buffer.memory) for buffer in session.plan.trial.devices["cpu"].buffers]
+        ending(llm)
+        assert memory and (ending is id or not any(each() is not None for each in memory))
+        del llm, session
+        alive = [type(each()) for each in held + memory if each() is not None]
+        assert not alive, alive
+        assert threading.active_count() == 1
+    gc.enable()
+
+
+def too_many_threads():
+    """Each stack takes address space."""
+    load().close()
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30), resource.RLIM_INFINITY))
+    refused("refused to start another thread", lambda: seamline.load(sys.argv[2], devices="cpu", threads=1000))
+    assert threading.active_count() == 1
+    with load() as llm:
+        assert llm.generate(PROMPT, **GREEDY).tokens
 
 
 if __name__ == "__main__":

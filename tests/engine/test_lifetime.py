@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 from tiny_gguf import write_tiny
 
-SCENES = ["closed_from_inside_a_call,closed_while_in_use", "fifty_loads"]
+SCENES = [
+    "closed_from_inside_a_call,closed_while_in_use",
+    "closed_without_the_collector,fifty_loads",
+    "too_many_threads",
+]
 if hasattr(os, "fork"):
     SCENES.append("compiling_at_the_fork,idle_at_the_fork,busy_at_the_fork,on_a_card_at_the_fork")
 

@@ -8,10 +8,10 @@ Keyword-only parameters are fixed when the kernel is compiled.
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
+from ....graph.lazy import lazy
 from ..isa import Isa
 from .control import loop
 from .function import Function, writing
@@ -47,14 +47,14 @@ class Work(NamedTuple):
 class Kernel:
     body: Callable[..., None]
 
-    @cached_property
+    @lazy
     def parameters(self) -> dict[str, Any]:
         """The annotation of each run-time parameter."""
         hints = get_type_hints(self.body, include_extras=True)
         declared = inspect.signature(self.body).parameters.values()
         return {p.name: hints[p.name] for p in declared if p.kind != p.KEYWORD_ONLY and hints[p.name] is not Work}
 
-    @cached_property
+    @lazy
     def forms(self) -> dict[str, Form]:
         return {name: _form_of(annotation) for name, annotation in self.parameters.items()}
 

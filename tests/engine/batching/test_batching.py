@@ -1,6 +1,8 @@
 """Requests that share a model get the replies that they would get alone."""
 
+import _thread
 import gc
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,19 +10,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from batching_support import Client, assert_matches_reference, is_at_rest
+from batching_support import Client, assert_matches_reference, drive, is_at_rest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_gguf import LLAMA, WINDOWED, planned_memory, some_tokens, write_tiny
 
 import seamline
+from seamline.backends.cpu import backend as cpu_backend
+from seamline.backends.cpu.pool import ThreadPool
 from seamline.engine.batching.stepper import Stepper
 from seamline.engine.llm import batcher_of
 from seamline.engine.session import Session
-from seamline.scheduler.kv_cache import PagedCache
-from seamline.scheduler.page_pool import PagePool
 from seamline.scheduler.runner import Runner
-from seamline.text import Sampler
 
 SEEDED = {"seed": 7, "temperature": 1.5, "max_tokens": 40, "ignore_eos": True}
 PROMPT, POISON = some_tokens(70), 300
@@ -101,7 +102,7 @@ def test_when_pages_run_out_requests_wait_or_are_recomputed_and_none_is_cut_shor
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt(llm, steps):
     talking = Client(llm, PROMPT, max_tokens=100)
-    talking.batcher.drive(lambda: talking.tokens)
+    drive(talking.batcher, lambda: talking.tokens)
     long, short = Client(llm, some_tokens(700, 1), max_tokens=1), Client(llm, some_tokens(9, 2), max_tokens=1)
     steps.clear()
     short.wait()
@@ -197,7 +198,7 @@ def test_cancelling_frees_a_request_that_is_streaming_waiting_or_queued(paths):
     with seamline.load(paths["full"], parallel=2, context=256) as llm:
         streaming, waiting, queued = (Client(llm, some_tokens(200, seed)) for seed in range(3))
         batcher = streaming.batcher
-        batcher.drive(lambda: len(streaming.tokens) == 3)
+        drive(batcher, lambda: len(streaming.tokens) == 3)
         assert (batcher.counts().running, batcher.counts().waiting) == (1, 2)
         unseen = Client(llm, [1])
         for client in (unseen, queued, waiting, streaming, streaming):
@@ -232,10 +233,11 @@ def test_a_stream_that_nobody_reads_gives_way_and_resumes(paths):
 def test_calls_from_several_threads_share_steps(llm, paths, steps):
     prompts, sampling = [some_tokens(20, seed) for seed in range(4)], SEEDED | {"max_tokens": 60}
     with ThreadPoolExecutor(4) as threads:
-        with llm._in_use():
-            replies = [threads.submit(llm.generate, prompt, **sampling) for prompt in prompts]
-            while batcher_of(llm).counts().waiting < 4:
-                threading.Event().wait(0.001)
+        resume = batcher_of(llm)._thread.park()
+        replies = [threads.submit(llm.generate, prompt, **sampling) for prompt in prompts]
+        while batcher_of(llm).counts().waiting < 4:
+            time.sleep(0.001)
+        resume()
         found = [reply.result(60).tokens for reply in replies]
     assert steps == [[20] * 4] + [[1] * 4] * 59
     assert found == alone(paths["full"], prompts, max_tokens=60)
@@ -253,7 +255,7 @@ def test_logits_read_and_check_are_right_beside_running_requests(path):
         before = [call() for call in calls]
         clients = [Client(llm, prompt, **SEEDED) for prompt in prompts]
         for number, call in enumerate(calls):
-            clients[0].batcher.drive(lambda goal=5 * number + 5: len(clients[0].tokens) >= goal)
+            drive(clients[0].batcher, lambda goal=5 * number + 5: len(clients[0].tokens) >= goal)
             assert call() == before[number]
         assert [client.wait().tokens for client in clients] == wanted and is_at_rest(llm)
 
@@ -264,14 +266,14 @@ def test_calls_to_logits_that_evict_a_prompt_do_not_keep_it_from_ever_being_read
         client = Client(llm, prompt, **SEEDED | {"max_tokens": 2})
 
         def step_with_a_call_waiting(stepper):
-            if len(client.batcher._step_lock.claims) == 1:
+            if not client.batcher._thread.jobs:
                 calls.append(pool.submit(llm.logits, some_tokens(128, 1)))
-            while len(client.batcher._step_lock.claims) == 1:
+            while not client.batcher._thread.jobs:
                 time.sleep(0.001)
             return step(stepper)
 
         monkeypatch.setattr(Stepper, "step", step_with_a_call_waiting)
-        client.batcher.drive(lambda: client.outcome or len(calls) > 5)
+        drive(client.batcher, lambda: client.outcome or len(calls) > 5)
         monkeypatch.undo()
         assert len(calls) > 1 and all(call.result().shape[0] == 128 for call in calls)
     assert client.tokens == alone(paths["full"], [prompt], max_tokens=2)[0]
@@ -292,39 +294,39 @@ def test_many_threads_with_every_kind_of_call(llm, paths):
     assert is_at_rest(llm)
 
 
-def test_a_servers_thread_runs_steps_until_the_model_is_closed(llm):
-    batcher, heard = batcher_of(llm), threading.Event()
-    thread = threading.Thread(target=batcher.run, args=(heard.set,), daemon=True)
-    thread.start()
-    assert len(llm.generate(PROMPT, **SEEDED).tokens) == 40
+def test_closing_tells_every_open_request(llm):
     clients = [Client(llm, [seed]) for seed in range(20)]
-    while not clients[0].tokens:
-        assert heard.wait(60)
-        heard.clear()
+    drive(clients[0].batcher, lambda: clients[0].tokens)
     llm.close()
-    thread.join(60)
-    assert not thread.is_alive() and "closed" in str(clients[-1].outcome)
-    assert all(client.outcome for client in clients)
+    assert all("closed" in str(client.outcome) for client in clients)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(Runner, "run"), (PagedCache, "append"), (Sampler, "sample"), (PagePool, "hold")]
-)
-def test_ctrl_c_ends_one_call_and_leaves_the_model_usable(llm, paths, monkeypatch, owner, name):
-    other, original, calls = Client(llm, some_tokens(9, 1), **SEEDED), getattr(owner, name), iter(range(10**6))
+@pytest.mark.parametrize("call", ["generate", "logits"])
+def test_a_step_that_nobody_waits_for_ends_between_two_native_calls(paths, monkeypatch, call):
+    monkeypatch.setattr(cpu_backend, "_LONGEST_CALL", 0)
+    run, tables, interrupted = ThreadPool.run, [], threading.Event()
 
-    def interrupted(*arguments):
-        result = original(*arguments)
-        if next(calls) == (5 if owner is PagePool else 9):  # for the sampler, that is one of the caller's own tokens
-            raise KeyboardInterrupt
-        return result
+    def interrupting(pool, table):
+        tables.append(table)
+        if len(tables) == 2:
+            _thread.interrupt_main()
+            interrupted.wait(60)
+        run(pool, table)
 
-    monkeypatch.setattr(owner, name, interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        llm.generate(PROMPT, **SEEDED)
-    again = llm.generate(PROMPT, **SEEDED)
-    assert [again.tokens, other.wait().tokens] == alone(paths["full"], [PROMPT, some_tokens(9, 1)])
-    assert again.cached_tokens == (0 if owner is PagePool else 69) and is_at_rest(llm)
+    with seamline.load(paths["full"]) as llm:
+        monkeypatch.setattr(ThreadPool, "run", interrupting)
+        with pytest.raises(KeyboardInterrupt):
+            getattr(llm, call)(PROMPT)
+        interrupted.set()
+        assert is_at_rest(llm) and len(tables) == 2
+        assert [llm.generate(PROMPT, **SEEDED).tokens] == alone(paths["full"], [PROMPT])
+
+
+def test_an_exit_from_inside_a_step_fails_that_step_only(llm, paths, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(seamline.SeamlineError, match="SystemExit"):
+        patch.setattr(Runner, "run", lambda *_: sys.exit(3))
+        llm.generate(PROMPT)
+    assert [llm.generate(PROMPT, **SEEDED).tokens] == alone(paths["full"], [PROMPT])
 
 
 def test_a_pipeline_is_kept_full_with_separate_groups_and_following_chunks(paths, monkeypatch, steps):
@@ -370,8 +372,7 @@ def test_any_arrivals_and_departures(crowded_and_spare, arrivals):
     for number, (shared, own, most, delay, leaves) in enumerate(arrivals):
         prompt = some_tokens(130)[:shared] + some_tokens(own, number + 1)
         client = Client(crowded, prompt, **SEEDED | {"max_tokens": most})
-        for _ in range(delay):
-            client.batcher._stepper.step()
+        drive(client.batcher, iter([False] * delay + [True]).__next__)
         if leaves and number % 2:
             client.batcher.cancel(client.handle)
         else:
