@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import signal
 import sys
+import traceback
 
 EXTRAS = {
     "cluster": ("torch>=2.11",),
@@ -17,6 +19,12 @@ def how_to_install(extra: str) -> str:
     python = sys.executable if os.name == "nt" else shlex.quote(sys.executable)
     packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
     return f"Install the {extra} extra with `{python} -m pip install {packages}`"
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """For code that must catch any error of a stranger's. A handler raises wherever the main thread happens to be."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class SeamlineError(Exception):

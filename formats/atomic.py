@@ -2,11 +2,14 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import OptionError
 
@@ -24,12 +27,14 @@ def replace_when_done(path: str | os.PathLike[str]) -> Iterator[Path]:
         target = Path(os.path.realpath(os.path.expanduser(path)))
         if target.exists() and not target.is_file():
             raise OptionError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
+        _remove_abandoned(target)
         partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
         try:
-            partial.touch(exist_ok=False)
-            yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())  # some file systems report a full disk only now
+            with partial.open("xb") as held:
+                with suppress(OSError):  # where nothing can be locked, nothing counts as abandoned
+                    _lock(held)
+                yield partial
+                os.fsync(held.fileno())  # some file systems report a full disk only now
             if target.exists():
                 shutil.copymode(target, partial)
             partial.replace(target)
@@ -39,3 +44,21 @@ def replace_when_done(path: str | os.PathLike[str]) -> Iterator[Path]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Choose another path.")
         raise OptionError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+
+
+def _remove_abandoned(target: Path) -> None:
+    """What killed processes left of earlier attempts. A living writer holds a lock on its file."""
+    earlier = re.compile(rf"\.{re.escape(target.name[:40])}\.[0-9a-f]{{8}}\.partial")
+    for path in target.parent.glob(".*.partial"):
+        if earlier.fullmatch(path.name):
+            with suppress(OSError):
+                with path.open("r+b") as file:
+                    _lock(file)
+                path.unlink()
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform != "win32":  # there, a file that is open cannot be removed
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,6 +12,9 @@ from . import limits
 from .diagnosis import damaged, over_limit, quoted, wrong_content
 from .sources import MappedFile, Source
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""The one file of a local model that is not at the top of its folder."""
+
 
 class Folder(Protocol):
     @property
@@ -39,7 +42,8 @@ class LocalFolder:
     @lazy
     def files(self) -> Collection[str]:
         try:
-            return {entry.name for entry in self.path.iterdir() if entry.is_file()}
+            entries = [*self.path.iterdir(), *self.path.glob(TOOL_TEMPLATE)]
+            return {entry.relative_to(self.path).as_posix() for entry in entries if entry.is_file()}
         except OSError as error:
             raise ModelFileError(f"{self.path} cannot be listed: {error.strerror}. Check its permissions.") from error
 

@@ -13,14 +13,19 @@ from .model_file import ModelFile
 from .sources import AbsentFileError
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|(^|[-._])imatrix\.gguf$|^(\.|imatrix)", re.IGNORECASE)
+DRAFT_HEAD = re.compile(r"(^|[-._/])(mtp|dflash|eagle3|dspark)[-._/]", re.IGNORECASE)
+"""At the start of a name it is one. Further on, it may be a whole model that holds one."""
+_QUANTIZED_WITH_IMATRIX = re.compile(r"[-._][IT]?Q\d\w*[-._]imatrix\.gguf$", re.IGNORECASE)
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
-    """One name for each model among `files`, without the vision projectors and statistics kept beside models."""
+    """One name for each model among `files`, without the projectors, statistics and draft heads kept beside them."""
     models: dict[str, str] = {}
     for name in sorted(files):
         base = name.rpartition("/")[2].lower()
-        if base.endswith(".gguf") and not base.startswith((".", "imatrix")) and "mmproj" not in base:
+        is_companion = _COMPANION.search(_QUANTIZED_WITH_IMATRIX.sub("", base)) or DRAFT_HEAD.match(base)
+        if base.endswith(".gguf") and not is_companion:
             models.setdefault(shard_names(name)[0], name)
     return list(models.values())
 

@@ -1,13 +1,16 @@
-"""The hub's cache on disk. It is read directly, because importing the hub's client would delay every start."""
+"""The hub's cache on disk, which only the hub's client writes, and our own lists of files beside it.
+
+Its documented layout is read directly, because importing the client would delay every start.
+"""
 
 import json
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import ModelFileError
+from ..errors import ModelFileError, OptionError
+from .atomic import replace_when_done
 from .folders import stays_inside
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -26,10 +29,11 @@ class Listing:
 
 
 class CachedRepository:
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, revision: str) -> None:
         from huggingface_hub import constants
 
         folder = "models--" + repo.replace("/", "--")
+        self.revision = revision
         self._root = Path(constants.HF_HUB_CACHE) / folder
         self._listings = Path(constants.HF_ASSETS_CACHE) / "seamline" / folder
 
@@ -37,9 +41,11 @@ class CachedRepository:
         return self._root / "snapshots" / commit / name
 
     def downloaded(self) -> Listing | None:
-        """The files of the main branch that are on disk, whichever program fetched them."""
+        """The files of the revision that are on disk, whichever program fetched them."""
         try:
-            commit = (self._root / "refs" / "main").read_text("ascii").strip()
+            commit = self.revision
+            if not COMMIT.fullmatch(commit):
+                commit = (self._root / "refs" / self.revision).read_text("ascii").strip()
             if not COMMIT.fullmatch(commit):
                 return None
             snapshot = self.path(commit, "")
@@ -59,18 +65,7 @@ class CachedRepository:
         return None
 
     def remember(self, listing: Listing) -> None:
-        """Record the listing, and its commit as the main branch: the client does not when it downloads by commit."""
-        _write_if_possible(self._listings / f"{listing.commit}.json", json.dumps(sorted(listing.files)))
-        _write_if_possible(self._root / "refs" / "main", listing.commit)
-
-
-def _write_if_possible(path: Path, text: str) -> None:
-    """A cache that is read-only or full costs only a request at the next start."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    with suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(text, "ascii")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with suppress(OSError, OptionError):  # a cache that is read-only or full costs only a request at the next start
+            self._listings.mkdir(parents=True, exist_ok=True)
+            with replace_when_done(self._listings / f"{listing.commit}.json") as partial:
+                partial.write_text(json.dumps(sorted(listing.files)), "ascii")

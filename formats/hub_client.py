@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,18 +12,24 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # exported lazily
 from numpy.typing import NDArray
 
-from ..errors import ModelFileError, SeamlineError
+from ..errors import ModelFileError, SeamlineError, is_from_signal_handler
 from .folders import stays_inside
 from .hub_cache import COMMIT, HubUnreachableError, Listing
+from .hub_names import MAIN
 from .sources import AbsentFileError
 
 _TIMEOUT_SECONDS = 30
 _FIRST_READ = 1 << 18
 
 
-def fetch_listing(repo: str) -> Listing:
+def fetch_listing(repo: str, revision: str) -> Listing:
     with _explained(repo):
-        info = hub.HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS)
+        try:
+            info = hub.HfApi().model_info(
+                repo, revision=None if revision == MAIN else revision, timeout=_TIMEOUT_SECONDS
+            )
+        except hub_errors.RevisionNotFoundError:
+            raise ModelFileError(f"{repo} has no branch, tag or commit {revision}. Check the link.") from None
     if not info.sha or not COMMIT.fullmatch(info.sha):
         raise HubUnreachableError(f"The hub named no revision of {repo}. Check HF_ENDPOINT and any proxy.")
     return Listing(info.sha, frozenset(file.rfilename for file in info.siblings or () if stays_inside(file.rfilename)))
@@ -34,6 +40,12 @@ def download(repo: str, commit: str, name: str) -> Path:
     print(f"Downloading {name} from {repo}", file=sys.stderr, flush=True)
     with _explained(repo):
         return Path(hub.hf_hub_download(repo, name, revision=commit))
+
+
+def record_revision(repo: str, revision: str, cached_file: str) -> None:
+    """The client notes a branch's commit, for use offline, only when it is asked for a file by that branch."""
+    with suppress(ModelFileError), _explained(repo):
+        hub.hf_hub_download(repo, cached_file, revision=revision)
 
 
 class RemoteFile:
@@ -85,9 +97,9 @@ class RemoteFile:
 def _explained(repo: str) -> Iterator[None]:
     try:
         yield
-    except SeamlineError:
-        raise
     except Exception as error:  # the HTTP library, and so its errors, differ between releases of the hub's client
+        if isinstance(error, SeamlineError) or is_from_signal_handler(error):
+            raise
         raise _explain(repo, error) from error
 
 

@@ -1,20 +1,21 @@
 """Models named `owner/repo` or `owner/repo:QUANT`: which files they need, and when to ask the hub."""
 
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ..errors import ModelFileError
-from .gguf_model import SHARD_NAME, gguf_models, open_gguf, shard_names
+from .file_tensor import FileTensor
+from .folders import TOOL_TEMPLATE
+from .gguf_model import gguf_models, open_gguf
 from .hub_cache import CachedRepository, HubUnreachableError, Listing
+from .hub_names import HubName, choose_gguf, exact_matches
 from .model_file import ModelFile
 from .safetensors_model import CONFIG, SINGLE_FILE, has_tokenizer, holds_checkpoint, open_safetensors, weights_entry
 from .sources import AbsentFileError, MappedFile, Source
 
-HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?", re.ASCII)
-DEFAULT_TAG = "Q4_K_M"
+Check = Callable[[ModelFile], None]
 _TEXT_FILES = (
     CONFIG,
     "generation_config.json",
@@ -56,41 +57,55 @@ class HubFolder:
         return download(self.name, self.listing.commit, name)
 
 
-def open_hub_model(repo: str, tag: str | None, *, download: bool) -> ModelFile:
+def open_hub_model(name: HubName, *, download: bool, before_download: Check | None = None) -> ModelFile:
     """Use the cache if it has what is needed, else the hub, else whatever part of the model is cached."""
-    cache = CachedRepository(repo)
+    cache = CachedRepository(name.repo, name.revision)
 
     def open_listed(listing: Listing, *, lazy: bool = not download) -> ModelFile:
-        return _open(HubFolder(repo, cache, listing, download), tag, lazy)
+        folder = HubFolder(name.repo, cache, listing, download=False)
+        opener = _opener(folder, name, lazy)
+        model = opener(folder)
+        if not download or _is_on_disk(model):
+            return model
+        if before_download:
+            before_download(model)
+        return opener(replace(folder, download=True))
 
     downloaded = cache.downloaded()
     if downloaded is not None:
         with suppress(AbsentFileError):
             if remembered := cache.remembered(downloaded.commit):
                 return open_listed(remembered)
-            if _looks_whole(downloaded.files, tag):
+            if _looks_whole(downloaded.files, name.tag):
                 return open_listed(downloaded, lazy=False)  # a missing shard must show now, while it can be fetched
 
-    from .hub_client import fetch_listing
+    from .hub_client import fetch_listing, record_revision
 
     try:
-        listing = fetch_listing(repo)
+        listing = fetch_listing(name.repo, name.revision)
     except HubUnreachableError:
         if downloaded is not None:
             with suppress(AbsentFileError):
                 return open_listed(_presume_weights(downloaded))
         raise
     model = open_listed(listing)
-    # Pointing the main branch at a commit of which nothing is cached would hide an older download.
-    if cache.path(listing.commit, "").is_dir():
+    # Pointing the branch at a commit of which nothing is cached would hide an older download.
+    if cached := [path for file in listing.files if (path := cache.path(listing.commit, file)).is_file()]:
         cache.remember(listing)
+        if downloaded is None or downloaded.commit != listing.commit:
+            smallest = min(cached, key=lambda path: path.stat().st_size)
+            record_revision(name.repo, name.revision, smallest.relative_to(cache.path(listing.commit, "")).as_posix())
     return model
+
+
+def _is_on_disk(model: ModelFile) -> bool:
+    return all(isinstance(each, FileTensor) and isinstance(each.source, MappedFile) for each in model.tensors.values())
 
 
 def _looks_whole(files: Collection[str], tag: str | None) -> bool:
     """Whether another program's download can be trusted without knowing what else the repository has."""
     if tag is not None:
-        return bool(_exact_matches(gguf_models(files), tag))
+        return bool(exact_matches(files, tag))
     return holds_checkpoint(files) and has_tokenizer(files)
 
 
@@ -102,40 +117,16 @@ def _presume_weights(downloaded: Listing) -> Listing:
     return downloaded
 
 
-def _open(folder: HubFolder, tag: str | None, lazy: bool) -> ModelFile:
-    models = gguf_models(folder.files)
-    if tag is None and (not models or holds_checkpoint(folder.files)):
-        for name in _TEXT_FILES:
-            if name in folder.files:
-                folder.fetch(name)  # now, so that the model also works offline later
-        return open_safetensors(folder, folder.name, lazy=lazy)
-    file = models[0] if tag is None and len(models) == 1 else _choose_gguf(folder.name, models, tag or DEFAULT_TAG)
-    if missing := [name for name in shard_names(file) if name not in folder.files]:
-        raise AbsentFileError(f"{missing[0]} is missing from {folder.name}. Choose another quant type or repository.")
-    return open_gguf(folder, file, f"{folder.name}:{tag}" if tag else folder.name)
-
-
-def _choose_gguf(repo: str, models: list[str], tag: str) -> str:
-    if not models:
-        raise AbsentFileError(f"{repo} has no GGUF files. Leave out ':{tag}', or name a repository that has them.")
-    as_a_word = re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE)
-    matches = _exact_matches(models, tag) or [name for name in models if as_a_word.search(name)]
-    if not matches:
-        labels = ", ".join(sorted({_quant_label(name) for name in models}))
-        raise AbsentFileError(f"{repo} has no {tag} file. Write {repo}:QUANT with one of: {labels}.")
-    if len(matches) > 1:
-        files = ", ".join(name.rpartition("/")[2] for name in matches)
-        raise ModelFileError(f"{repo} has several {tag} files. Write {repo}:FILE with one of: {files}.")
-    return matches[0]
-
-
-def _exact_matches(models: list[str], tag: str) -> list[str]:
-    return [name for name in models if tag.lower() in (_quant_label(name).lower(), name.rpartition("/")[2].lower())]
-
-
-def _quant_label(name: str) -> str:
-    """`Q4_K_M` for `Model-Q4_K_M-00001-of-00002.gguf`. A name without a quant type is its own label."""
-    base = name.rpartition("/")[2]
-    stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(base)) else base.rpartition(".")[0]
-    label = re.search(r"(?:^|[-._])((?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)\w*)$", stem, re.IGNORECASE)
-    return label[1] if label else base
+def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder], ModelFile]:
+    """Settles which files are the model."""
+    if name.tag is None and (not gguf_models(folder.files) or holds_checkpoint(folder.files)):
+        for file in _TEXT_FILES:
+            if file in folder.files:
+                folder.fetch(file)  # now, so that the model also works offline later
+        if TOOL_TEMPLATE in folder.files:
+            with suppress(HubUnreachableError):  # an earlier download may lack it, and works without
+                folder.fetch(TOOL_TEMPLATE)
+        return partial(open_safetensors, model_name=str(name), lazy=lazy)
+    file, had_a_choice = choose_gguf(name, folder.files)
+    notes = (f"{name} is {file}; write {name.repo}:QUANT or {name.repo}:FILE for another",) if had_a_choice else ()
+    return lambda folder: replace(open_gguf(folder, file, str(name)), notes=notes)

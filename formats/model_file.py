@@ -47,6 +47,8 @@ class ModelFile:
     read_text: TextFiles
     stored_value: Callable[[str], bytes] | None = None
     """A GGUF key's type and value, byte for byte."""
+    notes: tuple[str, ...] = ()
+    """Choices that the name left open."""
 
     def close(self) -> None:
         """No tensor can be read afterwards."""

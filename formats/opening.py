@@ -1,25 +1,31 @@
 """From whatever names a model to its `ModelFile`."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from ..errors import ModelFileError, OptionError
 from .folders import LocalFolder, read_text
 from .gguf_model import SHARD_NAME, gguf_models, open_gguf
-from .hub_model import HUB_NAME, open_hub_model
+from .hub_model import open_hub_model
+from .hub_names import parse_hub_name
 from .model_file import ModelFile
 from .safetensors_header import looks_like_safetensors
 from .safetensors_model import CONFIG, INDEX, holds_checkpoint, open_safetensors
 from .sources import MappedFile
 
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
 
-
-def open_model(source: str | os.PathLike[str], *, download: bool = True) -> ModelFile:
-    """Open a GGUF file, a model's folder, a `tokenizer.json`, `owner/repo` or `owner/repo:QUANT`.
+def open_model(
+    source: str | os.PathLike[str],
+    *,
+    download: bool = True,
+    before_download: Callable[[ModelFile], None] | None = None,
+) -> ModelFile:
+    """Open a GGUF file, a model's folder, a `tokenizer.json`, `owner/repo`, `owner/repo:QUANT` or a link to the hub.
 
     No weight is read. With `download=False`, a hub model that is not cached has headers and text files but no data.
+    `before_download` gets it in that state, and may raise.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise OptionError(f"{source!r} names no model. Give a path, or a hub name such as owner/repo.")
@@ -31,9 +37,8 @@ def open_model(source: str | os.PathLike[str], *, download: bool = True) -> Mode
         return _open_file(path, name)
     if os.path.islink(path):
         raise ModelFileError(f"{name} is a link to {os.readlink(path)}, which does not exist. Mend the link.")
-    hub_name = HUB_NAME.fullmatch(name) if isinstance(source, str) else None
-    if hub_name and (hub_name["tag"] or not name.lower().endswith(_FILE_SUFFIXES)):
-        return open_hub_model(hub_name["repo"], hub_name["tag"], download=download)
+    if isinstance(source, str) and (hub_name := parse_hub_name(name)):
+        return open_hub_model(hub_name, download=download, before_download=before_download)
     raise ModelFileError(
         f"{name} does not exist. Name a GGUF file, a folder with {CONFIG} and safetensors, "
         "or a hub model as owner/repo or owner/repo:Q4_K_M."

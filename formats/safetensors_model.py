@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
-from ..errors import ModelFileError
+from ..errors import ModelFileError, UnsupportedError
 from ..graph.lazy import lazy
 from . import limits
 from .diagnosis import damaged, over_limit, quoted
@@ -16,6 +16,7 @@ from .sources import AbsentFileError
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -39,11 +40,13 @@ def has_tokenizer(files: Collection[str]) -> bool:
 
 def open_safetensors(folder: Folder, model_name: str, *, entry: str | None = None, lazy: bool = False) -> ModelFile:
     """With `lazy`, the weights' headers wait until they are asked for: a tokenizer's user never asks."""
-    entry = entry or weights_entry(folder.files)
-    config = read_json(folder, CONFIG)
+    config = read_json(folder, CONFIG) or {}
+    named = config.get("transformers_weights")  # transformers loads this file in place of the usual ones
+    entry = entry or (str(named) if named else weights_entry(folder.files))
     read = partial(_read_tensors, folder, entry)
-    tensors = _LazyTensors(read) if lazy or (entry is None and has_tokenizer(folder.files)) else read()
-    return ModelFile(model_name, "safetensors", config or {}, tensors, partial(read_text, folder))
+    only_a_tokenizer = (entry is None or ADAPTER_CONFIG in folder.files) and has_tokenizer(folder.files)
+    tensors = _LazyTensors(read) if lazy or only_a_tokenizer else read()
+    return ModelFile(model_name, "safetensors", config, tensors, partial(read_text, folder))
 
 
 class _LazyTensors(Mapping[str, StoredTensor]):
@@ -65,12 +68,20 @@ class _LazyTensors(Mapping[str, StoredTensor]):
 
 
 def _read_tensors(folder: Folder, entry: str | None) -> dict[str, FileTensor]:
+    if ADAPTER_CONFIG in folder.files:
+        raise UnsupportedError(
+            f"{folder.name} holds an adapter ({ADAPTER_CONFIG}), which Seamline cannot apply. Merge it into its model "
+            "with PEFT's `merge_and_unload` and save that, or name a folder without it to run the base model."
+        )
     if entry is None:
         _check_tokenizer_only(folder)
         return {}
     if CONFIG not in folder.files:
         raise AbsentFileError(f"{folder.name} has weights but no {CONFIG}. Put the model's {CONFIG} beside them.")
-    return _read_shards(folder) if entry == INDEX else read_safetensors_header(folder.open(entry))
+    if entry not in folder.files:
+        raise AbsentFileError(f"{folder.name} lacks its weights, {quoted(entry)}. Download them into that folder.")
+    is_index = entry.endswith(".index.json")
+    return _read_shards(folder, entry) if is_index else read_safetensors_header(folder.open(entry))
 
 
 def _check_tokenizer_only(folder: Folder) -> None:
@@ -88,9 +99,9 @@ def _check_tokenizer_only(folder: Folder) -> None:
         )
 
 
-def _read_shards(folder: Folder) -> dict[str, FileTensor]:
-    where = f"{folder.name}/{INDEX}"
-    weight_map = (read_json(folder, INDEX) or {}).get("weight_map")
+def _read_shards(folder: Folder, index: str) -> dict[str, FileTensor]:
+    where = f"{folder.name}/{index}"
+    weight_map = (read_json(folder, index) or {}).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise damaged(where, "it has no weight_map from tensors to files")
     shards = sorted(set(weight_map.values()))
@@ -105,4 +116,8 @@ def _read_shards(folder: Folder) -> dict[str, FileTensor]:
     for name, shard in weight_map.items():
         if name not in headers[shard]:
             raise damaged(where, f"it places tensor {quoted(name)} in {shard}, which has no such tensor")
-    return {name: headers[shard][name] for name, shard in weight_map.items()}
+    # Those that the index leaves out count too, as they do in transformers.
+    unlisted = {
+        name: tensor for header in headers.values() for name, tensor in header.items() if name not in weight_map
+    }
+    return {name: headers[shard][name] for name, shard in weight_map.items()} | unlisted
