@@ -33,14 +33,16 @@ def tokenizer_from_gguf(file: ModelFile) -> Tokenizer:
     keys = _Keys(file)
     match keys.scalar("model", str):
         case "gpt2":
-            vocabulary, encoder = _byte_level(keys)
+            vocabulary, encoder = _bpe(keys, _pre_tokenizer(keys))
+        case "gemma4":
+            vocabulary, encoder = _bpe(keys, pre_tokenizers.BY_NAME["gemma4"])
         case "llama":
             vocabulary, encoder = _sentencepiece(keys)
         case None | "none" | "no_vocab":
             raise ModelFileError(f"{file.name} holds no tokenizer. {_REMEDY}")
         case other:
             raise UnsupportedError(
-                f"{file.name} has a tokenizer of kind {other!r}; Seamline reads 'gpt2' (byte-level BPE) and "
+                f"{file.name} has a tokenizer of kind {other!r}; Seamline reads 'gpt2' and 'gemma4' (BPE) and "
                 f"'llama' (SentencePiece). {_REMEDY}"
             )
     templates = {
@@ -87,15 +89,19 @@ class _Keys:
         return ModelFileError(f"The tokenizer of {self.model_name} is damaged: {PREFIX}{key} {fault}. {_REMEDY}")
 
 
-def _byte_level(keys: _Keys) -> tuple[Vocabulary, TextEncoder]:
-    pre = _pre_tokenizer(keys)
-    vocabulary, ids = _vocabulary(keys, byte_level=True, bos_by_default=pre.adds_bos)
-    split = words.split_by_patterns(pre.patterns, nfc=keys.scalar("normalizer.nfc", bool, False))
-    return vocabulary, TextEncoder(split, rank_by_merges(keys.array("merges", {str})), ids, whole_words=pre.whole_words)
+def _bpe(keys: _Keys, pre: PreTokenizer) -> tuple[Vocabulary, TextEncoder]:
+    vocabulary, ids = _vocabulary(keys, pre)
+    nfc = [{"type": "NFC"}] if keys.scalar("normalizer.nfc", bool, False) else []
+    split = words.split_by_patterns(pre.patterns, [*nfc, *pre.normalizers], pre.byte_level)
+    ranks = rank_by_merges(keys.array("merges", {str}))
+    if pre.byte_level:
+        return vocabulary, TextEncoder(split, ranks, ids, whole_words=pre.whole_words)
+    split = words.also_before_spaces(words.mark_start(split) if vocabulary.space_prefix else split, ids)
+    return vocabulary, TextEncoder(split, ranks, ids, byte_fallback=True, unknown_id=vocabulary.names.get("unk_token"))
 
 
 def _sentencepiece(keys: _Keys) -> tuple[Vocabulary, TextEncoder]:
-    vocabulary, ids = _vocabulary(keys, byte_level=False, bos_by_default=True)
+    vocabulary, ids = _vocabulary(keys, None)
     scores = keys.array("scores", {float, int}, default=[0.0] * len(vocabulary.tokens))
     if min(scores) == max(scores) and any(len(text) > 2 and ids[text] not in vocabulary.types for text in ids):
         _warn(f"{keys.model_name} gives all tokens the same score, so text is split unlike in training. {_REMEDY}")
@@ -108,8 +114,8 @@ def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
     name = keys.scalar("pre", str) or "default"
     if name not in pre_tokenizers.BY_NAME:
         raise UnsupportedError(
-            f"{keys.model_name} names the pre-tokenizer {name!r}, which is none of "
-            f"{', '.join(sorted(pre_tokenizers.BY_NAME))}. {_REMEDY}"
+            f"{keys.model_name} names the pre-tokenizer {name[:80]!r}, which is none of llama.cpp's, such as "
+            f"llama-bpe or qwen2. {_REMEDY}"
         )
     if name == "default":
         _warn(
@@ -118,7 +124,8 @@ def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
     return pre_tokenizers.BY_NAME[name]
 
 
-def _vocabulary(keys: _Keys, byte_level: bool, bos_by_default: bool) -> tuple[Vocabulary, dict[str, int]]:
+def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict[str, int]]:
+    """SentencePiece has no pre-tokenizer."""
     tokens = keys.array("tokens", {str})
     count = len(tokens)
     if not count:
@@ -127,18 +134,22 @@ def _vocabulary(keys: _Keys, byte_level: bool, bos_by_default: bool) -> tuple[Vo
     not_normal = {int(kind): kind for kind in TokenType if kind != TokenType.NORMAL}
     stored_types = {token: not_normal[number] for token, number in enumerate(numbers) if number in not_normal}
 
-    names = {} if byte_level else {name: token for name, token in _SENTENCEPIECE_NAMES.items() if token < count}
+    names = {} if pre else {name: token for name, token in _SENTENCEPIECE_NAMES.items() if token < count}
     names |= {name: token for name, key in NAMED_TOKEN_KEYS.items() if (token := keys.token_id(key, count)) is not None}
     ends = [names.get("eos_token"), *(keys.token_id(key, count) for key in _END_KEYS)]
     ids = dict(zip(tokens, range(count), strict=True))
     types, end_ids = settle_types(tokens, ids, stored_types, [token for token in ends if token is not None])
+    if pre:
+        space_prefix = not pre.byte_level and keys.scalar("metaspace.prepend_scheme", str) == "first"
+    else:
+        space_prefix = keys.scalar("add_space_prefix", bool, True)
     vocabulary = Vocabulary(
         tokens=tokens,
         types=types,
-        byte_level=byte_level,
-        space_prefix=not byte_level and keys.scalar("add_space_prefix", bool, True),
+        byte_level=bool(pre and pre.byte_level),
+        space_prefix=space_prefix,
         bos_id=names.get("bos_token"),
-        adds_bos="bos_token" in names and keys.scalar("add_bos_token", bool, bos_by_default),
+        adds_bos="bos_token" in names and keys.scalar("add_bos_token", bool, not pre or pre.adds_bos),
         end_ids=end_ids,
         names=names,
     )

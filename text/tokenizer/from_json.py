@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import ModelFileError, SeamlineWarning, UnsupportedError
+from ...formats.folders import TOOL_TEMPLATE
 from ...formats.model_file import ModelFile
 from . import words
 from .bpe import TextEncoder, WordSplitter, rank_by_merges
@@ -199,16 +200,18 @@ def _configured_ids(file: ModelFile, key: str, count: int) -> Iterator[int]:
 
 def _templates(file: ModelFile, config: Mapping[str, Any]) -> dict[str, str]:
     """Templates by variant name. Trouble with them must not keep the model from completing text."""
+    templates: dict[str, str] = {}
     try:
         source = file.read_text("chat_template.jinja")
-        if source and source.strip():
-            tool_use = file.read_text("additional_chat_templates/tool_use.jinja")
-            return {"default": source} | ({"tool_use": tool_use} if tool_use else {})
-        stored = read_json(file, "chat_template.json").get("chat_template") or config.get("chat_template") or []
-        return {"default": stored} if isinstance(stored, str) else _named_templates(stored)
+        if not source or not source.strip():
+            source = read_json(file, "chat_template.json").get("chat_template") or config.get("chat_template")
+        templates |= {"default": source} if source and isinstance(source, str) else _named_templates(source or [])
+        if (tool_use := file.read_text(TOOL_TEMPLATE)) and tool_use.strip():
+            templates["tool_use"] = tool_use
     except ModelFileError as error:
-        warnings.warn(f"{error} Until then, the model has no chat template.", SeamlineWarning, stacklevel=2)
-        return {}
+        lacking = "chat template for tools" if templates else "chat template"
+        warnings.warn(f"{error} Until then, the model has no {lacking}.", SeamlineWarning, stacklevel=2)
+    return templates
 
 
 def _named_templates(entries: Any) -> dict[str, str]:

@@ -94,12 +94,14 @@ def _byte_level_keys(stored: JsonTokenizer) -> dict[str, Any]:
         if step["type"] != "NFC":
             raise _InexpressibleError(f"its {step['type']} normalizer")
     patterns = tuple(pattern for step in stored.pre_tokenizers for pattern in _patterns(step))
-    alike = [entry for entry in pre_tokenizers.PRE_TOKENIZERS if entry.patterns == patterns]
+    known = [entry for entry in pre_tokenizers.PRE_TOKENIZERS if entry.byte_level and not entry.normalizers]
+    alike = [entry for entry in known if patterns in (entry.patterns, entry.published)]
     if not alike:
         raise _InexpressibleError(f"its pre-tokenizer, which splits by {' and then '.join(patterns) or 'nothing'}")
     # Where no name has both the patterns and the flag, llama.cpp's converter also goes by the patterns.
+    # Of equals the first counts, which more releases of llama.cpp know.
     best = max(alike, key=lambda entry: entry.whole_words == stored.whole_words)
-    keys: dict[str, Any] = {"model": "gpt2", "pre": best.names[0], "merges": stored.merges}
+    keys: dict[str, Any] = {"model": "gpt2", "pre": best.names.split()[0], "merges": stored.merges}
     return keys | ({"normalizer.nfc": True} if stored.normalizers else {})
 
 

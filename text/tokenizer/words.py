@@ -55,19 +55,24 @@ def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) 
     return split
 
 
-def split_by_patterns(patterns: Iterable[str], nfc: bool) -> WordSplitter:
-    """Byte-level words: the matches of each pattern in turn, and what lies between them."""
+def split_by_patterns(patterns: Iterable[str], normalizers: Sequence[Step], byte_level: bool) -> WordSplitter:
+    """The matches of each pattern in turn, and what lies between them."""
     steps = [
         {"type": "Split", "pattern": {"Regex": text}, "behavior": "Isolated", "invert": False} for text in patterns
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return split_by_steps([{"type": "NFC"}] if nfc else [], [*steps, to_bytes])
+    return split_by_steps(normalizers, [*steps, to_bytes] if byte_level else steps)
 
 
 def mark_spaces(space_prefix: bool) -> WordSplitter:
     """SentencePiece's view: the whole text is one word."""
     prefix = SPACE_MARK if space_prefix else ""
     return lambda text, _: [prefix + text.replace(" ", SPACE_MARK)]
+
+
+def mark_start(split: WordSplitter) -> WordSplitter:
+    """A whole text gets a space before it, unless it has one."""
+    return lambda text, at_start: split(f" {text}" if at_start and text[:1] not in f" {SPACE_MARK}" else text, at_start)
 
 
 def also_before_spaces(split: WordSplitter, tokens: Iterable[str]) -> WordSplitter:
@@ -94,8 +99,8 @@ def _pipeline(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> to
 
 
 def _is_the_packages(error: BaseException) -> bool:
-    """It raises nothing narrower than Exception. Rust's panics are no Exception, and cannot be imported."""
-    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+    """It raises Exception itself, unlike a signal handler. Rust's panics cannot be imported."""
+    return type(error) is Exception or type(error).__name__ == "PanicException"
 
 
 def _growth(step: Step) -> int:

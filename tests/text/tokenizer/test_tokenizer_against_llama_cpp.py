@@ -1,5 +1,7 @@
 import json
+import re
 import subprocess
+from functools import cache
 
 import gguf
 import pytest
@@ -23,6 +25,20 @@ from seamline.text.tokenizer import pre_tokenizers
 
 pytestmark = pytest.mark.programs
 
+RARE_FRAGMENTS = (
+    "`",
+    "/",
+    "1234567",
+    "。",
+    "，",
+    "カナ",
+    "[\u200c",
+    "\u200d",
+    "IMGIMGABZ",
+    "<sentinel:1>",
+    " " * 9,
+    "~",
+)
 PHI_3_MARKERS = ("<|user|>", "<|assistant|>", "<|end|>", "<|endoftext|>", "<s>", "</s>", "<unk>")
 
 
@@ -56,18 +72,24 @@ def encoded(path, text, special=True):
     return tokenizer.encode(text, add_bos=tokenizer.adds_bos, special=special)
 
 
-@pytest.fixture(scope="module")
-def sensitive_keys():
+@cache
+def sensitive_keys(byte_level):
     """A vocabulary trained without any splitting, so that a cut in the wrong place changes the ids."""
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
-    trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    if byte_level:
+        trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    else:
+        trained.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+        trained.pre_tokenizer = tokenizers.pre_tokenizers.Split("\n", "contiguous")
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=4000,
+        vocab_size=6000,
         special_tokens=["<|begin|>"],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        if byte_level
+        else [" ", *"abcdefghijklmnopqrstuvwxyz"],
         show_progress=False,
     )
-    trained.train_from_iterator((mixed_text(2, seed=seed) for seed in range(20_000)), trainer)
+    trained.train_from_iterator((mixed_text(2, RARE_FRAGMENTS, seed) for seed in range(20_000)), trainer)
     model = json.loads(trained.to_str())["model"]
     keys = {
         "model": "gpt2",
@@ -79,7 +101,11 @@ def sensitive_keys():
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "refact", "starcoder", "gpt-2", "llama-spm", "phi-3"])
+@pytest.mark.parametrize(
+    "name",
+    "llama-bpe qwen2 qwen35 refact starcoder gpt-2 llama-spm phi-3 deepseek-coder deepseek-llm falcon mpt command-r "
+    "gemma-4".split(),
+)
 def test_vectors_of_llama_cpp(name):
     tokenizer, cases = read_tokenizer(open_model(vocabulary_path(name))), vectors(vocabulary_path(name))
     assert len(cases) > 40
@@ -87,13 +113,31 @@ def test_vectors_of_llama_cpp(name):
         assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, text)
 
 
+def test_each_pre_tokenizer_of_llama_cpp_is_known():
+    source = (llama_cpp.source() / "src" / "llama-vocab.cpp").read_text("utf-8", "replace")
+    assert set(re.findall(r'tokenizer_pre == "(.+?)"', source)) == set(pre_tokenizers.BY_NAME)
+
+
 @pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
 @pytest.mark.parametrize("pre", pre_tokenizers.BY_NAME)
-def test_each_pre_tokenizer_equals_llama_tokenize(pre, sensitive_keys, tmp_path):
-    path = write_vocabulary(tmp_path / "vocabulary.gguf", sensitive_keys | {"tokenizer.ggml.pre": pre})
-    text = mixed_text(5000, ("<|begin|>",))
-    if pre in ("tekken", "pixtral", "gpt-4o"):
-        text = text.replace("привет", "привет.")  # llama.cpp approximates these patterns: it knows only ASCII's case
+def test_each_pre_tokenizer_equals_llama_tokenize(pre, tmp_path):
+    entry = pre_tokenizers.BY_NAME[pre]
+    keys = sensitive_keys(entry.byte_level) | {"tokenizer.ggml.pre": pre}
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", keys)
+    text = mixed_text(5000, ("<|begin|>", *RARE_FRAGMENTS))
+    # llama.cpp approximates patterns: it knows only ASCII's case, and no class of its holds a wide space.
+    if "Lu" in "".join(entry.patterns):
+        text = re.sub(r"([^\x00-\x7f])(?=[^\W\d_])|(?<=[^\W\d_])(?=[^\x00-\x7f])", r"\1.", text)
+    if pre == "deepseek-llm":
+        text = text.replace("\u3000", " ")
+    assert encoded(path, text) == llama_tokenize(path, text)
+
+
+@pytest.mark.parametrize("scheme", ["first", "never"])
+def test_bpe_over_characters_equals_llama_tokenize(scheme, tmp_path):
+    keys = tokenizer_keys(vocabulary_path("gemma-4")) | {"tokenizer.ggml.metaspace.prepend_scheme": scheme}
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", keys)
+    text = "a" + mixed_text(2000, ("<bos>",)) + "".join("x" + "\n" * length for length in range(40))
     assert encoded(path, text) == llama_tokenize(path, text)
 
 

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
@@ -20,6 +21,7 @@ from text_support import (
 from seamline.errors import ModelFileError, OptionError, SeamlineError, SeamlineWarning, UnsupportedError
 from seamline.formats import ModelFile, open_model
 from seamline.text import gguf_tokenizer_metadata, read_tokenizer
+from seamline.text.tokenizer import words
 
 ADDED = ("<|endoftext|>", "<|im_end|>", "<s>", "</s>", "<|user|>", "<left>", "<think>")
 marked_texts = st.lists(st.sampled_from([*FRAGMENTS, *ADDED]), max_size=12).map("".join)
@@ -107,6 +109,19 @@ def test_where_templates_are_found(llama_2):
     assert read_tokenizer(from_files(llama_2, **files)).chat_template == "json"
     assert read_tokenizer(from_files(llama_2, **files, chat_template_jinja="jinja")).chat_template == "jinja"
     assert read_tokenizer(from_files(llama_2, **files, chat_template_jinja="\n")).chat_template == "json"
+
+
+@pytest.mark.parametrize(
+    "default", [("chat_template.jinja", "plain"), ("tokenizer_config.json", '{"chat_template": "plain"}')]
+)
+def test_a_folders_template_for_tools_is_read(llama_2, default, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(llama_2))
+    (tmp_path / default[0]).write_text(default[1])
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools", "utf-8-sig")
+    for name in (tmp_path, tmp_path / "tokenizer.json"):
+        tokenizer = read_tokenizer(open_model(name))
+        assert (tokenizer.render_chat(user("")), tokenizer.render_chat(user(""), [{}])) == ("plain", "tools")
 
 
 @pytest.mark.parametrize("files", [{"chat_template_json": "{"}, {"tokenizer_config_json": {"chat_template": 5}}])
@@ -198,6 +213,13 @@ def test_published_patterns_are_recognised(name, pattern, ignore_merges, split):
     metadata = gguf_tokenizer_metadata(from_files(description), 2)
     assert (metadata["tokenizer.ggml.pre"], metadata["tokenizer.ggml.merges"]) == (name, ["a a"])
     assert metadata.get("tokenizer.ggml.normalizer.nfc", False) == (name == "qwen2")
+
+
+def test_a_callers_own_exception_is_no_fault_of_the_pattern(monkeypatch):
+    pipeline = Mock(**{"pre_tokenizer.pre_tokenize_str.side_effect": TimeoutError})
+    monkeypatch.setattr(words, "_pipeline", lambda *_: pipeline)
+    with pytest.raises(TimeoutError):
+        words.split_by_patterns(["a"], [], byte_level=True)("a", True)
 
 
 def test_a_pattern_that_backtracks_without_end_is_an_error(llama_2):
