@@ -31,7 +31,7 @@ def run(
 ) -> None:
     """Stream a reply to a prompt, or hold a conversation."""
     from ..engine.batching.generation import check_sampling
-    from ..engine.loading import load
+    from ..engine.loading import load_for_text as load
 
     check_sampling(sampling)
     text = _given_prompt(prompt, file)

@@ -47,7 +47,7 @@ def public_name(model: str) -> str:
 
 
 def _load(model: str, options: Options) -> "LLM":
-    from ..engine.loading import load
+    from ..engine.loading import load_for_text as load
 
     llm = load(model, **vars(options))
     for choice in llm.plan.choices:

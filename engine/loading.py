@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backends.devices import parse_devices
 from ..backends.remote.launch import Launch, current_launch
-from ..errors import SeamlineError, SeamlineWarning
+from ..errors import DoesNotFitError, SeamlineError, SeamlineWarning
 from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
@@ -23,6 +23,7 @@ from .speculative.draft_plan import open_draft
 from .text_files import read_text_file
 
 Location = str | os.PathLike[str]
+ReadTokenizer = Callable[[ModelFile, Options], Tokenizer | SeamlineError]
 
 
 def load(model: Location, **options: Any) -> LLM:
@@ -30,8 +31,17 @@ def load(model: Location, **options: Any) -> LLM:
 
     Under torchrun only rank 0 gets the model. Any other does its share until that is closed, and raises SystemExit(0).
     """
-    with _described(model, Options.from_keywords(options), loading=True) as (described, planner):
-        tokenizer = _tokenizer(described.file, described.options)
+    return _load(model, options, _tokenizer)
+
+
+def load_for_text(model: Location, **options: Any) -> LLM:
+    """As `load`, but a model without a usable tokenizer is refused, and before it is downloaded."""
+    return _load(model, options, _needed_tokenizer)
+
+
+def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
+    with _described(model, Options.from_keywords(options), loading=True, read=read) as (described, planner):
+        tokenizer = read(described.file, described.options)
         return LLM(_session(described, planner(described)), tokenizer)
 
 
@@ -48,11 +58,19 @@ def load_tokenizer(model: Location) -> Tokenizer:
     return read_tokenizer(open_model(model, download=False))
 
 
-def describe(model: Location, options: Options, *, download: bool) -> Model:
+def describe(
+    model: Location, options: Options, *, download: bool, check: Callable[[Model], None] = Model.check
+) -> Model:
+    """Before any weights are downloaded, `check` gets the model as its headers describe it."""
+
+    def with_draft(file: ModelFile, download: bool) -> Model:
+        draft = open_draft(file, options, download=download, before_download=lambda d: check(Model(file, options, d)))
+        return Model(file, options, draft)
+
     parse_devices(options.devices)  # a typing error should not wait for a download
     read_plugins(options.plugin)
-    file = open_model(model, download=download)
-    return Model(file, options, open_draft(file, options, download=download))
+    file = open_model(model, download=download, before_download=lambda headers: check(with_draft(headers, False)))
+    return with_draft(file, download)
 
 
 def start_session(model: Model) -> Session:
@@ -74,11 +92,13 @@ def do_share(launch: Launch, model: Location, options: Options, *, loading: bool
 
 
 @contextmanager
-def _described(model: Location, options: Options, *, loading: bool) -> Iterator[tuple[Model, Callable[[Model], Plan]]]:
+def _described(
+    model: Location, options: Options, *, loading: bool, read: ReadTokenizer | None = None
+) -> Iterator[tuple[Model, Callable[[Model], Plan]]]:
     """The model, and what plans it: for this process, or for its cluster."""
     launch = current_launch()
     if launch is None:
-        yield describe(model, options, download=loading), plan_model
+        yield describe(model, options, download=loading, check=partial(_check_loadable, read)), plan_model
         return
     if launch.rank:
         do_share(launch, model, options, loading=loading)
@@ -94,10 +114,23 @@ def _described(model: Location, options: Options, *, loading: bool) -> Iterator[
         mesh.close()
 
 
+def _check_loadable(read: ReadTokenizer | None, model: Model) -> None:
+    if read:
+        read(model.file, model.options)
+    if not (planned := plan_model(model)).fits:
+        raise DoesNotFitError(planned.refusal())
+
+
 def _session(model: Model, planned: Plan) -> Session:
     for warning in planned.warnings if planned.fits else ():
         warnings.warn(warning, SeamlineWarning, stacklevel=3)
     return Session(model, planned)
+
+
+def _needed_tokenizer(file: ModelFile, options: Options) -> Tokenizer:
+    if isinstance(tokenizer := _tokenizer(file, options), SeamlineError):
+        raise tokenizer
+    return tokenizer
 
 
 def _tokenizer(file: ModelFile, options: Options) -> Tokenizer | SeamlineError:

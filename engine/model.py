@@ -11,6 +11,7 @@ from ..backends.accelerator import OFFLOAD_TOKENS
 from ..backends.interface import WeightData
 from ..errors import ModelFileError, OptionError, UnsupportedError
 from ..formats import ModelFile
+from ..formats.codec import can_decode
 from ..formats.mixes import Mix
 from ..graph.dtypes import DTYPES
 from ..graph.indices import index_uses
@@ -27,6 +28,7 @@ from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .weights.checkpoint_mapping import read_as, stored_names_shown
+from .weights.leftovers import leftover_warnings, refuse_other_contents
 from .weights.weight_data import converted
 
 if TYPE_CHECKING:
@@ -39,12 +41,13 @@ OUTPUT_LIMIT = 16
 class Model:
     def __init__(self, file: ModelFile, options: Options, draft_file: ModelFile | None = None) -> None:
         self.file, self.options, self.draft_file = file, options, draft_file
+        refuse_other_contents(file)
         if not file.tensors:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
-        stored = read_as(file, self.architecture)
-        self.stored_weights, self._config_warnings = stored.weights, stored.warnings
+        self._stored = stored = read_as(file, self.architecture)
+        self.stored_weights = stored.weights
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
         self.params = with_rope_options(Params(stored.settings, file.name, adjacent), options)
         if self.params.layers > len(self.stored_weights):
@@ -61,6 +64,12 @@ class Model:
         """With the draft model's."""
         drafts = self.draft.weights if self.draft else {}
         return {**self.weights, **{DRAFT_KEY + name: weight for name, weight in drafts.items()}}
+
+    def check(self) -> None:
+        """Raise whatever the headers rule out on any device."""
+        self.graph(DECODE, 1, 1)
+        if self.draft:
+            self.draft.check()
 
     def weights_as(self, label: str) -> dict[str, WeightData]:
         experts = self.params.integer("expert_count", 0, lowest=0)
@@ -112,14 +121,22 @@ class Model:
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
+        warnings = leftover_warnings(self.file, self._stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
-        built = replace(built, graph=graph, notes=(*built.notes, *notes))
+        built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
+        self._check_weight_types(built.unused)
         for node, source, _ in index_uses(built.graph):
             if isinstance(source.op, Weight):  # kernels trust indices, and these would be a stranger's
                 raise UnsupportedError(
                     f"{node.name} takes its indices from the tensor {source.name}, which nothing checks. "
                     "Pass them through an op of the plugin's own, whose results are checked."
                 )
+        trained = self.params.trained_context
+        if context > trained and self.params.get("rope.scaling.dynamic") and "rope.scaling.type" not in self.params:
+            raise OptionError(
+                f"context is {context}, but beyond {trained} tokens {self.file.name} needs dynamic rope scaling, which "
+                "Seamline does not apply. Shorten the context, or choose another kind with --rope-scaling."
+            )
         learned = rows_indexed_by(built.graph, "positions")
         if learned is not None and context > learned:
             raise OptionError(
@@ -127,11 +144,22 @@ class Model:
             )
         return built
 
+    def _check_weight_types(self, unused: tuple[str, ...]) -> None:
+        for name, weight in self.stored_weights.items():
+            dtype = weight.type.dtype
+            if (dtype.name not in DTYPES or not can_decode(dtype)) and name not in unused:
+                raise UnsupportedError(
+                    f"Seamline cannot read {dtype} weights, such as {name} of {self.file.name}. "
+                    "Use a version of the model in another type, such as Q4_K_M or bf16."
+                )
+
+    def notes(self, context: int, batch: int) -> tuple[str, ...]:
+        drafts = self.draft_file.notes if self.draft_file else ()
+        return (*self.file.notes, *drafts, *self.graph(DECODE, context, batch).notes)
+
     def warnings(self, context: int, batch: int) -> Iterator[str]:
-        if unused := self.graph(DECODE, context, batch).unused:
-            listed = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
-            yield f"the {self.architecture.name} architecture does not use these tensors of the file: {listed}"
-        yield from self._config_warnings
+        yield from self.graph(DECODE, context, batch).warnings
+        yield from self._stored.warnings
         if context > (trained := self.params.trained_context):
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
         if self.quantizes_again(self.weights):

@@ -13,7 +13,7 @@ from ..options import Options
 from ..scheduler.fitting import fit
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
-from ..scheduler.trials import DECODE, Trial, Trials
+from ..scheduler.trials import Trial, Trials
 from .model import Model
 
 _IN_THE_GRAPH = ("quantize", "cache_type_k", "cache_type_v")
@@ -31,7 +31,7 @@ def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
         plan = make_plan(model.workload(), devices, options)
         return replace(
             plan,
-            choices=[*plan.choices, *model.graph(DECODE, plan.context, plan.batch).notes],
+            choices=[*plan.choices, *model.notes(plan.context, plan.batch)],
             warnings=[*plan.warnings, *model.warnings(plan.context, plan.batch)],
             remedies=() if plan.fits else list(_remedies(model, plan)),
         )

@@ -41,9 +41,10 @@ def settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(**DEFAULTS)
     config.require("hidden_activation", "gelu_pytorch_tanh")
     config.require("use_bidirectional_attention", False)
+    config = config.without("hidden_act", "use_sliding_window", "sliding_window_pattern")
     return {
         "attention.sliding_window": 0,
-        **decoder_settings(config.without("hidden_act", "use_sliding_window", "sliding_window_pattern")),
+        **decoder_settings(config, partial_rope=False),
         **{key: config.number(key, 0) for key in CAPS},
         "attention.scale": config.integer("query_pre_attn_scalar", 256) ** -0.5,
     }
@@ -54,6 +55,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     def norm(weights: Weights, name: str, x: Node) -> Node:
         return g.rms_norm(x, weights[name], p.norm_eps)
 
+    p.require("hidden_activation", "gelu", "geglu")
     p = p.with_defaults(**CAPS, **{"attention.sliding_window": 4096})  # the first files lack these
     x = embed(g, p, w, step) * p.width**0.5
     for block in w.blocks():

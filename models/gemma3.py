@@ -50,6 +50,7 @@ DEFAULTS = {  # multimodal checkpoints leave these out
     "rope_theta": 1e6,
     "rms_norm_eps": 1e-6,
 }
+OLLAMA_KEYS = {"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"}
 
 
 def settings(config: Settings) -> dict[str, Any]:
@@ -60,7 +61,8 @@ def settings(config: Settings) -> dict[str, Any]:
     local_rope = ropes.section("sliding_attention")
     local_rope.require("rope_type", "default")
     global_rope = {**ropes.section("full_attention").values, **config.section("rope_scaling").values}
-    keys = decoder_settings(config.without("hidden_act", "use_sliding_window").with_values(rope_scaling=global_rope))
+    config = config.without("hidden_act", "use_sliding_window", "rope_parameters", "original_max_position_embeddings")
+    keys = decoder_settings(config.with_values(rope_scaling=global_rope), partial_rope=False)
     keys["rope.freq_base_swa"] = local_rope.number("rope_theta", config.number("rope_local_base_freq", 10000))
     keys["attention.scale"] = config.integer("query_pre_attn_scalar") ** -0.5
     keys.setdefault("attention.sliding_window", 0)
@@ -80,6 +82,8 @@ CHECKPOINT = Checkpoint(
 
 @architecture("gemma3", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
+    p.require("hidden_activation", "gelu", "geglu")
+    p = p.with_defaults(**{ours: p.get(ollamas) for ours, ollamas in OLLAMA_KEYS.items()})
     x = embed(g, p, w, step) * p.width**0.5
     for block in w.blocks():
         h = attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))

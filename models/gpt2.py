@@ -31,9 +31,17 @@ NAMES: Names = {  # the blocks' matrices are Conv1D, which has inputs first
     "blk.{layer}.ffn_up": Source("h.{layer}.mlp.c_fc", transpose=True),
     "blk.{layer}.ffn_down": Source("h.{layer}.mlp.c_proj", transpose=True),
 }
+ALIASES = {  # in transformers the usual names win
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 def settings(config: Settings) -> dict[str, Any]:
+    config = config.with_values(**{ours: config.get(other) for other, ours in ALIASES.items() if other in config})
+    config.require("is_causal", True)
     config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
@@ -54,8 +62,9 @@ CHECKPOINT = Checkpoint(["gpt2"], NAMES, settings, prefixes=["transformer."], ig
 @architecture("gpt2", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     def norm(weights: Weights, name: str, x: Node) -> Node:
-        return g.layer_norm(x, weights[name], weights.bias(name), p.norm_eps)
+        return g.layer_norm(x, weights[name], weights.bias(name), p.number("attention.layer_norm_epsilon"))
 
+    p.require("hidden_activation", "gelu")
     places = w.shaped("position_embd", p.integer("context_length"), p.width)
     x = embed(g, p, w, step) + g.take_rows(places, step.positions)
     for block in w.blocks():

@@ -42,9 +42,10 @@ DEFAULTS = {"num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5, "rop
 def settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(**DEFAULTS, **GATE).with_values(rope_parameters=config.get("rope_parameters", YARN))
     experts = config.integer("num_experts", config.integer("num_local_experts", 128))
+    config = config.without("hidden_act", "use_sliding_window", "sliding_window_pattern")
     return {
         "rope.scaling.yarn_truncate": True,
-        **decoder_settings(config.without("hidden_act", "use_sliding_window", "sliding_window_pattern")),
+        **decoder_settings(config, partial_rope=False),
         **{key: config.number(key) for key in GATE},
         "expert_count": experts,
         "expert_used_count": config.integer("num_experts_per_tok", 4),

@@ -22,7 +22,8 @@ from . import (
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    return decoder_settings(config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types")) | {
+    config = config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types")
+    return decoder_settings(config, partial_rope=False) | {
         "embedding_scale": config.number("embedding_multiplier", 1),
         "attention.scale": config.number("attention_multiplier", 1),
         "residual_scale": config.number("residual_multiplier", 1),

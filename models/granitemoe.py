@@ -42,7 +42,8 @@ SCALES = {
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    keys = decoder_settings(config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types"))
+    config = config.with_defaults(rms_norm_eps=1e-6).without("sliding_window", "layer_types")
+    keys = decoder_settings(config, partial_rope=False)
     keys |= {ours: config.number(theirs, 1) for ours, theirs in SCALES.items()}
     keys["expert_count"] = config.integer("num_local_experts", 8)
     keys["expert_used_count"] = config.integer("num_experts_per_tok", 2)

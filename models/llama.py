@@ -34,7 +34,8 @@ NAMES = {**DECODER_NAMES, **stacked_experts("block_sparse_moe", gate="w1", up="w
 def settings(config: Settings) -> dict[str, Any]:
     relative = config.get("model_type")
     config = config.with_defaults(**DEFAULTS.get(relative, {}))
-    keys = decoder_settings(config.without("use_sliding_window", "sliding_window_pattern", *IGNORED.get(relative, ())))
+    config = config.without("use_sliding_window", "sliding_window_pattern", *IGNORED.get(relative, ()))
+    keys = decoder_settings(config, partial_rope=False)
     if relative == "mixtral":
         keys["expert_count"] = config.integer("num_local_experts", 8)
         keys["expert_used_count"] = config.integer("num_experts_per_tok")

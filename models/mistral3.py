@@ -33,7 +33,8 @@ def settings(config: Settings) -> dict[str, Any]:
     config.require("model_type", *DEFAULTS)
     kind = config.get("model_type", "mistral")
     config = config.with_defaults(**DEFAULTS[kind])
-    keys = decoder_settings(config.without("layer_types", "use_sliding_window", "sliding_window_pattern"))
+    config = config.without("layer_types", "use_sliding_window", "sliding_window_pattern")
+    keys = decoder_settings(config, partial_rope=False)
     if kind == "ministral3":
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         keys["attention.temperature_scale"] = rope.number("llama_4_scaling_beta")

@@ -21,7 +21,7 @@ DEFAULTS = {"rms_norm_eps": 1e-6, "use_sliding_window": False, "sliding_window":
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    return decoder_settings(config.with_defaults(**DEFAULTS))
+    return decoder_settings(config.with_defaults(**DEFAULTS), partial_rope=False)
 
 
 @architecture("qwen2", checkpoint=Checkpoint(["qwen2"], settings=settings))

@@ -20,7 +20,7 @@ from . import (
 
 def settings(config: Settings) -> dict[str, Any]:
     windows = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-    return decoder_settings(config.with_defaults(head_dim=128, rms_norm_eps=1e-6, **windows))
+    return decoder_settings(config.with_defaults(head_dim=128, rms_norm_eps=1e-6, **windows), partial_rope=False)
 
 
 @architecture("qwen3", checkpoint=Checkpoint(["qwen3"], settings=settings))

@@ -26,7 +26,8 @@ NAMES = {**DECODER_NAMES, **stacked_experts("mlp", gate="gate_proj", up="up_proj
 def settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(rms_norm_eps=1e-6, use_sliding_window=False, sliding_window=4096)
     # Here a window holds for every layer.
-    keys = decoder_settings(config.without("layer_types", "max_window_layers", "sliding_window_pattern"))
+    config = config.without("layer_types", "max_window_layers", "sliding_window_pattern")
+    keys = decoder_settings(config, partial_rope=False)
     return keys | {
         "expert_count": config.integer("num_local_experts" if "num_local_experts" in config else "num_experts"),
         "expert_used_count": config.integer("num_experts_per_tok", 8),

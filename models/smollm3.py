@@ -26,7 +26,9 @@ DEFAULTS = {"num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_theta": 2e6, "
 
 def settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(**DEFAULTS)
-    keys = decoder_settings(config.without("max_window_layers", "sliding_window_pattern"))
+    if "layer_types" in config:  # the switch only serves to derive them
+        config = config.with_values(use_sliding_window=True)
+    keys = decoder_settings(config.without("max_window_layers", "sliding_window_pattern"), partial_rope=False)
     period = config.integer("no_rope_layer_interval", PERIOD)
     if "no_rope_layers" in config:  # despite its name, 1 means that the layer rotates
         rotates = config.flags("no_rope_layers", keys["block_count"])

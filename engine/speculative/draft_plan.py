@@ -1,5 +1,6 @@
 """A draft model as further phases of its target's plan, so that the two share devices, threads and an arena."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 from ...errors import OptionError
@@ -15,13 +16,19 @@ DRAFT_KEY = "draft."
 _NOT_TEXT = {*CONTROL_TYPES, TokenType.UNUSED}
 
 
-def open_draft(target: ModelFile, options: Options, *, download: bool) -> ModelFile | None:
+def open_draft(
+    target: ModelFile, options: Options, *, download: bool, before_download: Callable[[ModelFile], None]
+) -> ModelFile | None:
+    def checked(file: ModelFile) -> ModelFile:
+        if not options.tokenizer:  # with one, the user has said what the ids mean
+            _check_vocabularies(read_tokenizer(target), read_tokenizer(file), file.name)
+        return file
+
     if not options.draft_model:
         return None
-    file = open_model(options.draft_model, download=download)
-    if not options.tokenizer:  # with one, the user has said what the ids mean
-        _check_vocabularies(read_tokenizer(target), read_tokenizer(file), file.name)
-    return file
+    return checked(
+        open_model(options.draft_model, download=download, before_download=lambda file: before_download(checked(file)))
+    )
 
 
 def draft_options(options: Options, file: ModelFile) -> Options:

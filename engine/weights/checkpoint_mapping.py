@@ -18,7 +18,7 @@ from ...models.common.checkpoint import Checkpoint, Names, Source
 from ...models.common.decoder_config import decoder_settings
 from ...models.common.params import Params
 from ...models.common.registry import Architecture
-from ...models.common.settings import Settings
+from ...models.common.settings import MOST_LAYERS, Settings
 from ...models.common.unread_keys import Watched, unread_keys_fault
 from .quantized_checkpoint import with_scales_applied
 from .tensor_finder import TensorFinder
@@ -31,6 +31,8 @@ class Translated:
     weights: dict[str, WeightData]
     """Tensors that have no GGUF name keep their own, so that they are reported as unused."""
     warnings: tuple[str, ...] = ()
+    spare_layers: int = 0
+    """How many blocks may follow the last that runs, such as those that guess further tokens (MTP)."""
 
 
 _OTHER_GGUF_EXPERTS: Names = {  # early files have a matrix for each expert; some recent ones have gate and up together
@@ -47,7 +49,10 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     prefix = f"{architecture.name}."
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
     tensors = {name: FileWeight(tensor) for name, tensor in file.tensors.items()}
-    return Translated(keys, _renamed(tensors, _OTHER_GGUF_EXPERTS, Params(keys, file.name)))
+    params = Params(keys, file.name)
+    if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
+        keys |= {"block_count": params.layers - further, "nextn_predict_layers": 0}
+    return Translated(keys, _renamed(tensors, _OTHER_GGUF_EXPERTS, params), spare_layers=further)
 
 
 @contextmanager
@@ -94,7 +99,8 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
             "false. It may be an encoder or a classifier: use a model that generates text."
         )
     # An author who wrote a `settings` function has seen the config, and may have put a key's value into the code.
-    return Translated(keys, weights, (f"in the config, {fault}",) if fault else ())
+    warnings = (f"in the config, {fault}",) if fault else ()
+    return Translated(keys, weights, warnings, MOST_LAYERS)  # as in transformers, a config may leave blocks out
 
 
 def _language_model_tensors(file: ModelFile, checkpoint: Checkpoint) -> dict[str, FileWeight]:

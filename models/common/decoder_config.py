@@ -23,8 +23,11 @@ _LAYER_KINDS = (_LOCAL, "full_attention", "attention", "linear_attention", "mamb
 """The last three have tensors of their own, which a definition cannot overlook."""
 
 
-def decoder_settings(config: Settings) -> dict[str, Any]:
-    """The keys that most of transformers' decoders share. An array stands for a tensor that the config implies."""
+def decoder_settings(config: Settings, *, partial_rope: bool = True) -> dict[str, Any]:
+    """The keys that most of transformers' decoders share. An array stands for a tensor that the config implies.
+
+    Without `partial_rope`, whole heads are rotated whatever `partial_rotary_factor` says.
+    """
     config.require("hidden_act", "silu", "swish")
     config.require("is_causal", True)
     config.require("per_layer_config", {})
@@ -41,7 +44,7 @@ def decoder_settings(config: Settings) -> dict[str, Any]:
         "attention.value_length": head_size,
         **_epsilon_settings(config),
         **_window_settings(config),
-        **_rope_settings(config, head_size),
+        **_rope_settings(config, head_size, partial_rope),
     }
 
 
@@ -70,7 +73,7 @@ def _window_settings(config: Settings) -> dict[str, Any]:
     return keys
 
 
-def _rope_settings(config: Settings, head_size: int) -> dict[str, Any]:
+def _rope_settings(config: Settings, head_size: int, partial_rope: bool) -> dict[str, Any]:
     """Published configs keep some of these keys at the top; freshly saved ones keep all in a section."""
     if config.get("rope_scaling"):  # in transformers it replaces the whole of the other, the base included
         rope = config.without("rope_parameters").section("rope_scaling")
@@ -79,13 +82,16 @@ def _rope_settings(config: Settings, head_size: int) -> dict[str, Any]:
     dims = int(head_size * rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
     if not 0 < dims <= head_size:
         (rope if "partial_rotary_factor" in rope else config).refuse("partial_rotary_factor", "above 0 and at most 1")
+    dims = dims if partial_rope else head_size
     base = rope.number("rope_theta", config.number("rope_theta", 10000))
     longest, key = config.integer("max_position_embeddings"), "original_max_position_embeddings"
     original = config.integer(key, rope.integer(key, longest))
     keys: dict[str, Any] = {"rope.dimension_count": dims, "rope.freq_base": base}
     match rope.get("rope_type", rope.get("type", "default")):
-        case "default" | "dynamic":  # dynamic scaling changes nothing within the trained length
+        case "default":
             pass
+        case "dynamic":  # it changes nothing within the trained length
+            keys["rope.scaling.dynamic"] = True
         case "linear":
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}
         case "yarn":

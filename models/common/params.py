@@ -44,8 +44,8 @@ class Params(Settings):
 
     @lazy
     def norm_eps(self) -> float:
-        layer_norm = "attention.layer_norm_epsilon"
-        return self.number(layer_norm if layer_norm in self else "attention.layer_norm_rms_epsilon")
+        rms, layer_norm = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        return self.number(layer_norm if layer_norm in self and rms not in self else rms)
 
     def window(self, layer: int, period: int = 0) -> int | None:
         """How many tokens a layer sees, if not all. Unless the file says otherwise, every `period`th sees all."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeVar
 
-from ...errors import GraphError, ModelFileError, OptionError, SeamlineError
+from ...errors import GraphError, ModelFileError, OptionError, SeamlineError, is_from_signal_handler
 from ...graph.blame import blame
 from ...graph.builder import Builder
 from ...graph.node import Graph, Node
@@ -35,6 +35,8 @@ class ModelGraph:
     """The pages that each window size has."""
     notes: tuple[str, ...]
     unused: tuple[str, ...]
+    read_keys: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Architecture:
                 _check_window(params, step)
             graph = g.finish(logits=logits)
         g._forget_nodes()
-        return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph))
+        return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph), frozenset(keys.read))
 
     def _check_result(self, logits: object, step: Step) -> None:
         if not isinstance(logits, Node) or logits.type != f32(step.output_rows.shape[0], logits.type.bounds[-1]):
@@ -76,9 +78,9 @@ class Architecture:
         """A built-in definition is known to be right, so a fault is the file's. A user's is shown by its line."""
         try:
             yield
-        except OptionError:
-            raise
         except Exception as error:
+            if isinstance(error, OptionError) or is_from_signal_handler(error):
+                raise
             if not self.built_in:
                 if isinstance(error, MismatchError):
                     error.args = (error.for_author or str(error),)

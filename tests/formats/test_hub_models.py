@@ -1,14 +1,19 @@
+import signal
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import HfApi, constants, hf_hub_download
 from mock_hub import MockHub
 from model_file_samples import CONFIG, assert_holds, finish, sample_weights, write_checkpoint, write_gguf
 from safetensors import safe_open
+from tiny_gguf import LLAMA, write_tiny
 
+import seamline
+from seamline.engine.loading import load_for_text
 from seamline.errors import ModelFileError
 from seamline.formats import open_model
 
@@ -104,6 +109,71 @@ def test_an_ambiguous_tag_lists_the_files(repo, quants):
     write_gguf(repo / "Other-Q4_K.gguf")
     with pytest.raises(ModelFileError, match=r"several Q4_K files.*Other-Q4_K\.gguf, Tiny"):
         open_model(f"{REPO}:Q4_K")
+
+
+@pytest.mark.parametrize("name", [f"hf.co/{REPO}:Q4_K_M", f"{REPO}:latest"])
+def test_other_engines_names_open_the_model(quants, name):
+    assert_holds(open_model(name), quants["Q4_K_M"])
+
+
+def test_a_choice_is_named_in_the_plan(repo):
+    for name in ("Tiny-Q5_K_M.gguf", "Tiny-Q2_K.gguf"):
+        write_tiny(repo / name)
+    assert any("is Tiny-Q5_K_M.gguf" in note for note in seamline.plan(REPO, devices="cpu").choices)
+    assert not any(".gguf" in note for note in seamline.plan(f"{REPO}:Q2_K", devices="cpu").choices)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"architecture": "mamba"}, {}, "'mamba'"),
+        ({"extra_keys": {"logit_scale": 2.0}}, {}, "logit_scale"),
+        ({}, {"chat_template_file": "absent.jinja"}, "absent.jinja"),
+        ({}, {"devices": "sim@64KiB", "gpu_layers": 99}, "fit"),
+    ],
+)
+def test_what_the_header_rules_out_is_not_downloaded(hub, repo, changes, options, message):
+    write_tiny(repo / "Tiny-F32.gguf", replace(LLAMA, **changes))
+    with pytest.raises(seamline.SeamlineError, match=message):
+        seamline.load(REPO, **{"devices": "reference", **options})
+    assert hub.whole_downloads == []
+
+
+def test_a_checkpoint_of_an_unknown_architecture_is_not_downloaded(hub, repo):
+    write_checkpoint(repo, sharded=True)
+    (repo / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(seamline.UnsupportedError, match="'mamba'"):
+        seamline.load(REPO)
+    assert all(name.endswith(".json") for name in hub.whole_downloads)
+
+
+def test_an_unknown_tokenizer_stops_the_download_only_where_text_is_needed(hub, repo):
+    path = write_tiny(repo / "Tiny-F32.gguf")
+    field = gguf.GGUFReader(path, "r+").fields["tokenizer.ggml.model"]
+    field.parts[field.data[0]][0] = ord("?")
+    with pytest.raises(seamline.UnsupportedError, match="tokenizer of kind"):
+        load_for_text(REPO, devices="reference")
+    assert hub.whole_downloads == []
+    with seamline.load(REPO, devices="reference") as llm:
+        assert llm.logits([1, 2]).shape == (2, LLAMA.vocab)
+
+
+def test_the_hubs_own_client_finds_our_download_offline(quants):
+    open_model(f"{REPO}:f16")
+    assert Path(hf_hub_download(REPO, "Tiny-1.5B.f16.gguf", local_files_only=True)).is_file()
+
+
+def test_a_signal_handlers_exception_is_no_fault_of_the_hub(hub, monkeypatch):
+    def give_up(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    earlier = signal.signal(signal.SIGTERM, give_up)
+    try:
+        with pytest.raises(TimeoutError):
+            open_model(REPO)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def test_a_shard_missing_from_the_hub_is_named_before_any_download(hub, repo, quants):

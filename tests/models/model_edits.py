@@ -36,11 +36,11 @@ def edited_checkpoint(source, folder, *, config=None, tensors=None):
     return folder
 
 
-def edited_gguf(source, path, *, keys=None, tensors=None, **writer_options):
-    """`keys` lack the architecture's prefix, and None removes one. `tensors` changes a dict in place."""
+def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, **writer_options):
+    """`keys` lack the architecture's prefix, unlike `whole_keys`; None removes one. `tensors` changes a dict in place."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
-    changes = {f"{architecture}.{key}": value for key, value in (keys or {}).items()}
+    changes = {f"{architecture}.{key}": value for key, value in (keys or {}).items()} | (whole_keys or {})
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture" and key not in changes:

@@ -114,14 +114,6 @@ def test_absent_keys_take_their_defaults(edited):
     assert_same_logits(edited(shape, keys=dict.fromkeys(absent) | {"rope.scaling.factor": 0.0}), edited(shape))
 
 
-def test_unused_tensors_are_reported(edited):
-    extra = {"blk.2.attn_sinks.weight": np.ones(4, np.float32)}
-    with pytest.warns(
-        seamline.SeamlineWarning, match=r"llama architecture does not use .*: blk\.2\.attn_sinks\.weight"
-    ):
-        logits_of(edited(tensors=lambda t: t.update(extra)), TOKENS)
-
-
 def test_unknown_architecture_lists_the_known_ones(edited):
     known = ".*gemma3, .*llama, .*qwen3moe"
     with pytest.raises(seamline.UnsupportedError, match=rf"'mamba'.*It knows: {known}.*docs/architectures\.md"):

@@ -48,6 +48,9 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "ministral": ("mistral", {"model_type": "ministral", "head_dim": 16, "sliding_window": 9}),
     "llama-stray-keys": ("llama", {"sliding_window": 9, "final_logit_softcapping": 2.0, "norm_eps": 0.1}),
     "mixtral-stray-layer-types": ("mixtral", {"sliding_window": 9, "layer_types": [GLOBAL, LOCAL]}),
+    "llama-stray-partial-rope": ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": None}),
+    "smollm3-listed-windows": ("smollm3", {"sliding_window": 8, "layer_types": [GLOBAL, LOCAL, LOCAL, GLOBAL]}),
+    "gpt2-usual-names": ("gpt2", {"num_attention_heads": 2}),
     "granite-stray-window": ("granite", {"sliding_window": 9}),
     "scaling-beside-parameters": (
         "qwen2",
