@@ -35,7 +35,6 @@ _SIGNED_KEYS = ("general.sampling.top_k", "general.sampling.penalty_last_n")
 
 def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     _spare_the_source(model, path)
-    model.check()
     weights = model.weights_as(label)
     if original_value := model.file.stored_value:
         keys = {key: original_value(key) for key in model.file.metadata if not key.startswith("split.")}
@@ -68,7 +67,7 @@ def _spare_the_source(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict[str, bytes], dict[str, WeightData]]:
-    built = model.graph(DECODE, 1, 1)
+    built = model.graph(DECODE, 1, 1)  # this also checks each tensor's shape
     if built.unused:
         _warn(f"the {model.architecture.name} architecture does not use {', '.join(built.unused[:4])}: left out")
     weights = {name: weight for name, weight in weights.items() if name not in built.unused}

@@ -25,7 +25,8 @@ _BLOCK = re.compile(r"(?:blk|layers)\.(\d{1,9})\.")
 _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
     r"^(vision|audio|mm|classifier)\.|deepstack": None,
     # These are read wherever they have an effect.
-    r"^rope\.(freq_base|dimension_count|scale_linear|scaling\.(type|factor|attn_factor|original_context_length))$": None,
+    r"^rope\.(freq_base|dimension_count|scale_linear)$": None,
+    r"^rope\.scaling\.(type|factor|attn_factor|original_context_length)$": None,
     r"^rope\.scaling\.(yarn_beta_|yarn_truncate|finetuned|dynamic)": None,
     r"^attention\.(sliding_window_pattern|layer_norm_)": None,
     r"yarn_(ext|attn)_factor": None,  # copied from config keys that llama.cpp ignores too, outside Grok

@@ -37,7 +37,7 @@ def edited_checkpoint(source, folder, *, config=None, tensors=None):
 
 
 def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, **writer_options):
-    """`keys` lack the architecture's prefix, unlike `whole_keys`; None removes one. `tensors` changes a dict in place."""
+    """`keys` lack the architecture's prefix, unlike `whole_keys`; None removes one. `tensors` edits a dict."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
     changes = {f"{architecture}.{key}": value for key, value in (keys or {}).items()} | (whole_keys or {})

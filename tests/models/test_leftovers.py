@@ -176,5 +176,5 @@ def test_a_config_may_name_its_weights(tmp_path):
 
 def test_dynamic_rope_is_refused_where_it_would_act():
     assert not warnings_of(variant("dynamic"), context=256)
-    with pytest.raises(seamline.OptionError, match="beyond 256 tokens .* dynamic rope scaling"):
+    with pytest.raises(seamline.OptionError, match=r"beyond 256 tokens .* dynamic rope scaling"):
         seamline.plan(variant("dynamic"), devices="cpu", context=257)

@@ -25,19 +25,10 @@ from seamline.text.tokenizer import pre_tokenizers
 
 pytestmark = pytest.mark.programs
 
-RARE_FRAGMENTS = (
-    "`",
-    "/",
-    "1234567",
-    "。",
-    "，",
-    "カナ",
-    "[\u200c",
-    "\u200d",
-    "IMGIMGABZ",
-    "<sentinel:1>",
-    " " * 9,
-    "~",
+RARE_FRAGMENTS = (*"`/~。，\u200d", "1234567", "カナ", "[\u200c", "IMGIMGABZ", "<sentinel:1>", " " * 9)
+WITH_VECTORS = (
+    "llama-bpe qwen2 qwen35 refact starcoder gpt-2 llama-spm phi-3 deepseek-coder deepseek-llm falcon mpt command-r "
+    "gemma-4"
 )
 PHI_3_MARKERS = ("<|user|>", "<|assistant|>", "<|end|>", "<|endoftext|>", "<s>", "</s>", "<unk>")
 
@@ -101,11 +92,7 @@ def sensitive_keys(byte_level):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-@pytest.mark.parametrize(
-    "name",
-    "llama-bpe qwen2 qwen35 refact starcoder gpt-2 llama-spm phi-3 deepseek-coder deepseek-llm falcon mpt command-r "
-    "gemma-4".split(),
-)
+@pytest.mark.parametrize("name", WITH_VECTORS.split())
 def test_vectors_of_llama_cpp(name):
     tokenizer, cases = read_tokenizer(open_model(vocabulary_path(name))), vectors(vocabulary_path(name))
     assert len(cases) > 40
