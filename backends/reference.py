@@ -6,8 +6,9 @@ import numpy as np
 
 from ..errors import GraphError
 from ..formats.codec import can_decode
-from ..graph.alias import is_cache, weight_of
+from ..graph.alias import storage_of, weight_of
 from ..graph.node import Node
+from ..graph.ops import Cache
 from ..graph.types import Sizes
 from .definitions import Array, Operand, Stored, evaluate, is_defined
 from .host_memory import HostMemoryBackend
@@ -51,6 +52,7 @@ class ReferenceBackend(HostMemoryBackend):
 
 
 def _operand(node: Node, tensor: Tensor, sizes: Sizes) -> Operand:
-    if weight_of(node) or is_cache(node):
+    lasting = storage_of(node).node.op
+    if weight_of(node) or (isinstance(lasting, Cache) and lasting.holds != "state"):
         return Stored(tensor.bytes(tensor.type.nbytes).reshape(*tensor.type.bounds[:-1], -1), tensor.type.dtype)
     return tensor.array(sizes)

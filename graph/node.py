@@ -40,7 +40,7 @@ class Op:
     """Its operands may have the range of f16, whatever its result needs."""
     rounds_activations: ClassVar[bool] = False
     cache_operands: ClassVar[tuple[tuple[int, str], ...]] = ()
-    """The position of each, and what it must hold: keys, values, or any rows."""
+    """The position of each, and what it must hold: keys, values, the rows of either, or state."""
     caches_written: ClassVar[int] = 0
     """This many of its first results are the next versions of as many first operands, in the same memory."""
 

@@ -76,7 +76,7 @@ class Weight(Leaf):
 class Cache(Leaf):
     """The first version of a paged cache: [pages, PAGE_CELLS, heads, head size]. It outlives the step."""
 
-    holds: Literal["keys", "values"]
+    holds: Literal["keys", "values", "state"]
 
     def infer(self, *operands: TensorType) -> TensorType:
         shape = self.type.shape

@@ -81,7 +81,8 @@ class _CacheVersions:
             if index in expected:
                 first = storage_of(operand).node.op
                 holds = expected[index]
-                require(isinstance(first, Cache) and holds in ("rows", first.holds), f"it needs a cache of {holds}")
+                allowed = ("keys", "values") if holds == "rows" else (holds,)
+                require(isinstance(first, Cache) and first.holds in allowed, f"it needs a cache of {holds}")
             elif operand in self.current:
                 raise GraphError(f"it cannot read the cache %{operand.name}")
         for written in node.inputs[: node.op.caches_written]:

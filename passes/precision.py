@@ -11,6 +11,7 @@ from functools import lru_cache
 from ..graph.node import Graph, Node, Op, Precision
 from ..graph.ranges import UNBOUNDED, Range
 from ..graph.splits import does_work
+from ..graph.state_ops import Scan
 from .target import Compilation
 
 _LARGEST_F16 = 65504
@@ -24,7 +25,8 @@ def mark_precision(graph: Graph, compilation: Compilation) -> Graph:
     }
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        wide = node not in narrow and not node.op.caches_written  # the cache's type is the user's choice
+        # A cache's type is the user's choice, but a state is f32.
+        wide = node not in narrow and (not node.op.caches_written or isinstance(node.op, Scan))
         mark = marks[wide, node.op.rounds_activations] if does_work(node) else None
         new[node] = Node(node.op, tuple([new[x] for x in node.inputs]), node.types, node.name, node.layer, mark)
     return Graph(tuple(new.values()), {name: new[node] for name, node in graph.outputs.items()})

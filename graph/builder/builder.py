@@ -9,6 +9,7 @@ from ..expressions import TAKE, call
 from ..matmuls import ExpertLinear, Linear, Matmul, Projection
 from ..node import Node
 from ..rotary import Rotary
+from ..state_ops import Convolve, Recur
 from ..types import Dim, Symbol
 from .arithmetic import Arithmetic
 from .nodes import given, mistake, named_after, require_nodes
@@ -107,6 +108,26 @@ class Builder(Arithmetic):
         else:
             raise mistake(f"sinks must be [{heads}], one for each head, not {sinks!r}")
         return self.apply(ops.Values(window), weights, values, *addressing)
+
+    def convolve(self, state: Node, addressing: tuple[Node, Node], x: Node, weight: Node) -> Node:
+        """A causal depthwise convolution. `addressing` is the slots that each token loads and stores."""
+        return self.apply_all(Convolve(), state, *addressing, x, weight, name=named_after(weight))[1]
+
+    def recur(
+        self,
+        state: Node,
+        addressing: tuple[Node, Node],
+        q: Node,
+        k: Node,
+        v: Node,
+        *,
+        log_decay: Node,
+        beta: Node,
+        delta: bool = False,
+        tiled: bool = False,
+    ) -> Node:
+        """S ← exp(log_decay)·S + k ⊗ β·v, and Sᵀq. With `delta`, what S already holds for k is taken off v."""
+        return self.apply_all(Recur(bool(delta), bool(tiled)), state, *addressing, q, k, v, log_decay, beta)[1]
 
     def top_k(self, x: Node, count: int) -> tuple[Node, Node]:
         """The indices of the largest along the last axis, in falling order, and their values."""

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from ...errors import GraphError
 from .. import ops
+from ..alias import storage_of
 from ..dtypes import F32, DType
 from ..indices import CheckIndices, index_limits, origin
 from ..node import Graph, Node, Op, result_types
+from ..state_ops import State
 from ..types import Dim, TensorType
 from ..verifier import verify
 
@@ -37,9 +39,10 @@ class NodeList:
     def apply_all(self, op: Op, *inputs: Node, name: str | None = None) -> tuple[Node, ...]:
         """Add any op, and return each of its results."""
         node = self._add(op, inputs, name or op.name)
-        if len(node.types) == 1:
-            return (node,)
-        return tuple(self._add(ops.Pick(i, kind), (node,), f"{op.name}_result") for i, kind in enumerate(node.types))
+        results = (node,) if len(node.types) == 1 else self._picks(node)
+        for version in results[: op.caches_written]:
+            self._latest_caches[storage_of(version).node.name] = version
+        return results
 
     def finish(self, **outputs: Node) -> Graph:
         """The verified graph. The last version of each cache becomes an output too."""
@@ -59,15 +62,19 @@ class NodeList:
     def cache(self, name: str, holds: Literal["keys", "values"], shape: Sequence[int], dtype: DType) -> Node:
         return self._leaf(ops.Cache(name, TensorType(dtype, tuple(shape)), holds))
 
+    def state(self, name: str, shape: Sequence[int]) -> Node:
+        """f32[slots, …], for `convolve` or `recur`."""
+        return self._leaf(State(name, TensorType(F32, tuple(shape))))
+
     def write_rows(self, cache: Node, rows: Node, slots: Node) -> Node:
-        written = first = self.apply(ops.WriteRows(), cache, rows, slots)
-        while first.inputs:
-            first = first.inputs[0]
-        self._latest_caches[first.name] = written
-        return written
+        return self.apply(ops.WriteRows(), cache, rows, slots)
 
     def copy(self, x: Node) -> Node:
         return self.apply(ops.Copy(), x)
+
+    def _picks(self, node: Node) -> tuple[Node, ...]:
+        name = f"{node.op.name}_result"
+        return tuple(self._add(ops.Pick(index, kind), (node,), name) for index, kind in enumerate(node.types))
 
     def _forget_nodes(self) -> None:
         """Nodes know their builder, so until this a graph is freed only by the cycle collector."""

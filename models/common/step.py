@@ -1,5 +1,6 @@
-"""What changes from step to step, as input tensors, and the caches that attention adds."""
+"""What changes from step to step, as input tensors, and the caches and states that layers add."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +14,7 @@ from ...graph.types import Symbol
 
 TOKENS, OUTPUTS = "T", "R"
 """The names of symbols."""
-OUTPUT_ROWS = "output_rows"
+OUTPUT_ROWS, STATE_LOADS, STATE_STORES = "output_rows", "state_loads", "state_stores"
 
 ScoreMod = Callable[[Node, Node], Node]
 """From scores, and each key's distance from its query, to scores."""
@@ -34,6 +35,13 @@ class StepLimits:
     parallel: int = 1
     key_type: DType = F16
     value_type: DType = F16
+    snapshots: int = 0
+    drafted: int = 0
+    """How many tokens may have to be taken back at once."""
+
+    @property
+    def state_slots(self) -> int:
+        return self.parallel + self.drafted + self.snapshots
 
     def pages(self, window: int | None) -> int:
         # Each sequence may end in a page that is partly empty; a window also starts in one.
@@ -62,7 +70,7 @@ class Step:
         self.pools: dict[int | None, int] = {}
         """The pages that each window size has."""
         self.notes: list[str] = []
-        self._caches_in_layer: dict[int | None, int] = {}
+        self._names = Counter[str]()
 
     def note(self, choice: str) -> None:
         """Tell the user, in the plan, of a choice that the architecture made."""
@@ -88,9 +96,8 @@ class Step:
         slots = g.input(for_window("slots", window), [self._count], I32)
         table = g.input(for_window("pages", window), [limits.parallel, _pages(limits.context)], I32)
         addressing = (table, g.input("sequences", [self._count], I32), self.positions)
-        number = self._caches_in_layer[g.layer] = self._caches_in_layer.get(g.layer, -1) + 1
-        keys = g.write_rows(self._cache("keys", number, pages, k, limits.key_type), k, slots)
-        values = g.write_rows(self._cache("values", number, pages, v, limits.value_type), v, slots)
+        keys = g.write_rows(self._cache("keys", pages, k, limits.key_type), k, slots)
+        values = g.write_rows(self._cache("values", pages, v, limits.value_type), v, slots)
         columns = Symbol(for_window("S", window), window or limits.context)
         return g.attend(
             q,
@@ -105,12 +112,34 @@ class Step:
             score_mod=score_mod,
         )
 
-    def _cache(self, holds: Literal["keys", "values"], number: int, pages: int, rows: Node, dtype: DType) -> Node:
+    def convolve(self, x: Node, weight: Node) -> Node:
+        """Mix each channel of [tokens, channels] with its past, by [channels, taps]. The last tap meets the token."""
+        state, loads, stores = self.state(max(weight.type.bounds[-1] - 1, 1), x.type.bounds[-1])
+        return self._g.convolve(state, (loads, stores), x, weight)
+
+    def recur(
+        self, q: Node, k: Node, v: Node, *, log_decay: Node, beta: Node, delta: bool = False, tiled: bool = False
+    ) -> Node:
+        """A gated linear recurrence over a new state; see `Builder.recur`. q, k and v are [tokens, heads, size]."""
+        state, loads, stores = self.state(*v.type.bounds[1:2], k.type.bounds[-1], v.type.bounds[-1])
+        return self._g.recur(state, (loads, stores), q, k, v, log_decay=log_decay, beta=beta, delta=delta, tiled=tiled)
+
+    def state(self, *shape: int) -> tuple[Node, Node, Node]:
+        """A new state with this shape for each sequence, and the slots to load and store: a `Scan`'s first operands."""
+        g = self._g
+        loads, stores = (g.input(name, [self._count], I32) for name in (STATE_LOADS, STATE_STORES))
+        return g.state(self._name("state"), [self._limits.state_slots, *shape]), loads, stores
+
+    def _cache(self, holds: Literal["keys", "values"], pages: int, rows: Node, dtype: DType) -> Node:
         size = rows.type.bounds[-1]
         if size % dtype.block_values:
             raise OptionError(
                 f"cache_type_{holds[0]} is {dtype}, which stores blocks of {dtype.block_values} values, "
                 f"but this model's heads have {size}. Use f16 or f32."
             )
-        name = f"{'' if self._g.layer is None else f'blk.{self._g.layer}.'}{holds[0]}_cache{number or ''}"
-        return self._g.cache(name, holds, [pages, PAGE_CELLS, *rows.type.bounds[1:]], dtype)
+        return self._g.cache(self._name(f"{holds}_cache"), holds, [pages, PAGE_CELLS, *rows.type.bounds[1:]], dtype)
+
+    def _name(self, stem: str) -> str:
+        name = stem if self._g.layer is None else f"blk.{self._g.layer}.{stem}"
+        self._names[name] += 1
+        return f"{name}{self._names[name] - 1 or ''}"
