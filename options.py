@@ -17,6 +17,7 @@ SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
 DEFAULT_BATCH = 512
 LOOKUP = "lookup"
 DEFAULT_DRAFT_TOKENS = 7
+DEFAULT_SNAPSHOTS = 16
 MOST_CONTEXT = 1 << 24
 """Positions are rotated as f32, which counts exactly only this far."""
 
@@ -168,6 +169,9 @@ class Options:
     yarn_beta_slow: float | None = _option(None, _positive, float, "YaRN: pairs with fewer turns scale fully.")
     strict: bool = _option(False, _flag, bool, "Make any fallback an error.")
     skip_passes: Sequence[str] = _option((), _passes, list[str], f"For debugging: {', '.join(SKIPPABLE_PASSES)}.")
+    snapshots: int | None = _option(
+        None, _whole(0, 1024), int, f"Saved states or windows to resume from; {DEFAULT_SNAPSHOTS} if they fit."
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

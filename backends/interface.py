@@ -243,6 +243,12 @@ class Backend(ABC):
         """Copy a value from another device."""
         self.upload(tensor, sender.download(source, sizes), sizes)
 
+    def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
+        """Within a cache, from one page to another."""
+        size = tensor.type.nbytes // tensor.type.bounds[0]
+        pages = tensor.bytes(tensor.type.nbytes).reshape(-1, size)
+        pages[target] = pages[source]
+
     @abstractmethod
     def compile(self, nodes: Sequence[Node], bindings: Bindings) -> Executable:
         """Prepare a split's nodes from one transfer to the next. Calling the result submits them."""

@@ -23,6 +23,7 @@ from ..models.common.registry import ModelGraph
 from ..models.common.step import OUTPUT_ROWS, StepLimits
 from ..options import Options
 from ..passes.plugin_rewrites import apply_rewrites
+from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, PREFILL, SHORT_PREFILL, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
@@ -57,7 +58,10 @@ class Model:
             )
         self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
+        self.most_drafted = options.most_drafted if options.draft else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file else None
+        if self.draft:
+            self.draft.most_drafted = self.most_drafted
 
     @property
     def all_weights(self) -> dict[str, WeightData]:
@@ -102,22 +106,22 @@ class Model:
             OUTPUT_ROWS,
         )
 
-    def _phase_graph(self, phase: str, context: int, batch: int) -> Graph:
+    def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):
-            return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch).graph)
-        return self.graph(phase, context, batch).graph
+            return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch, snapshots).graph)
+        return self.graph(phase, context, batch, snapshots).graph
 
-    def graph(self, phase: str, context: int, batch: int, tokens: int | None = None) -> ModelGraph:
+    def graph(self, phase: str, context: int, batch: int, snapshots: int = 0, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
-        return self._graphs(phase, context, batch, tokens)
+        return self._graphs(phase, context, batch, snapshots, tokens)
 
-    def _graph(self, phase: str, context: int, batch: int, tokens: int | None) -> ModelGraph:
+    def _graph(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> ModelGraph:
         options = self.options
         most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1}[phase]
         tokens = tokens or max(most, options.parallel)
         outputs = min(tokens, max(OUTPUT_LIMIT, options.parallel))
         types = DTYPES[options.cache_type_k], DTYPES[options.cache_type_v]
-        limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types)
+        limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types, snapshots, self.most_drafted)
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
@@ -153,12 +157,16 @@ class Model:
                     "Use a version of the model in another type, such as Q4_K_M or bf16."
                 )
 
-    def notes(self, context: int, batch: int) -> tuple[str, ...]:
-        drafts = self.draft_file.notes if self.draft_file else ()
-        return (*self.file.notes, *drafts, *self.graph(DECODE, context, batch).notes)
+    def planned_graph(self, plan: Plan, phase: str = DECODE, tokens: int | None = None) -> ModelGraph:
+        return self.graph(phase, plan.context, plan.batch, plan.snapshots, tokens)
 
-    def warnings(self, context: int, batch: int) -> Iterator[str]:
-        yield from self.graph(DECODE, context, batch).warnings
+    def notes(self, plan: Plan) -> tuple[str, ...]:
+        drafts = self.draft_file.notes if self.draft_file else ()
+        return (*self.file.notes, *drafts, *self.planned_graph(plan).notes)
+
+    def warnings(self, plan: Plan) -> Iterator[str]:
+        built, context = self.planned_graph(plan), plan.context
+        yield from built.warnings
         yield from self._stored.warnings
         if context > (trained := self.params.trained_context):
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
@@ -166,7 +174,7 @@ class Model:
             yield "the file is quantized already: quantizing it again loses more than starting from f16 or bf16"
         if self.options.draft and self.options.parallel >= OUTPUT_LIMIT:
             yield f"draft has no effect while {self.options.parallel} replies run: they take every row of logits"
-        yield from rope_warnings(self.params, self.options, self.graph(DECODE, context, batch).graph)
+        yield from rope_warnings(self.params, self.options, built.graph)
         yield from plugin_warnings(self.options.plugin, self.architecture)
 
 

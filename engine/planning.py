@@ -31,8 +31,8 @@ def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
         plan = make_plan(model.workload(), devices, options)
         return replace(
             plan,
-            choices=[*plan.choices, *model.notes(plan.context, plan.batch)],
-            warnings=[*plan.warnings, *model.warnings(plan.context, plan.batch)],
+            choices=[*plan.choices, *model.notes(plan)],
+            warnings=[*plan.warnings, *model.warnings(plan)],
             remedies=() if plan.fits else list(_remedies(model, plan)),
         )
 
@@ -59,7 +59,7 @@ def _remedies(model: Model, plan: Plan) -> Iterator[str]:
         if trial and trial.fits():
             chosen = trial.arrangement
             found = {"context": chosen.context, "gpu_layers": sum(chosen.units), "batch": chosen.batch}
-            found["cpu_moe"] = chosen.cpu_moe
+            found |= {"cpu_moe": chosen.cpu_moe, "snapshots": chosen.snapshots}
             yield " ".join(_flag(name, found.get(name) if value is None else value) for name, value in changes.items())
             enough_alone.update(changes)
 
@@ -67,7 +67,7 @@ def _remedies(model: Model, plan: Plan) -> Iterator[str]:
 def _candidates(model: Model) -> Iterator[dict[str, Any]]:
     """The gentlest first. None hands a choice back to fitting, or to the default."""
     options = model.options
-    yield from ({name: None} for name in ("context", "gpu_layers", "cpu_moe", "batch", "tensor_split"))
+    yield from ({name: None} for name in ("context", "gpu_layers", "cpu_moe", "batch", "snapshots", "tensor_split"))
     yield {"split_mode": "layer"}
     yield {"kv_offload": True}
     if options.override_tensor:
@@ -88,7 +88,7 @@ def _could_help(changes: Mapping[str, Any], plan: Plan) -> bool:
     trial = plan.trial
     if "quantize" in changes or any(device.settings.budget_is_probed for device in trial.devices.values()):
         return True
-    shrinks_cache = any(name.startswith(("context", "cache", "batch")) for name in changes)
+    shrinks_cache = any(name.startswith(("context", "cache", "batch", "snapshots")) for name in changes)
     kinds: tuple[BufferKind, ...] = ("compute", "cache") if shrinks_cache else ("compute",)
     shrinkable = sum(own.sizes[kind] for own in trial.footprints.values() for kind in kinds)
     return sum(map(trial.excess, plan.device_names)) <= shrinkable

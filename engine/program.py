@@ -35,7 +35,19 @@ from .profiling.profile import Profile
 Result = TypeVar("Result")
 
 _PHASE = "run"
-_MODEL_OPTIONS = ("context", "batch", "parallel", "draft", "cache_", "quantize", "tokenizer", "chat_", "rope_", "yarn_")
+_MODEL_OPTIONS = (
+    "context",
+    "batch",
+    "parallel",
+    "draft",
+    "cache_",
+    "snapshots",
+    "quantize",
+    "tokenizer",
+    "chat_",
+    "rope_",
+    "yarn_",
+)
 _ENCODABLE = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1)
 _BENCH_SECONDS = 0.5
 _PROFILED_CALLS = 9

@@ -3,8 +3,10 @@
 import reprlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
+from weakref import proxy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +14,12 @@ from numpy.typing import NDArray
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
-from ..models.common.step import OUTPUT_ROWS, OUTPUTS, TOKENS, for_window
-from ..scheduler.kv_cache import PagedCache
+from ..models.common.step import OUTPUT_ROWS, OUTPUTS, STATE_LOADS, STATE_STORES, TOKENS, for_window
+from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
-from ..scheduler.trials import DECODE, DRAFT
+from ..scheduler.trials import DRAFT
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 
@@ -37,10 +39,11 @@ class Session:
     def __init__(self, model: Model, plan: Plan, target: "Session | None" = None) -> None:
         """That of a draft model runs on what its `target` has loaded."""
         self.model, self.plan = model, plan
-        built = model.graph(DECODE, plan.context, plan.batch)
+        built = model.planned_graph(plan)
         self.vocab_size = built.graph.outputs["logits"].type.bounds[-1]
         self.embedded_tokens = rows_indexed_by(built.graph, "tokens") or self.vocab_size
-        self.cache = PagedCache(built.pools, model.options.parallel, plan.context)
+        sizes = built.pools, model.options.parallel, plan.context
+        self.cache = PagedCache(*sizes, partial(Session._copy_page, proxy(self)), built.state_slots, plan.snapshots)
         own = {name: phase.graph for name, phase in plan.phases.items() if name.startswith(DRAFT) == bool(target)}
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())
@@ -71,23 +74,28 @@ class Session:
         """`submit` and `collect` for one token, in few calls: after a step's weights, Python runs on cold caches."""
         cache, position = self.cache, len(self.cache.tokens[sequence])
         entry, cell = divmod(position, PAGE_CELLS)
-        if not cell and not cache.reserve(sequence, 1):
+        if (not cell or cache.states) and not cache.reserve(sequence, 1):
             raise _context_full()
         inputs: dict[str, Any] = {"tokens": [token], "positions": [position], "sequences": [sequence], OUTPUT_ROWS: [0]}
         sizes = {TOKENS: 1, OUTPUTS: 1}
         for pool, (slots, table, visible) in zip(cache.pools, self._names, strict=True):
             inputs[slots], inputs[table] = [pool.table.item(sequence, entry) * PAGE_CELLS + cell], pool.table
             sizes[visible] = min(position + 1, pool.window or position + 1)
+        if cache.states:
+            inputs[STATE_LOADS], inputs[STATE_STORES] = cache.state_addressing(sequence, 1)
         runner = self.loaded.runners[self._phases[0][1]]
         runner.run(inputs, sizes)
         cache.append(sequence, (token,))
         return runner.output("logits", sizes)
 
+    def _copy_page(self, window: int | None, source: int, target: int) -> None:
+        self._runner_for(1).copy_page(window, source, target)
+
     def _runner_for(self, tokens: int) -> Runner:
         return self.loaded.runners[next(name for most, name in self._phases if tokens <= most)]
 
     def prepare(self, feeds: Sequence[Feed], rows: Sequence[int]) -> tuple[dict[str, Any], dict[str, int]]:
-        """Reserve a step's pages. Gives its inputs, and the values of its symbols."""
+        """Reserve a step's pages and slots. Gives its inputs, and the values of its symbols."""
         cache, longest = self.cache, 0
         spans, tokens, positions, sequences = [], list[int](), list[int](), list[int]()
         for sequence, fed in feeds:
@@ -106,6 +114,10 @@ class Session:
             inputs[slots] = [slot for span in spans for slot in pool.slots(*span)]
             inputs[table] = pool.table
             sizes[visible] = min(longest, pool.window or longest)
+        if cache.states:
+            addressing = [cache.state_addressing(sequence, len(fed)) for sequence, fed in feeds]
+            inputs[STATE_LOADS] = [slot for loads, _ in addressing for slot in loads]
+            inputs[STATE_STORES] = [slot for _, stores in addressing for slot in stores]
         return inputs, sizes
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Logits:

@@ -77,6 +77,10 @@ class Cache(Leaf):
     """The first version of a paged cache: [pages, PAGE_CELLS, heads, head size]. It outlives the step."""
 
     holds: Literal["keys", "values", "state"]
+    window: int | None = None
+    """Caches of one window size have one page table."""
+    for_snapshots: int = 0
+    """How many of its pages or slots it has for snapshots."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         shape = self.type.shape

@@ -1,19 +1,21 @@
 """Finds the best arrangement that fits. It changes only what the user left open, in this order:
 
-the context, down to LEAST_CONTEXT; experts to the host; layers to the host; streaming weights through a card;
-beyond the host's probed memory, weights left in their file; and last, the batch.
+snapshots, and the context down to LEAST_CONTEXT; experts to the host; layers to the host; streaming weights through a
+card; beyond the host's probed memory, weights left in their file; and last, the batch and the last few snapshots.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..graph.ops import TakeRows, Weight
-from ..options import DEFAULT_BATCH, MOST_CONTEXT
+from ..options import DEFAULT_BATCH, DEFAULT_SNAPSHOTS, MOST_CONTEXT
 from .layer_split import share_out
 from .rank_split import spread_out
 from .trials import Arrangement, Trial, Trials, expert_weights
 
 LEAST_CONTEXT = 4096
+_ROOMY_CONTEXT, _FEW_SNAPSHOTS = 32768, 4
+"""A model with state reuses nothing without snapshots, so it keeps all down to this context, and then a few."""
 _CONTEXT_STEP = 256
 _SMALLER_BATCHES = (256, 128, 32)
 _INTERPOLATIONS = 4
@@ -24,7 +26,8 @@ def wanted_arrangement(trials: Trials) -> Arrangement:
     options, workload = trials.options, trials.workload
     context = workload.default_context if options.context is None else options.context or workload.trained_context
     batch = max(options.batch or DEFAULT_BATCH, options.parallel)
-    return Arrangement(min(context, MOST_CONTEXT), batch, (), options.cpu_moe or 0)
+    snapshots = DEFAULT_SNAPSHOTS if options.snapshots is None else options.snapshots
+    return Arrangement(min(context, MOST_CONTEXT), batch, (), options.cpu_moe or 0, snapshots=snapshots)
 
 
 def wanted_units(trials: Trials) -> int:
@@ -41,7 +44,14 @@ def fit(trials: Trials) -> Trial:
     # The batch sizes the arena, and the caches of sliding windows.
     windows = any(getattr(node.op, "window", None) for phase in first.phases.values() for node in phase.graph.nodes)
     at_stake = sum(own.sizes["compute"] + own.sizes["cache"] * windows for own in first.footprints.values())
-    if 0 < shortfall < at_stake and trials.options.batch is None and trials.workload.trained_context:
+    spare = first.cache_bytes("snapshots") if trials.options.snapshots is None else 0
+    if 0 < shortfall <= spare:
+        counts = range(first.arrangement.snapshots - 1, -1, -1)
+        attempts = (_Search(trials).run(replace(wanted, snapshots=count)) for count in counts)
+        if trial := next((each for each in attempts if each.fits()), None):
+            return trial
+    wanted = replace(wanted, snapshots=0) if spare else wanted
+    if 0 < shortfall < at_stake + spare and trials.options.batch is None and trials.workload.trained_context:
         for batch in (batch for batch in _SMALLER_BATCHES if batch >= trials.options.parallel):
             trial = _Search(trials).run(replace(wanted, batch=batch))
             if trial.fits():
@@ -63,17 +73,16 @@ class _Search:
 
     def _search(self, wanted: Arrangement) -> Trial:
         trial = self._share_out(self.trials, wanted, wanted_units(self.trials))
-        for relieve in (self._lower_context, self._move_experts, self._move_layers, self._stop_streaming):
+        for relieve in (self._shrink_cache, self._move_experts, self._move_layers, self._stop_streaming):
             if not trial.fits(self.cards):
                 trial = relieve(trial)
-        if trial.arrangement.context < wanted.context and not any(
-            trial.footprints[c].sizes["cache"] for c in self.cards
-        ):
-            whole = self._vary(trial, context=wanted.context)  # no card gained by the shorter one
+        shrunk = (trial.arrangement.context, trial.arrangement.snapshots) != (wanted.context, wanted.snapshots)
+        if shrunk and not any(trial.footprints[card].sizes["cache"] for card in self.cards):
+            whole = self._vary(trial, context=wanted.context, snapshots=wanted.snapshots)  # no card gained by less
             trial = whole if whole.fits(self.cards) else trial
         hosts = self.trials.hosts
         if not trial.fits(hosts):
-            trial = self._lower_context(trial, list(self.trials.devices), hosts)
+            trial = self._shrink_cache(trial, list(self.trials.devices), hosts)
         for host in hosts:
             if self.trials.devices[host].settings.budget_is_probed:
                 trial = self._leave_in_file(trial, host)
@@ -83,13 +92,23 @@ class _Search:
         units = changes.pop("units", sum(trial.arrangement.units))
         return self._share_out(self.trials, replace(trial.arrangement, **changes), units)  # type: ignore[arg-type]
 
-    def _lower_context(self, trial: Trial, devices: Sequence[str] = (), gauge: Sequence[str] = ()) -> Trial:
+    def _shrink_cache(self, trial: Trial, devices: Sequence[str] = (), gauge: Sequence[str] = ()) -> Trial:
+        if self.options.snapshots is None and trial.cache_bytes("snapshots", gauge or self.cards):
+            has_state = bool(trial.cache_bytes("state"))
+            trial = self._lower_context(trial, _ROOMY_CONTEXT, devices, gauge) if has_state else trial
+            counts = range(_FEW_SNAPSHOTS * has_state, trial.arrangement.snapshots + 1)
+            if len(counts) > 1 and not trial.fits(devices or self.cards):
+                trial = self._last_fitting(counts, lambda n: self._vary(trial, snapshots=n), trial, devices, gauge)
+        fits = trial.fits(devices or self.cards)
+        return trial if fits else self._lower_context(trial, LEAST_CONTEXT, devices, gauge)
+
+    def _lower_context(self, trial: Trial, least: int, devices: Sequence[str], gauge: Sequence[str]) -> Trial:
         context = trial.arrangement.context
-        if self.options.context is not None or context <= LEAST_CONTEXT:
+        if self.options.context is not None or context <= least:
             return trial
-        steps = range(LEAST_CONTEXT, context + _CONTEXT_STEP, _CONTEXT_STEP)
-        cache = sum(trial.footprints[name].sizes["cache"] for name in gauge or self.cards)
-        likely = (context * self._share_that_fits(trial, cache, gauge) - LEAST_CONTEXT) // _CONTEXT_STEP
+        steps = range(least, context + _CONTEXT_STEP, _CONTEXT_STEP)
+        cache = trial.cache_bytes("kv_cache", gauge or self.cards)
+        likely = (context * self._share_that_fits(trial, cache, gauge) - least) // _CONTEXT_STEP
         return self._last_fitting(steps, lambda n: self._vary(trial, context=n), trial, devices, gauge, int(likely))
 
     def _move_experts(self, trial: Trial) -> Trial:

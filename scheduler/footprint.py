@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..backends.interface import Backend, BufferKind, Staging, aligned, host_beside, rank_of
 from ..errors import GraphError
@@ -10,12 +11,15 @@ from ..graph.ops import Cache, Input, Transfer, Weight
 from ..passes.pipeline import Phase
 from .crossings import crossings, steps_in_flight
 
+CachePart = Literal["kv_cache", "state", "snapshots"]
+
 
 @dataclass
 class Footprint:
     sizes: dict[BufferKind, int] = field(default_factory=lambda: {"weights": 0, "cache": 0, "compute": 0})
     offsets: dict[Weight | Cache, int] = field(default_factory=dict)
     """Within the buffer of weights, or that of caches."""
+    cache_parts: Counter[CachePart] = field(default_factory=Counter)
     in_file: dict[Weight, None] = field(default_factory=dict)
     by_layer: Counter[int | None] = field(default_factory=Counter)
     """The bytes of weights and cache."""
@@ -57,6 +61,10 @@ def footprints(phases: Collection[Phase], devices: Mapping[str, Backend]) -> dic
                 own.offsets[op] = own.sizes[kind]
                 own.sizes[kind] += size
                 own.by_layer[node.layer] += size
+                if isinstance(op, Cache):
+                    spare = op.type.nbytes // op.type.bounds[0] * op.for_snapshots
+                    own.cache_parts["state" if op.holds == "state" else "kv_cache"] += size - spare
+                    own.cache_parts["snapshots"] += spare
         for name, arena in phase.arenas.items():
             result[name].sizes["compute"] = result[name].arena = max(result[name].arena, arena.size)
         if _flows_one_way(phase):

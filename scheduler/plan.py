@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from ..backends.interface import rank_of
 from ..errors import OptionError
@@ -12,7 +12,7 @@ from ..graph.alias import weight_of
 from ..graph.node import Node
 from ..graph.splits import Split, needs_kernel
 from ..passes.pipeline import Phase
-from .footprint import Footprint
+from .footprint import CachePart, Footprint
 from .trials import Trial
 
 if TYPE_CHECKING:
@@ -46,6 +46,10 @@ class Plan:
     @property
     def batch(self) -> int:
         return self.trial.arrangement.batch
+
+    @property
+    def snapshots(self) -> int:
+        return self.trial.arrangement.snapshots
 
     @property
     def phases(self) -> Mapping[str, Phase]:
@@ -105,6 +109,7 @@ class Plan:
             "reserve": device.reserve,
             "layers": layers,
             **{str(kind): size for kind, size in own.sizes.items()},
+            **{part: own.cache_parts[part] for part in get_args(CachePart)},
             "mapped": sum(weight.type.nbytes for weight in own.in_file),
             "shortfall": int(max(self.trial.excess(name), 0)),
         }

@@ -33,6 +33,8 @@ def _choices(trials: Trials, trial: Trial) -> Iterator[str]:
         for_cards = on_cards == layers and not chosen.cpu_moe and options.kv_offload and trial.fits()
         reason = f"to keep every layer on {where}" if for_cards else "to fit the memory"
         yield f"context lowered from {wanted.context} to {chosen.context} {reason}"
+    if chosen.snapshots < wanted.snapshots:
+        yield f"snapshots lowered from {wanted.snapshots} to {chosen.snapshots} to fit the memory"
     if chosen.batch < wanted.batch:
         yield f"batch lowered from {wanted.batch} to {chosen.batch} to fit the memory"
     if chosen.cpu_moe > wanted.cpu_moe:
@@ -89,6 +91,8 @@ def _idle_options(trials: Trials, trial: Trial) -> Iterator[str]:
     options, graph = trials.options, next(iter(trial.phases.values())).stages["build"]
     if options.cpu_moe and not expert_weights(graph):
         yield "cpu_moe has no effect: the model has no experts"
+    if options.snapshots and not trial.cache_bytes("snapshots"):
+        yield "snapshots has no effect: the model has no state, and no window that the context outgrows"
     if not options.kv_offload and not any(trial.arrangement.units):
         yield "kv_offload has no effect: no layer is on an accelerator"
     if not options.cuda_graphs and not any(local_name(card).startswith("cuda:") for card in trials.cards):

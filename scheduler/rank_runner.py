@@ -35,7 +35,11 @@ class RankRunner(Runner):
     def follow(self, step: Mapping[str, Any]) -> None:
         """Do this rank's part of a step that rank 0 announced."""
         with self._relay.mesh.shared_fate():
-            (self.repeat if step["repeat"] else self.run)(self._relay.inputs_of(step, self._wanted), step["sizes"])
+            if "copy" in step:
+                self.copy_page(*step["copy"])
+            else:
+                run = self.repeat if step["repeat"] else self.run
+                run(self._relay.inputs_of(step, self._wanted), step["sizes"])
 
     def trace(self, inputs: Arrays, sizes: Sizes) -> Iterator[tuple[Node, bool]]:
         refuse_inspection()
@@ -82,6 +86,12 @@ class FrontRunner(RankRunner):
     def repeat(self, inputs: Arrays, sizes: Sizes) -> None:
         self._pipeline.end_all_but(0)
         self._begin(self._repeated, inputs, sizes)
+
+    def copy_page(self, window: int | None, source: int, target: int) -> None:
+        with self._relay.mesh.shared_fate():
+            for rank in self._whole.followers:
+                self._relay.announce(rank, {"phase": self._name, "copy": [window, source, target]}, {}, {})
+            super().copy_page(window, source, target)
 
     def read(self, node: Node, sizes: Sizes, result: int = 0) -> NDArray[Any]:
         self._pipeline.end_all_but(0)

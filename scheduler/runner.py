@@ -12,7 +12,7 @@ from ..backends.host_memory import ArrayWeight
 from ..backends.interface import FINISHED, Bindings, Event, Executable, Tensor
 from ..graph.lazy import lazy
 from ..graph.node import Node
-from ..graph.ops import Input, Transfer, Weight
+from ..graph.ops import Cache, Input, Transfer, Weight
 from ..graph.splits import does_work
 from ..graph.types import Sizes
 from ..passes.pipeline import Phase
@@ -67,6 +67,12 @@ class Runner:
             step(sizes).wait()
             yield node, True
 
+    def copy_page(self, window: int | None, source: int, target: int) -> None:
+        """In each of the phase's caches that has this window."""
+        for node in self._paged_caches:
+            if isinstance(node.op, Cache) and node.op.window == window:
+                self._devices[node.device].copy_entry(self._tensor(node), source, target)
+
     def read(self, node: Node, sizes: Sizes, result: int = 0) -> NDArray[Any]:
         """Valid until the next run."""
         return self._devices[node.device].download(self._bindings.results[node][result], sizes)
@@ -77,6 +83,10 @@ class Runner:
     @lazy
     def _repeated_steps(self) -> list[Executable]:
         return self._compile(self.phase.repeatable)
+
+    @lazy
+    def _paged_caches(self) -> list[Node]:
+        return [node for node in self._bindings.results if type(node.op) is Cache]
 
     def _tensor(self, node: Node) -> Tensor:
         return self._bindings.results[node][0]

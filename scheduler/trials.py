@@ -14,7 +14,7 @@ from ..graph.ops import Transfer, Weight
 from ..options import Options
 from ..passes.pipeline import Phase, run_passes
 from ..passes.target import Target
-from .footprint import Footprint, footprints
+from .footprint import CachePart, Footprint, footprints
 
 PREFILL, DECODE = "prefill", "decode"
 SHORT_PREFILL = "short"
@@ -30,8 +30,8 @@ class Workload:
     name: str
     phases: Sequence[str]
     """The one that needs most memory comes first."""
-    graph: Callable[[str, int, int], Graph]
-    """Of a phase, for a context and a batch."""
+    graph: Callable[[str, int, int, int], Graph]
+    """Of a phase, for a context, a batch and a number of snapshots."""
     layers: Sequence[int]
     default_context: int = 0
     trained_context: int = 0
@@ -52,6 +52,7 @@ class Arrangement:
     in_file: frozenset[str] = frozenset()
     homes: tuple[str, ...] = ()
     """In a cluster: the device of each layer, and last that of the output head."""
+    snapshots: int = 0
 
 
 @dataclass
@@ -65,6 +66,9 @@ class Trial:
         """A rank's host back ends share one memory."""
         hosts = [n for n, device in self.devices.items() if device.is_host and rank_of(n) == rank_of(name)]
         return sum(self.footprints[n].total for n in (hosts if name in hosts else [name]))
+
+    def cache_bytes(self, part: CachePart, names: Sequence[str] | None = None) -> int:
+        return sum(self.footprints[name].cache_parts[part] for name in (self.devices if names is None else names))
 
     def excess(self, name: str) -> float:
         """The bytes over a device's budget; negative if it has room. An unused device needs no reserve."""
@@ -119,7 +123,7 @@ class Trials:
 
     def _add_phase(self, trial: Trial, name: str) -> None:
         arrangement, options = trial.arrangement, self.options
-        graph = self.graph(name, arrangement.context, arrangement.batch)
+        graph = self.graph(name, arrangement.context, arrangement.batch, arrangement.snapshots)
         homes = [card for card, count in zip(self.cards, arrangement.units, strict=True) for _ in range(count)]
         homes = list(arrangement.homes) or homes
         head = homes.pop() if len(homes) > len(self.workload.layers) else None

@@ -108,6 +108,11 @@ class CudaBackend(Card):
         with self.failures():
             return _as_values(self._transfers.fetch(card_bytes(tensor, extent(tensor, sizes))), tensor, sizes)
 
+    def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
+        pages = card_bytes(tensor, tensor.type.nbytes).view(tensor.type.bounds[0], -1)
+        with self.failures():
+            self.hardware.copy(pages[target], pages[source])
+
     def receive(self, tensor: Tensor, sender: Backend, source: Tensor, sizes: Sizes) -> None:
         if not isinstance(sender, CudaBackend) or source.strides != tensor.strides:
             super().receive(tensor, sender, source, sizes)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ..session import Logits
 from .samplers import new_sampler
@@ -93,6 +94,10 @@ class Generation:
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs
         self._pieces: list[str] = []
         self._finish_reason = "length"
+
+    @property
+    def markers(self) -> Markers:
+        return Markers(*self._tokenizer._vocabulary.marker_ids())
 
     def advance(self, logits: Logits) -> int | None:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""

@@ -121,9 +121,9 @@ class Schedule:
                     return
 
     def _prefix_is_coming(self, generation: Generation) -> bool:
-        """Whether the next page of a running prompt is one that this request will be able to share."""
+        """Whether the next page or snapshot of a running prompt is one that this request will be able to share."""
         for other, slot in self.running.items():
-            end = (len(self._cache.tokens[slot.sequence]) // PAGE_CELLS + 1) * PAGE_CELLS
+            end = self._cache.next_shareable(slot.sequence)
             shareable = end < len(generation.tokens) and end <= len(other.tokens) and not other.is_paused()
             if shareable and generation.tokens[:end] == other.tokens[:end]:
                 return True
@@ -136,6 +136,8 @@ class Schedule:
         if not self._cache.has_room([*taken.items(), (sequence, len(generation.tokens))]):
             self._cache.release(sequence)
             return False
+        if self._cache.takes_snapshots:
+            self._cache.plan_snapshots(sequence, generation.tokens, generation.markers)
         self.waiting.remove(generation)
         self.running[generation] = Slot(generation, sequence)
         if generation.cached_tokens is None:

@@ -10,6 +10,7 @@ from ...errors import DoesNotFitError
 from ...graph.alias import storage_of, weight_of
 from ...graph.node import Node
 from ...graph.ops import PAGE_CELLS, Cache, Transfer
+from ...graph.state_ops import Scan, State
 from ...passes.pipeline import run_passes
 from ...scheduler.runner import Runner
 from ...scheduler.trials import DECODE, PREFILL
@@ -50,7 +51,7 @@ def check_nodes(session: Session, tokens: Sequence[int]) -> list[Comparison]:
 def _look_inside(session: Session, tokens: list[int]) -> list[Comparison]:
     """The part of a fused node that goes wrong, if it does so unfused too."""
     plan, target = session.plan, session.plan.phases[DECODE].target
-    graph = session.model.graph(PREFILL, plan.context, plan.batch, len(tokens)).graph
+    graph = session.model.planned_graph(plan, PREFILL, len(tokens)).graph
     unfused = run_passes(graph, replace(target, skip_passes=target.skip_passes | {"fuse"}))
     try:
         with session.loaded.extra_phase(unfused) as runner:
@@ -63,7 +64,7 @@ def _look_inside(session: Session, tokens: list[int]) -> list[Comparison]:
 class _Checker:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._caches: dict[str, Stored] = {}
+        self._caches: dict[str, Operand] = {}
         session.cache.release(0, keep=False)
 
     def run(self, phase: str, runner: Runner, tokens: list[int]) -> list[Comparison]:
@@ -84,7 +85,8 @@ class _Checker:
         return found
 
     def _compare(self, node: Node, runner: Runner, expected: list[Array]) -> tuple[float, str | None]:
-        for cache in node.inputs[: node.op.caches_written]:  # what the device stored shows in the nodes that read it
+        # What the device stored shows in the nodes that read it, and in the next step.
+        for cache in () if isinstance(node.op, Scan) else node.inputs[: node.op.caches_written]:
             cells = np.divmod(runner.read(node.inputs[2], runner.sizes), PAGE_CELLS)
             if not np.isfinite(self._operand(cache, runner)[cells]).all():
                 return 0.0, f"overflows its {cache.type.dtype} cache"
@@ -111,6 +113,8 @@ class _Checker:
         if weight := weight_of(node):
             rows = self._session.model.weights[weight.key].rows(slice(None))
             return Stored(rows.reshape(*kind.bounds[:-1], -1), kind.dtype)
+        if isinstance(origin.op, State):
+            return self._caches.setdefault(origin.name, np.zeros(kind.bounds, np.float32))
         if isinstance(origin.op, Cache):
             shape = (*kind.bounds[:-1], kind.dtype.nbytes(kind.bounds[-1]))
             return self._caches.setdefault(origin.name, Stored(np.zeros(shape, np.uint8), kind.dtype))

@@ -36,7 +36,7 @@ def last_rows(feeds: Sequence[Feed]) -> list[int]:
 
 def first_difference(session: Session, oracle: Oracle, steps: Steps, sequence: int, tokens: Sequence[int]) -> str:
     """`steps` feed the sequence with `tokens`, or with the first of them. Its feed has that place in each step."""
-    graph = session.model.graph(PREFILL, session.plan.context, session.plan.batch).graph
+    graph = session.model.planned_graph(session.plan, PREFILL).graph
     states = [node for node in graph.nodes if _is_state(node, oracle.config.hidden_size)]
     ends = {node.layer: node for node in states if node.layer is not None}
     outside = [node for node in states if node.layer is None]

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import OptionError
+from ...graph.alias import is_cache
 from ...graph.node import Graph, Node
-from ...graph.ops import Leaf, Mask, WriteRows
+from ...graph.ops import Mask
 from ...graph.types import Symbol
 from ...models.common.step import OUTPUTS, TOKENS
 from ...passes.pipeline import run_passes
@@ -21,7 +22,7 @@ from ..session import Feed, Session, chunks
 def read_nodes(session: Session, tokens: Sequence[int], names: Sequence[str]) -> dict[str, NDArray[Any]]:
     """Compiles the model again with these nodes as outputs, so that fusion does not hide them."""
     plan, size = session.plan, min(session.batch, OUTPUT_LIMIT)
-    graph = session.model.graph(PREFILL, plan.context, plan.batch, size).graph
+    graph = session.model.planned_graph(plan, PREFILL, size).graph
     wanted = {f"read {name}": _node_named(graph, name) for name in names}
     target = plan.phases[DECODE].target
     phase = run_passes(Graph(graph.nodes, {**graph.outputs, **wanted}), target)
@@ -37,7 +38,7 @@ def read_nodes(session: Session, tokens: Sequence[int], names: Sequence[str]) ->
 
 
 def _node_named(graph: Graph, name: str) -> Node:
-    readable = {n.name: n for n in graph.nodes if len(n.types) == 1 and not isinstance(n.op, (Leaf, WriteRows))}
+    readable = {n.name: n for n in graph.nodes if len(n.types) == 1 and n.inputs and not is_cache(n)}
     if not isinstance(name, str) or name not in readable:
         close = difflib.get_close_matches(str(name), readable, 3)
         hint = f"Close names are: {', '.join(close)}." if close else "`seamline graph` lists them."

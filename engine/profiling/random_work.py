@@ -4,6 +4,7 @@ import random
 from collections import deque
 
 from ...errors import ContextFullError
+from ...scheduler.cache.snapshots import Kind
 from ...scheduler.runner import Pending
 from ..session import Feed, Session, chunks, finite
 
@@ -32,6 +33,7 @@ class RandomWork:
         for sequence, own in enumerate(self._tokens):
             if missing := own[self._session.cache.keep_prefix(sequence, own[: self._depth]) : self._depth]:
                 self._session.extend(sequence, missing)
+                self._session.cache.take_snapshot(sequence, Kind.OPENING)
 
     def prefill(self, count: int) -> None:
         for sequence, own in enumerate(self._tokens):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ...scheduler.kv_cache import shared_length
+from ...scheduler.cache.prefix_tree import shared_length
 from ..batching.schedule import Slot
 from ..session import Feed, Session
 
@@ -26,7 +26,8 @@ class DraftModel:
             feeds, rows, guessing, total = [], [], [], 0
             for index, tokens in unread.items():
                 sequence, chunk = wanted[index][0].sequence, tokens[:share]
-                if max(chunk) < session.embedded_tokens and self._cache.reserve(sequence, len(chunk)):
+                is_known, tentative = max(chunk) < session.embedded_tokens, int(bool(drafts[index]))
+                if is_known and self._cache.reserve(sequence, len(chunk), tentative):
                     feeds.append(Feed(sequence, chunk))
                     total += len(chunk)
                     if len(chunk) == len(tokens):
@@ -48,6 +49,8 @@ class DraftModel:
         tokens, certain = slot.generation.tokens, self._certain.get(slot)
         if certain is None:
             length = self._cache.resume(slot.sequence, tokens)
+            if self._cache.takes_snapshots:
+                self._cache.plan_snapshots(slot.sequence, tokens, slot.generation.markers)
         else:
             guessed = self._cache.tokens[slot.sequence][certain:]
             right = shared_length(guessed, tokens[certain : min(certain + len(guessed), len(tokens) - 1)])

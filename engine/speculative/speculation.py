@@ -42,6 +42,7 @@ class Speculation:
     def __init__(self, session: Session, drafter: Drafter) -> None:
         self._session, self.drafter = session, drafter
         self._most = session.model.options.most_drafted
+        self._has_state = bool(session.plan.trial.cache_bytes("state"))
         self._paces: WeakKeyDictionary[Generation, _Pace] = WeakKeyDictionary()
         self.drafted = self.accepted = 0
 
@@ -51,6 +52,7 @@ class Speculation:
         eager = [work for work in step if work.rows == len(work.tokens) == 1 and self._is_due(work.slot.generation)]
         tokens, rows = sum(len(work.tokens) for work in step), sum(work.rows for work in step)
         room = min(session.batch - tokens, session.most_rows - rows)
+        room = min(room, self._most) if self._has_state else room  # each guess needs a slot to return to
         del eager[room:]
         if not eager:
             return
@@ -59,7 +61,7 @@ class Speculation:
         lengths = [min(share, self._paces[reply].length, reply.tokens_left - 1) for reply in replies]
         drafts = self.drafter.draft([(work.slot, n) for work, n in zip(eager, lengths, strict=True)], running)
         for work, draft in zip(eager, drafts, strict=True):
-            if draft and session.cache.reserve(work.slot.sequence, 1 + len(draft)):
+            if draft and session.cache.reserve(work.slot.sequence, 1 + len(draft), tentative=len(draft)):
                 work.tokens += draft
                 work.rows += len(draft)
 

@@ -37,6 +37,7 @@ class ModelGraph:
     unused: tuple[str, ...]
     read_keys: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
+    state_slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Architecture:
                 _check_window(params, step)
             graph = g.finish(logits=logits)
         g._forget_nodes()
-        return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph), frozenset(keys.read))
+        notes, unused = tuple(step.notes), weights.unused_by(graph)
+        return ModelGraph(graph, step.pools, notes, unused, frozenset(keys.read), state_slots=step.state_slots)
 
     def _check_result(self, logits: object, step: Step) -> None:
         if not isinstance(logits, Node) or logits.type != f32(step.output_rows.shape[0], logits.type.bounds[-1]):

@@ -9,8 +9,9 @@ from ...errors import OptionError
 from ...graph.builder import Builder
 from ...graph.dtypes import F16, I32, DType
 from ...graph.node import Node
-from ...graph.ops import PAGE_CELLS
-from ...graph.types import Symbol
+from ...graph.ops import PAGE_CELLS, Cache, f32
+from ...graph.state_ops import State
+from ...graph.types import Symbol, TensorType
 
 TOKENS, OUTPUTS = "T", "R"
 """The names of symbols."""
@@ -39,14 +40,15 @@ class StepLimits:
     drafted: int = 0
     """How many tokens may have to be taken back at once."""
 
-    @property
-    def state_slots(self) -> int:
-        return self.parallel + self.drafted + self.snapshots
-
-    def pages(self, window: int | None) -> int:
+    def pages(self, window: int | None, *, with_snapshots: bool = True) -> int:
         # Each sequence may end in a page that is partly empty; a window also starts in one.
         whole = _pages(self.context) + self.parallel - 1
-        return whole if window is None else min(whole, self.parallel * (_pages(window) + 2) + self.batch // PAGE_CELLS)
+        if window is None:
+            return whole
+        live = self.parallel * (_pages(window) + 2) + self.batch // PAGE_CELLS
+        # Snapshots that lie close together share most of a long window's pages, and few of a short one's.
+        spare = max(-(-self.snapshots // 4) * (_pages(window) + 1), 3 * self.snapshots)
+        return min(whole, live + spare * with_snapshots)
 
 
 def _pages(cells: int) -> int:
@@ -69,6 +71,7 @@ class Step:
         self.context = limits.context
         self.pools: dict[int | None, int] = {}
         """The pages that each window size has."""
+        self.state_slots = 0
         self.notes: list[str] = []
         self._names = Counter[str]()
 
@@ -92,12 +95,12 @@ class Step:
         """Add this step's keys and values to a new cache, and attend to it. All are [tokens, heads, head size]."""
         g, limits = self._g, self._limits
         window = window if window and window < limits.context else None
-        pages = self.pools.setdefault(window, limits.pages(window))
+        self.pools[window] = limits.pages(window)
         slots = g.input(for_window("slots", window), [self._count], I32)
         table = g.input(for_window("pages", window), [limits.parallel, _pages(limits.context)], I32)
         addressing = (table, g.input("sequences", [self._count], I32), self.positions)
-        keys = g.write_rows(self._cache("keys", pages, k, limits.key_type), k, slots)
-        values = g.write_rows(self._cache("values", pages, v, limits.value_type), v, slots)
+        keys = g.write_rows(self._cache("keys", window, k, limits.key_type), k, slots)
+        values = g.write_rows(self._cache("values", window, v, limits.value_type), v, slots)
         columns = Symbol(for_window("S", window), window or limits.context)
         return g.attend(
             q,
@@ -126,18 +129,23 @@ class Step:
 
     def state(self, *shape: int) -> tuple[Node, Node, Node]:
         """A new state with this shape for each sequence, and the slots to load and store: a `Scan`'s first operands."""
-        g = self._g
-        loads, stores = (g.input(name, [self._count], I32) for name in (STATE_LOADS, STATE_STORES))
-        return g.state(self._name("state"), [self._limits.state_slots, *shape]), loads, stores
+        g, limits, name = self._g, self._limits, self._name("state")
+        loads, stores = (g.input(key, [self._count], I32) for key in (STATE_LOADS, STATE_STORES))
+        self.state_slots = limits.parallel + limits.drafted + limits.snapshots
+        state = State(name, f32(self.state_slots, *shape), for_snapshots=limits.snapshots)
+        return g.apply(state, name=name), loads, stores
 
-    def _cache(self, holds: Literal["keys", "values"], pages: int, rows: Node, dtype: DType) -> Node:
+    def _cache(self, holds: Literal["keys", "values"], window: int | None, rows: Node, dtype: DType) -> Node:
         size = rows.type.bounds[-1]
         if size % dtype.block_values:
             raise OptionError(
                 f"cache_type_{holds[0]} is {dtype}, which stores blocks of {dtype.block_values} values, "
                 f"but this model's heads have {size}. Use f16 or f32."
             )
-        return self._g.cache(self._name(f"{holds}_cache"), holds, [pages, PAGE_CELLS, *rows.type.bounds[1:]], dtype)
+        pages, limits = self.pools[window], self._limits
+        kind = TensorType(dtype, (pages, PAGE_CELLS, *rows.type.bounds[1:]))
+        spare = pages - limits.pages(window, with_snapshots=False)
+        return self._g.apply(Cache(name := self._name(f"{holds}_cache"), kind, holds, window, spare), name=name)
 
     def _name(self, stem: str) -> str:
         name = stem if self._g.layer is None else f"blk.{self._g.layer}.{stem}"

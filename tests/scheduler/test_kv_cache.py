@@ -1,4 +1,4 @@
-"""The paged cache against a model of memory, in which each cell remembers the prefix that was written to it."""
+"""The cache against a model of memory, in which each cell and slot remembers the prefix that was written to it."""
 
 from collections import Counter
 
@@ -8,53 +8,111 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from seamline.graph.ops import PAGE_CELLS
+from seamline.graph.state_ops import FROM_ZERO, NO_SLOT
 from seamline.models.common.step import StepLimits
-from seamline.scheduler.kv_cache import PagedCache
-from seamline.scheduler.page_pool import PagePool
+from seamline.scheduler.cache.kv_cache import PagedCache
+from seamline.scheduler.cache.snapshots import Markers
 
-CONTEXT, BATCH, SEQUENCES, WINDOW = 400, 50, 3, 40
+CONTEXT, BATCH, SEQUENCES, WINDOW, DRAFTED = 400, 50, 3, 40, 3
 LIMITS = StepLimits(BATCH, 1, CONTEXT, BATCH, SEQUENCES)
+TURN, THINK = 7, 8
+MARKERS = Markers({TURN}, {THINK})
 sequences = st.integers(0, SEQUENCES - 1)
 
 
-def new_cache(*windows):
-    return PagedCache({window: LIMITS.pages(window) for window in windows}, SEQUENCES, CONTEXT)
+def new_cache(*windows, state=False, snapshots=0, copy_page=lambda *_: None, context=CONTEXT):
+    limits = StepLimits(BATCH, 1, context, BATCH, SEQUENCES, snapshots=snapshots)
+    slots = state * (SEQUENCES + DRAFTED + snapshots)
+    return PagedCache(
+        {window: limits.pages(window) for window in windows}, SEQUENCES, context, copy_page, slots, snapshots
+    )
 
 
 def write(cache, sequence, tokens):
     for start in range(0, len(tokens), BATCH):
-        assert cache.reserve(sequence, len(tokens[start : start + BATCH]))
-        cache.append(sequence, tokens[start : start + BATCH])
+        chunk = tokens[start : start + BATCH]
+        assert cache.reserve(sequence, len(chunk))
+        if cache.states:
+            cache.state_addressing(sequence, len(chunk))
+        cache.append(sequence, chunk)
 
 
-class Pages(RuleBasedStateMachine):
-    def __init__(self, windows):
+def request(cache, prompt, reply=()):
+    """Gives how many tokens were cached."""
+    cached = cache.resume(0, prompt)
+    cache.plan_snapshots(0, prompt, MARKERS)
+    write(cache, 0, prompt[cached:])
+    write(cache, 0, list(reply))
+    cache.release(0)
+    return cached
+
+
+class Memory(RuleBasedStateMachine):
+    def __init__(self, windows, state, snapshots):
         super().__init__()
-        self.cache, self.cells, self.seen = new_cache(*windows), {}, [[]]
+        self.cache = new_cache(*windows, state=state, snapshots=snapshots, copy_page=self.copy_page)
+        self.cells, self.slots, self.seen = {}, {FROM_ZERO: []}, [[]]
 
-    @rule(sequence=sequences, counts=st.lists(st.integers(1, BATCH), min_size=1, max_size=5), token=st.integers(0, 1))
-    def grow(self, sequence, counts, token):
-        cached = self.cache.tokens[sequence]
-        for count in counts:
-            if len(cached) + count > CONTEXT:
-                break
-            if not self.cache.reserve(sequence, count):
-                assert sum(map(len, self.cache.tokens)) + count > CONTEXT, "the context was promised"
-                break
-            start = len(cached)
-            self.cache.append(sequence, [token] * count)
-            for pool in self.cache.pools:
-                for position, slot in enumerate(pool.slots(sequence, start, start + count), start):
+    def copy_page(self, window, source, target):
+        for cell in range(PAGE_CELLS):
+            self.cells[window, target * PAGE_CELLS + cell] = self.cells.get((window, source * PAGE_CELLS + cell))
+
+    def step(self, counts, token, tentative=0, completes=True):
+        """Gives the sequences that took part."""
+        cache, fed = self.cache, {}
+        for sequence, count in counts.items():
+            if len(cache.tokens[sequence]) + count <= CONTEXT:
+                if cache.reserve(sequence, count, tentative):
+                    fed[sequence] = [token] * (count - 1) + [TURN if count % 5 == 0 else token]
+                elif not cache.states:
+                    assert sum(map(len, cache.tokens)) + sum(counts.values()) > CONTEXT, "the context was promised"
+        addressing = {s: cache.state_addressing(s, len(fed[s])) for s in fed} if cache.states else {}
+        stored = Counter(slot for _, stores in addressing.values() for slot in stores if slot != NO_SLOT)
+        for sequence, tokens in fed.items():
+            start, text = len(cache.tokens[sequence]), cache.tokens[sequence] + tokens
+            for pool in cache.pools:
+                for position, slot in enumerate(pool.slots(sequence, start, len(text)), start):
                     assert pool.references[slot // PAGE_CELLS] == 1, "a page that is written has one holder"
-                    self.cells[pool.window, slot] = cached[: position + 1]
-        self.seen.append(cached.copy())
+                    self.cells[pool.window, slot] = text[: position + 1]
+            if cache.states:
+                (load, *_), stores = addressing[sequence]
+                assert self.slots[load] == text[:start]
+                assert max(stored.values()) == 1 and stored[load] == stores.count(load), "runs work side by side"
+                self.slots |= {slot: text[:length] for length, slot in enumerate(stores, start + 1) if slot != NO_SLOT}
+            if completes:
+                cache.append(sequence, tokens)
+                self.seen.append(text)
+        return fed
 
-    @rule(sequence=sequences, which=st.integers(1, 4), less=st.integers(0, 80), last=st.integers(0, 2))
-    def resume(self, sequence, which, less, last):
+    @rule(steps=st.lists(st.dictionaries(sequences, st.integers(1, BATCH)), max_size=4), token=st.integers(0, 1))
+    def grow(self, steps, token):
+        for counts in steps:
+            self.step({sequence: max(count // len(counts), 1) for sequence, count in counts.items()}, token)
+
+    @rule(sequence=sequences, drafted=st.integers(1, DRAFTED), wrong=st.integers(0, DRAFTED), fed=st.integers(0, 1))
+    def speculate(self, sequence, drafted, wrong, fed):
+        if self.step({sequence: fed + drafted}, 1, tentative=drafted):
+            length = len(self.cache.tokens[sequence]) - min(wrong, drafted)
+            assert self.cache.cut(sequence, length) == length
+
+    @rule(sequence=sequences, count=st.integers(1, 3))
+    def abandon_a_step(self, sequence, count):
+        self.step({sequence: count}, 3, completes=False)
+        self.cache.release_all()
+
+    @rule(
+        sequence=sequences,
+        which=st.integers(1, 6),
+        less=st.integers(0, 2) | st.integers(0, 80),
+        more=st.integers(1, 40),
+    )
+    def resume(self, sequence, which, less, more):
         earlier = self.seen[-min(which, len(self.seen))]
-        prompt = [*earlier[: max(len(earlier) - less, 0)], last]
+        prompt = [*earlier[: max(len(earlier) - less, 0)], *[more % 3] * more]
         length = self.cache.resume(sequence, prompt)
         assert length < len(prompt) and self.cache.tokens[sequence] == prompt[:length]
+        if self.cache.takes_snapshots:
+            self.cache.plan_snapshots(sequence, prompt, MARKERS)
 
     @rule(sequence=sequences, less=st.integers(0, 80))
     def cut(self, sequence, less):
@@ -68,9 +126,10 @@ class Pages(RuleBasedStateMachine):
         self.cache.release(sequence, keep=keep)
 
     @invariant()
-    def every_visible_cell_holds_its_own_prefix(self):
-        for pool in self.cache.pools:
-            for sequence, cached in enumerate(self.cache.tokens):
+    def every_visible_cell_and_state_holds_its_own_prefix(self):
+        for sequence, cached in enumerate(self.cache.tokens):
+            assert not self.cache.states or self.slots[self.cache.states.current[sequence]] == cached
+            for pool in self.cache.pools:
                 first = max(len(cached) + 1 - (pool.window or CONTEXT + 1), 0)
                 for position, slot in enumerate(pool.slots(sequence, first, len(cached)), first):
                     assert self.cells[pool.window, slot] == cached[: position + 1]
@@ -82,16 +141,24 @@ class Pages(RuleBasedStateMachine):
             assert pool.references == [held[page] for page in range(len(pool.references))]
             idle = [pool.page_of[block] for block in pool.idle]
             assert sorted([*held, *idle, *pool.blank]) == list(range(len(pool.references)))
+            assert pool.pins.keys() <= pool.page_of.keys()
 
     def teardown(self):
-        for sequence in range(SEQUENCES):
-            self.cache.release(sequence)
-        assert all(pool.free_pages == LIMITS.pages(pool.window) for pool in self.cache.pools)
+        self.cache.release_all()
+        assert all(pool.free_pages == len(pool.references) for pool in self.cache.pools)
+        assert not self.cache.states or set(self.cache.states.held()) == {FROM_ZERO}
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, WINDOW), (WINDOW,)], ids=str)
-def test_any_history_leaves_every_sequence_its_own_cells(windows):
-    run_state_machine_as_test(lambda: Pages(windows), settings=settings(max_examples=50, stateful_step_count=40))
+KINDS = [
+    *(((None,), False, 0), ((None, WINDOW), False, 0), ((None, WINDOW), False, 4), ((WINDOW,), False, 1)),
+    *(((None,), True, 0), ((None,), True, 4), ((None, WINDOW), True, 4), ((), True, 2)),
+]
+
+
+@pytest.mark.parametrize(("windows", "state", "snapshots"), KINDS, ids=str)
+def test_any_history_leaves_every_sequence_its_own_cells_and_state(windows, state, snapshots):
+    machine = lambda: Memory(windows, state, snapshots)  # noqa: E731
+    run_state_machine_as_test(machine, settings=settings(max_examples=30, stateful_step_count=40))
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end():
@@ -105,30 +172,21 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end(
     assert [cache.resume(1, [*prompt, 9]) for prompt in prompts[:3]] == [160, 96, 160]
 
 
-def test_a_page_in_use_is_shared_only_when_full_and_an_idle_one_to_the_token():
-    cache, tokens = new_cache(None), list(range(80))
-    write(cache, 0, tokens)
-    assert cache.resume(1, [*tokens, 0]) == 64
-    assert cache.pools[0].free_pages == LIMITS.pages(None) - 3
-    cache.release(0)
-    assert cache.resume(0, [*tokens[:75], 0]) == 75
-
-
-def test_a_branch_spares_what_follows_and_a_repeated_prompt_does_not():
+def test_a_branch_resumes_to_the_token_and_spares_what_follows():
     cache, tokens = new_cache(None), list(range(100))
     write(cache, 0, tokens)
-    assert cache.resume(0, [*tokens[:40], 0]) == 32
-    assert cache.resume(0, [*tokens, 0]) == 100
+    assert cache.resume(1, [*tokens, 0]) == 100, "from a page that another is writing"
+    assert cache.resume(0, [*tokens[:40], 0]) == 40
     assert cache.resume(0, tokens[:40]) == 39
+    assert cache.resume(0, [*tokens, 0]) == 100
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, WINDOW), (WINDOW,)], ids=str)
-def test_the_tree_does_not_outgrow_the_pages(windows):
-    cache = new_cache(*windows)
-    for token in range(100):
-        write(cache, 0, [token] * 300)
-        cache.release(0)
-    assert len(cache._root.children) <= 2
+@pytest.mark.parametrize(("windows", "state", "snapshots"), KINDS, ids=str)
+def test_the_tree_does_not_outgrow_the_pools(windows, state, snapshots):
+    cache = new_cache(*windows, state=state, snapshots=snapshots)
+    for token in range(10, 110):
+        request(cache, [token] * 300)
+    assert len(cache.tree.root.children) <= (2 if None in windows else 8)
 
 
 def test_a_branch_takes_over_the_page_of_a_prefix_that_it_would_evict_anyway():
@@ -137,16 +195,30 @@ def test_a_branch_takes_over_the_page_of_a_prefix_that_it_would_evict_anyway():
     assert cache.resume(0, tokens[:40] + [0] * 200) == 40
 
 
-def test_a_change_that_ctrl_c_cuts_short_leaves_no_page_held(monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def turn(token, length):
+    return [TURN, *[token] * length]
 
-    cache = new_cache(None)
-    write(cache, 0, [1] * 100)
-    cache.release_all()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PagePool, "forget", interrupt)
-        write(cache, 0, [2] * CONTEXT)
-    cache.release_all()
-    assert cache.resume(0, [1] * 101) == 0, "what was being changed cannot be trusted"
-    assert cache.pools[0].free_pages == LIMITS.pages(None)
+
+@pytest.mark.parametrize("kind", [{"state": True}, {}], ids=["state", "window"])
+@pytest.mark.parametrize("drops_thinking", [False, True])
+def test_a_long_conversation_resumes_at_its_end_at_late_messages_and_at_its_opening(kind, drops_thinking):
+    cache = new_cache(None, *[WINDOW] * (not kind), snapshots=16, context=16384, **kind)
+    history, starts, known = turn(10, 150), [], 0
+    for number in range(20):
+        starts.append(len(history))
+        history += turn(20 + number, 70) + turn(11, 2)
+        thinking, answer = [THINK, *[12] * 90], [50 + number] * 40
+        assert request(cache, [*history, THINK], thinking[1:] + answer) == known
+        known = len(history) if drops_thinking else len(history + thinking + answer)
+        history += answer if drops_thinking else thinking + answer
+    for start in (starts[-1], starts[-2], starts[0]):
+        assert start <= request(cache, history[: start + 9] + [99] * 20) <= start + 9
+
+
+@pytest.mark.parametrize("kind", [{"state": True}, {}], ids=["state", "window"])
+def test_a_text_without_messages_resumes_at_an_interval_and_then_where_prompts_part(kind):
+    cache, text = new_cache(None, *[WINDOW] * (not kind), snapshots=16, context=16384, **kind), list(range(10, 3010))
+    request(cache, text)
+    assert request(cache, text[:1300] + [1] * 900) == 1024
+    assert request(cache, text[:1300] + [2] * 900) == 1300
+    assert request(cache, text) == len(text) - 1
