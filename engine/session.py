@@ -13,7 +13,7 @@ from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
 from ..models.common.step import OUTPUT_ROWS, OUTPUTS, TOKENS, for_window
-from ..scheduler.kv_cache import PagedCache
+from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner

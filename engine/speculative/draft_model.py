@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ...scheduler.kv_cache import shared_length
+from ...scheduler.cache.prefix_tree import shared_length
 from ..batching.schedule import Slot
 from ..session import Feed, Session
 

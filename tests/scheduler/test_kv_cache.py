@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from seamline.graph.ops import PAGE_CELLS
 from seamline.models.common.step import StepLimits
-from seamline.scheduler.kv_cache import PagedCache
-from seamline.scheduler.page_pool import PagePool
+from seamline.scheduler.cache.kv_cache import PagedCache
+from seamline.scheduler.cache.page_pool import PagePool
 
 CONTEXT, BATCH, SEQUENCES, WINDOW = 400, 50, 3, 40
 LIMITS = StepLimits(BATCH, 1, CONTEXT, BATCH, SEQUENCES)

@@ -1,12 +1,16 @@
 """The pages of one window size: which are in use, which hold a prefix that may be wanted again, and which are free."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..graph.ops import PAGE_CELLS
+from ...graph.ops import PAGE_CELLS
+
+if TYPE_CHECKING:
+    from .snapshots import Snapshot
 
 Window = int | None
 
@@ -20,6 +24,7 @@ class Block:
     children: list["Block"] = field(default_factory=list)
     users: int = 0
     """The sequences that pass through it."""
+    snapshots: list["Snapshot"] = field(default_factory=list)
 
 
 def pages_for(cells: int) -> int:
@@ -38,6 +43,8 @@ class PagePool:
         """The entries of each row that are in use."""
         self.idle: OrderedDict[Block, None] = OrderedDict()
         """The blocks whose pages nobody holds, oldest first."""
+        self.pins = Counter[Block]()
+        """How many snapshots need each block's page."""
         # Blank pages are taken again first, so that memory is committed only as far as the cache has ever filled.
         self.blank = list(reversed(range(pages)))
 
@@ -49,8 +56,12 @@ class PagePool:
         """Those that the positions `start` to `stop` read and write."""
         return range(0 if self.window is None else max(start + 1 - self.window, 0) // PAGE_CELLS, pages_for(stop))
 
-    def can_resume(self, chain: Sequence[Block], position: int) -> bool:
-        return all(chain[entry] in self.page_of for entry in reversed(self.entries(position, position)))
+    def can_resume(self, chain: Sequence[Block], position: int, branches: bool = False) -> bool:
+        """With `branches`, the last page is to be copied, which takes a free one."""
+        entries = self.entries(position, position)
+        if not all(chain[entry] in self.page_of for entry in reversed(entries)):
+            return False
+        return not branches or sum(chain[entry] in self.idle for entry in entries[:-1]) < self.free_pages
 
     def lacks(self, sequence: int, length: int) -> int:
         """How many more pages the sequence will hold once it is this long."""
@@ -75,6 +86,10 @@ class PagePool:
             self.table[sequence, entry] = page = self.page_of[block]
             self.references[page] += 1
         self.held[sequence] = wanted
+
+    def refresh(self, block: Block) -> None:
+        if block in self.idle:
+            self.idle.move_to_end(block)
 
     def forget(self, block: Block) -> None:
         """Of a block that nobody holds."""
