@@ -12,6 +12,7 @@ from seamline.formats.quants import BLOCK_FORMATS
 from seamline.graph import DTYPES, I32, Builder, Rotary, Symbol
 from seamline.graph.rotary import Yarn
 from seamline.graph.splits import needs_kernel
+from seamline.graph.state_ops import FROM_ZERO, NO_SLOT, Convolve, Recur
 
 FLOAT_TYPES = ["f32", "f16", "bf16"]
 QUANT_TYPES = [
@@ -269,6 +270,59 @@ def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f
     )
 
 
+SLOTS = 8
+RUNS = {
+    "decode": [(0, 1, {0: 0})],
+    "batch": [(2, 1, {0: 2}), (0, 1, {0: 5}), (FROM_ZERO, 1, {0: 7}), (0, 1, {}), (3, 1, {0: 3})],
+    "draft": [(1, 4, {0: 1, 1: 4, 2: 6, 3: 5}), (2, 2, {0: 7, 1: 2})],
+    "prefill": [(3, 77, {0: 5, 31: 4, 33: 6, 76: 3}), (FROM_ZERO, 2, {1: 0}), (1, 37, {20: 1}), (2, 1, {0: 2})],
+    "stray": [(NO_SLOT, 3, {0: SLOTS, 2: 1}), (SLOTS, 2, {0: -7, 1: 2}), (-(2**31), 1, {0: 2**31 - 1}), (10**9, 1, {})],
+}
+"""The runs of a step: the slot that each loads, its length, and the slots that it stores after some of its tokens."""
+
+
+def addressing_of(runs):
+    loads = [NO_SLOT if token else load for load, length, _ in runs for token in range(length)]
+    return loads, [stores.get(token, NO_SLOT) for _, length, stores in runs for token in range(length)]
+
+
+def scanned(m, runs, slot_shape, apply):
+    """Three steps: one fills every slot, one has `runs`, and one shows what each slot then holds."""
+    state, results = m.g.state("state", (SLOTS, *slot_shape)), []
+    fill = [(FROM_ZERO, 2 + slot % 4, {1 + slot % 4: slot}) for slot in range(SLOTS)]
+    for name, step in (("F", fill), ("T", runs), ("P", [(slot, 3, {}) for slot in range(SLOTS)])):
+        loads, stores = addressing_of(step)
+        tokens = m.symbol(name, len(loads))
+        state, result = apply(tokens, state, m.ints(loads, tokens), m.ints(stores, tokens))
+        results.append(result)
+    return results
+
+
+def convolve(m, runs, channels=77, taps=4, dtype="f32", then=lambda m, y: y):
+    weight = m.weight(channels, taps, dtype=dtype)
+
+    def apply(tokens, *addressed):
+        x = m.g.slice(m.floats(tokens, channels + 5), 3, channels + 3)
+        state, y = m.g.apply_all(Convolve(), *addressed, x, weight)
+        return state, then(m, y)
+
+    return scanned(m, runs, (taps - 1, channels), apply)
+
+
+def recur(m, runs, delta, tiled=False, heads=(2, 6), sizes=(32, 48)):
+    """q, k and v are slices of one value, as are the gates. Decays are slow, so that a lost state shows."""
+    g, widths = m.g, (heads[0] * sizes[0], heads[0] * sizes[0], heads[1] * sizes[1])
+
+    def apply(tokens, *addressed):
+        parts = g.split(m.floats(tokens, sum(widths), scale=sizes[0] ** -0.5), *widths)
+        q, k, v = map(g.split_heads, parts, (sizes[0], *sizes))
+        gates = g.sigmoid(m.floats(tokens, heads[1], 2)) * m.weight(2, values=[-0.1, 0.8])
+        log_decay, beta = (g.reshape(gate, tokens, heads[1]) for gate in g.split(gates, 1, 1))
+        return g.apply_all(Recur(delta, tiled), *addressed, q, k, v, log_decay, beta)
+
+    return scanned(m, runs, (heads[1], *sizes), apply)
+
+
 def views(m):
     g, x = m.g, m.floats(m.symbol("T", 5), 6, 22)
     a, b = g.split(x, 11, 11)
@@ -341,6 +395,24 @@ def _attention_cases():
         yield Case(f"unfused-attention-{variant}", build, tolerance, "scores", {"flash_attn": "off"})
 
 
+def _state_cases():
+    for step, runs in RUNS.items():
+        yield Case(f"convolve-{step}", partial(convolve, runs=runs))
+        yield Case(f"recur-delta-{step}", partial(recur, runs=runs, delta=True, tiled=step in ("batch", "prefill")))
+        yield Case(f"recur-plain-{step}", partial(recur, runs=runs, delta=False, tiled=step == "draft"))
+    for dtype, channels, taps in (("f16", 1100, 3), ("bf16", 64, 2), ("f32", 1, 7)):
+        build = partial(convolve, runs=RUNS["prefill"], channels=channels, taps=taps, dtype=dtype)
+        yield Case(f"convolve-{dtype}-{channels}-{taps}", build)
+    for step in ("batch", "prefill"):
+        for name, settings in {
+            "delta-128": {"delta": True, "heads": (1, 2), "sizes": (128, 128)},
+            "plain-128": {"delta": False, "heads": (1, 3), "sizes": (128, 64)},
+            "delta-odd": {"delta": True, "heads": (3, 3), "sizes": (7, 83)},
+            "plain-tiny": {"delta": False, "heads": (1, 1), "sizes": (1, 3)},
+        }.items():
+            yield Case(f"recur-{name}-{step}", partial(recur, runs=RUNS[step], **settings))
+
+
 def _rows(m, width=77, scale=1.0):
     return m.floats(m.symbol("T", 5), width, scale=scale)
 
@@ -348,6 +420,7 @@ def _rows(m, width=77, scale=1.0):
 CASES = [
     *_matmul_cases(),
     *_attention_cases(),
+    *_state_cases(),
     Case("add", lambda m: _rows(m) + _rows(m)),
     Case("add-vector", lambda m: m.floats(m.symbol("T", 5), 3, 37) + m.weight(37, dtype="f16")),
     Case("mul", lambda m: _rows(m, 3) * _rows(m, 3)),
