@@ -6,7 +6,7 @@ from .function import target
 from .kernel import Bytes, Float, Floats, Int, Ints, Kernel, Longs, Size, Work
 from .maths import LOWEST, cos_and_sin, exp, exp2_negative, floor, log, round_to_int, softplus, sqrt, tanh
 from .memory import Pointer, Variable, stack, table
-from .primitives import broadcast_item, fma, look_up, narrow_to_f16, pause, widen_f16
+from .primitives import broadcast_item, flushing_denormals, fma, look_up, narrow_to_f16, pause, widen_f16
 from .values import (
     Element,
     Index,
@@ -61,6 +61,7 @@ __all__ = [
     "f32",
     "first_lanes",
     "floor",
+    "flushing_denormals",
     "fma",
     "fold",
     "i8",

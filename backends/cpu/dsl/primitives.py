@@ -1,13 +1,16 @@
 """The few operations that know the instruction set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 
 from ..isa import ARM, X86
 from .function import current, target
-from .memory import Pointer
+from .memory import Pointer, stack
 from .values import Element, Operand, Value, f16, f32, i8, i16, i32, intrinsic, join, minimum, select, u8, u16, u32
+
+_FLUSH_RESULTS_AND_OPERANDS = 1 << 15 | 1 << 6
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -120,6 +123,20 @@ def _x86(name_256: str, name_512: str, result: Element, *operands: Value) -> Val
 
 def _neon(name: str, like: Value, *operands: Value) -> Value:
     return like.like(current().call(f"llvm.aarch64.neon.{name}", like.llvm.type, [each.llvm for each in operands]))
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """On x86, take them as zero: some of its processors need a hundred times as long for them. Arm's do not."""
+    if target().architecture != X86:
+        yield
+        return
+    saved, flushing = stack(i32, 1), stack(i32, 1)
+    current().call("llvm.x86.sse.stmxcsr", ir.VoidType(), [saved.llvm])
+    flushing[0] = saved[0] | _FLUSH_RESULTS_AND_OPERANDS
+    current().call("llvm.x86.sse.ldmxcsr", ir.VoidType(), [flushing.llvm])
+    yield
+    current().call("llvm.x86.sse.ldmxcsr", ir.VoidType(), [saved.llvm])
 
 
 def pause() -> None:

@@ -1,8 +1,8 @@
 """Turns a node into stages of kernel tasks. The same code says what is supported, and how much scratch it takes."""
 
-from ....graph import fused_ops, matmuls, ops
+from ....graph import fused_ops, matmuls, ops, state_ops
 from ..tasks import Stage
-from . import attention, matrices, rowwise
+from . import attention, matrices, rowwise, scans
 from .call import Call, Context, DeclinedError
 
 _LOWERINGS = {
@@ -19,6 +19,8 @@ _LOWERINGS = {
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
     fused_ops.Attention: attention.fused,
+    state_ops.Convolve: scans.convolve,
+    state_ops.Recur: scans.recur,
 }
 
 

@@ -19,8 +19,8 @@ class DeclinedError(Exception):
 class Operand(NamedTuple):
     type: TensorType
     strides: tuple[int, ...]
-    form: Literal["value", "bands", "file", "keys", "values"] = "value"
-    """`bands` is a repacked matrix, and `file` one in GGUF's layout. The last two are caches."""
+    form: Literal["value", "bands", "file", "keys", "values", "state"] = "value"
+    """`bands` is a repacked matrix, and `file` one in GGUF's layout. The last three are caches."""
     address: int = 0
 
     @property

@@ -1,0 +1,47 @@
+"""Ops on a state."""
+
+from typing import cast
+
+from ....graph.expressions import operand
+from ....graph.state_ops import Recur
+from ...axes import broadcast_strides
+from ..kernels import scans
+from ..kernels.scans import Tiling
+from ..tasks import Count, Stage, Task
+from .call import Call, Context, Operand
+from .expressions import access, formula, source
+
+_TILE_CHANNELS = 256
+_TILE_VECTORS = 2
+"""Of the recurrence. Its tile then stays in the first cache, and its sums in 16 registers."""
+
+
+def convolve(call: Call, context: Context) -> list[Stage]:
+    (state, loads, stores, x, weight, *others), out = call.operands, call.results[1]
+    tiling = Tiling(weight.width - 1, x.width, _TILE_CHANNELS)
+    epilogue = formula(operand(0), [access(each) for each in others], axes=1, given=1)
+    arguments = {
+        "slots": _slots(state, loads, stores),
+        "x": x.matrix(),
+        "weight": weight.dense(),
+        "out": out.matrix(),
+        "others": [source(each, broadcast_strides(each, 2)[:1]) for each in others],
+    }
+    units, cost = [Count(tiling.tiles), Count(x.type.shape[0])], 4 * weight.width * x.type.nbytes
+    return [[Task(scans.convolve(tiling=tiling, epilogue=epilogue), arguments, units, cost)]]
+
+
+def recur(call: Call, context: Context) -> list[Stage]:
+    op, (state, loads, stores, q, k, v, *gates), out = cast(Recur, call.op), call.operands, call.results[1]
+    heads, key_heads = v.type.bounds[1], k.type.bounds[1]
+    tiling = Tiling(k.width, v.width, _TILE_VECTORS * context.isa.lanes)
+    kernel = scans.recur(
+        tiling=tiling, delta=op.delta, key_heads=key_heads, group=1 if op.tiled else heads // key_heads
+    )
+    x = (q.heads(), k.heads(), v.heads(), *((gate.address, *gate.strides) for gate in gates), out.heads())
+    units = [Count(heads * tiling.tiles), Count(v.type.shape[0])]
+    return [[Task(kernel, {"slots": _slots(state, loads, stores), "x": x}, units, 2 * k.width * v.type.nbytes)]]
+
+
+def _slots(state: Operand, loads: Operand, stores: Operand) -> tuple[object, ...]:
+    return (state.address, state.strides[0]), state.type.bounds[0], loads.dense(), stores.dense(), loads.type.shape[0]
