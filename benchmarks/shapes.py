@@ -20,6 +20,7 @@ from .peer_cache import cached, whole_or_absent
 from .processes import BenchmarkError
 
 Dims = tuple[int, ...]
+Keys = Mapping[str, int | float | str | list[int]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,27 @@ class Shape:
     rope_base: float
     tied: bool = False
     norm_eps: float = 1e-5
-    extra_keys: Mapping[str, int | float | str] = field(default_factory=dict)
+    extra_keys: Keys = field(default_factory=dict)
+    """`layers` leaves out the blocks that `nextn_predict_layers` adds."""
+
+    def count(self, key: str) -> int:
+        value = self.extra_keys.get(key, 0)
+        assert isinstance(value, int)
+        return value
+
+
+def delta_keys(key_heads: int, value_heads: int, size: int = 128, rope_dims: int = 64) -> Keys:
+    """Of Qwen3.5's gated delta rule."""
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": size,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * size,
+        "full_attention_interval": 4,
+        "rope.dimension_count": rope_dims,
+        "rope.dimension_sections": [11, 11, 10, 0],
+    }
 
 
 _PHI3_KEYS = {"rope.scaling.original_context_length": 4096, "attention.sliding_window": 2047}
@@ -62,10 +83,20 @@ _GPT_OSS_KEYS: dict[str, int | float | str] = {
     "rope.scaling.factor": 32.0,
     "rope.scaling.original_context_length": 4096,
 }
+_A3B_KEYS = {
+    **delta_keys(16, 32),
+    "expert_count": 256,
+    "expert_used_count": 8,
+    "expert_feed_forward_length": 512,
+    "expert_shared_feed_forward_length": 512,
+}
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6, norm_eps=1e-6),
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, 1e6, tied=True, norm_eps=1e-6),
+    "qwen3.5-0.8b": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, 262144, 1e7, True, 1e-6, delta_keys(16, 16)),
+    "qwen3.5-4b": Shape("qwen35", 32, 2560, 9216, 16, 4, 256, 248320, 262144, 1e7, True, 1e-6, delta_keys(16, 32)),
+    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 262144, 1e7, False, 1e-6, _A3B_KEYS),
     "phi-3-mini": Shape("phi3", 32, 3072, 8192, 32, 32, 96, 32064, 4096, 1e4, extra_keys=_PHI3_KEYS),
     "gemma-3-12b": Shape(
         "gemma3", 48, 3840, 15360, 16, 8, 256, 262208, 131072, 1e6, tied=True, norm_eps=1e-6, extra_keys=_GEMMA_KEYS
@@ -90,6 +121,7 @@ MIXES = {
 """The type of most matrices. MXFP4 is for experts only."""
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
+_QWEN35 = ("qwen35", "qwen35moe")
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
 _POOL_RUNS = 1 << 14
@@ -133,16 +165,44 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
     yield "output_norm.weight", (shape.width,)
     if not shape.tied:
         yield "output.weight", (shape.vocab, shape.width)
-    block = _attention_dims(shape) | _feed_forward_dims(shape)
-    for layer in range(shape.layers):
-        for name, dims in block.items():
+    for layer in range(shape.layers + shape.count("nextn_predict_layers")):
+        for name, dims in _block_dims(shape, layer).items():
             yield f"blk.{layer}.{name}", dims
+
+
+def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
+    period, width = shape.count("full_attention_interval"), shape.width
+    recurrent = period and layer < shape.layers and (layer + 1) % period
+    dims = (_delta_dims if recurrent else _attention_dims)(shape) | _feed_forward_dims(shape)
+    if layer >= shape.layers:
+        dims |= {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
+        dims["nextn.eh_proj.weight"] = (width, 2 * width)
+    return dims
+
+
+def _delta_dims(shape: Shape) -> dict[str, Dims]:
+    width, inner, heads = shape.width, shape.count("ssm.inner_size"), shape.count("ssm.time_step_rank")
+    channels = 2 * shape.count("ssm.group_count") * shape.count("ssm.state_size") + inner
+    return {
+        "attn_norm.weight": (width,),
+        "attn_qkv.weight": (channels, width),
+        "attn_gate.weight": (inner, width),
+        "ssm_beta.weight": (heads, width),
+        "ssm_alpha.weight": (heads, width),
+        "ssm_conv1d.weight": (channels, shape.count("ssm.conv_kernel")),
+        "ssm_a": (heads,),
+        "ssm_dt.bias": (heads,),
+        "ssm_norm.weight": (inner // heads,),
+        "ssm_out.weight": (width, inner),
+    }
 
 
 def _attention_dims(shape: Shape) -> dict[str, Dims]:
     width, kv_rows = shape.width, shape.kv_heads * shape.head_size
     rows = {"q": shape.heads * shape.head_size, "k": kv_rows, "v": kv_rows}
     dims: dict[str, Dims] = {"attn_norm.weight": (width,), "attn_output.weight": (width, rows["q"])}
+    if shape.architecture in _QWEN35:  # each query has a gate
+        rows["q"] *= 2
     if shape.architecture == "phi3":
         dims["attn_qkv.weight"] = (sum(rows.values()), width)
     else:
@@ -151,7 +211,7 @@ def _attention_dims(shape: Shape) -> dict[str, Dims]:
         dims |= {f"attn_{part}.bias": (count,) for part, count in rows.items()}
     if shape.architecture == "gpt-oss":
         dims |= {"attn_output.bias": (width,), "attn_sinks.weight": (shape.heads,)}
-    if shape.architecture in ("qwen3", "gemma3"):
+    if shape.architecture in ("qwen3", "gemma3", *_QWEN35):
         dims |= {"attn_q_norm.weight": (shape.head_size,), "attn_k_norm.weight": (shape.head_size,)}
     if shape.architecture == "gemma3":
         dims["post_attention_norm.weight"] = (width,)
@@ -163,13 +223,16 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
     if shape.architecture == "phi3":
         matrices = {"up": (2 * ffn, width), "down": (width, ffn)}
-    norm = "post_attention_norm" if shape.architecture == "gpt-oss" else "ffn_norm"
+    norm = "post_attention_norm" if shape.architecture in ("gpt-oss", *_QWEN35) else "ffn_norm"
     dims: dict[str, Dims] = {f"{norm}.weight": (width,)}
-    if experts := int(shape.extra_keys.get("expert_count", 0)):
+    if experts := shape.count("expert_count"):
         dims["ffn_gate_inp.weight"] = (experts, width)
         dims |= {f"ffn_{part}_exps.weight": (experts, *matrix) for part, matrix in matrices.items()}
     else:
         dims |= {f"ffn_{part}.weight": matrix for part, matrix in matrices.items()}
+    if shape.architecture == "qwen35moe":
+        dims["ffn_gate_inp_shexp.weight"] = (width,)
+        dims |= {f"ffn_{part}_shexp.weight": matrix for part, matrix in matrices.items()}
     if shape.architecture == "gpt-oss":  # the router and every expert have a bias
         dims |= {name.replace(".weight", ".bias"): each[:-1] for name, each in dims.items() if len(each) > 1}
     if shape.architecture == "gemma3":
@@ -179,15 +242,15 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
 
 def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
     """The type that this tensor has in published files of this mix."""
-    if len(dims) == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
+    if len(dims) == 1 or "ffn_gate_inp" in name or "conv1d" in name or name.endswith(".bias"):
         return Type.F32
     if mix == "MXFP4" and "_exps" in name:
         return Type.MXFP4
     if mix.startswith("Q4") and name == ("token_embd.weight" if shape.tied else "output.weight"):
         return Type.Q6_K
-    if mix == "Q4_K_M" and "attn_qkv" in name:
+    if mix == "Q4_K_M" and "attn_qkv" in name and shape.architecture == "phi3":
         return Type.Q5_K
-    if mix == "Q4_K_M" and ("attn_v" in name or "ffn_down" in name):
+    if mix == "Q4_K_M" and any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")):
         layer, eighth = int(name.split(".")[1]), shape.layers // 8
         if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
             return Type.Q6_K
@@ -208,8 +271,8 @@ def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) ->
 
 
 def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
-    keys: dict[str, int | float | str] = {
-        "block_count": shape.layers,
+    keys: Keys = {
+        "block_count": shape.layers + shape.count("nextn_predict_layers"),
         "context_length": shape.context,
         "embedding_length": shape.width,
         "feed_forward_length": shape.ffn,
@@ -229,6 +292,8 @@ def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
                 writer.add_float32(f"{shape.architecture}.{key}", value)
             case str():
                 writer.add_string(f"{shape.architecture}.{key}", value)
+            case list():
+                writer.add_array(f"{shape.architecture}.{key}", value)
 
 
 def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
@@ -255,7 +320,8 @@ def _write_data(path: Path, tensors: list[_Tensor], fill: bool) -> None:
         for tensor in tensors:
             end = file.seek(_aligned(end)) + tensor.nbytes
             if fill and (len(tensor.dims) == 1 or tensor.name.endswith(".bias")):
-                file.write(np.full(tensor.dims, "norm" in tensor.name, np.float32).tobytes())
+                value = -0.1 if tensor.name.endswith("ssm_a") else "norm" in tensor.name
+                file.write(np.full(tensor.dims, value, np.float32).tobytes())
             elif fill:
                 file.write(pools[tensor.kind][rng.integers(0, _POOL_RUNS, prod(tensor.dims) // _RUN)].data)
         file.truncate(_aligned(end))

@@ -46,7 +46,7 @@ class Model:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
-        self._stored = stored = read_as(file, self.architecture)
+        self.stored = stored = read_as(file, self.architecture)
         self.stored_weights = stored.weights
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
         self.params = with_rope_options(Params(stored.settings, file.name, adjacent), options)
@@ -121,7 +121,7 @@ class Model:
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
-        warnings = leftover_warnings(self.file, self._stored, self.architecture, built)
+        warnings = leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
@@ -159,7 +159,7 @@ class Model:
 
     def warnings(self, context: int, batch: int) -> Iterator[str]:
         yield from self.graph(DECODE, context, batch).warnings
-        yield from self._stored.warnings
+        yield from self.stored.warnings
         if context > (trained := self.params.trained_context):
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
         if self.quantizes_again(self.weights):

@@ -9,9 +9,11 @@ from ..graph.types import TensorType
 
 _FALLBACKS = {dtypes.Q4_K: dtypes.Q5_0, dtypes.Q5_K: dtypes.Q5_1, dtypes.Q6_K: dtypes.Q8_0}
 """For rows that are no multiple of 256."""
-_KEPT_AS_F32 = re.compile(r"_norm\.|ffn_gate_inp\.|position_embd\.|\.bias$")
+_KEPT_AS_F32 = re.compile(
+    r"_norm\.|ffn_gate_inp(_shexp)?\.|position_embd\.|ssm_(a$|d$|conv1d)|shortconv\.conv\.|\.bias$"
+)
 _IN_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.weight")
-_VALUES = ("attn_v", "attn_qkv")
+_VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate")
 _LAYERS_OF_70B = 80
 
 

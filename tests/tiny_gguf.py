@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGUFReader
 
-from seamline.benchmarks.shapes import Shape, write_shape
+from seamline.benchmarks.shapes import Shape, delta_keys, write_shape
 
 MiB = 1 << 20
 LLAMA = Shape(
@@ -13,6 +13,19 @@ LLAMA = Shape(
 )
 WINDOWED = replace(LLAMA, architecture="gemma3", layers=6, tied=True, extra_keys={"attention.sliding_window": 40})
 EXPERTS = replace(LLAMA, layers=4, ffn=64, extra_keys={"expert_count": 8, "expert_used_count": 2})
+HYBRID = replace(LLAMA, architecture="qwen35", layers=4, extra_keys=delta_keys(2, 4, size=32, rope_dims=8))
+"""Three layers of the gated delta rule, whose state lasts some tens of tokens, and one of attention."""
+HYBRID_EXPERTS = replace(
+    HYBRID,
+    architecture="qwen35moe",
+    ffn=64,
+    extra_keys={**HYBRID.extra_keys, **EXPERTS.extra_keys, "expert_feed_forward_length": 64},
+)
+
+
+def with_mtp(shape):
+    """With a block after the last, which guesses a further token."""
+    return replace(shape, extra_keys={**shape.extra_keys, "nextn_predict_layers": 1})
 
 
 def write_tiny(path, shape=LLAMA, edit=None):
@@ -21,7 +34,9 @@ def write_tiny(path, shape=LLAMA, edit=None):
     rng = np.random.default_rng(0)
     for tensor in GGUFReader(path, "r+").tensors:
         data = tensor.data
-        if data.ndim == 1:
+        if tensor.name.endswith("ssm_a"):
+            data[:] = -rng.uniform(0.005, 0.05, data.shape)
+        elif data.ndim == 1:
             data[:] = rng.normal("norm" in tensor.name, 0.2, data.shape)
         else:
             data[:] = rng.normal(0, 1 if "token_embd" in tensor.name else data.shape[-1] ** -0.5, data.shape)

@@ -20,6 +20,7 @@ from ...models.common.params import Params
 from ...models.common.registry import Architecture
 from ...models.common.settings import MOST_LAYERS, Settings
 from ...models.common.unread_keys import Watched, unread_keys_fault
+from ...models.common.weights import tensor_name
 from .quantized_checkpoint import with_scales_applied
 from .tensor_finder import TensorFinder
 from .weight_data import FileWeight
@@ -32,7 +33,13 @@ class Translated:
     """Tensors that have no GGUF name keep their own, so that they are reported as unused."""
     warnings: tuple[str, ...] = ()
     spare_layers: int = 0
-    """How many blocks may follow the last that runs, such as those that guess further tokens (MTP)."""
+    """How many blocks may follow the last that runs."""
+    mtp_blocks: range = range(0)
+    """Those among them that guess further tokens."""
+
+    def in_mtp_block(self, name: str) -> bool:
+        block = re.match(r"blk\.([0-9]{1,9})\.", name)
+        return block is not None and int(block[1]) in self.mtp_blocks
 
 
 _OTHER_GGUF_EXPERTS: Names = {  # early files have a matrix for each expert; some recent ones have gate and up together
@@ -49,10 +56,12 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     prefix = f"{architecture.name}."
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
     tensors = {name: FileWeight(tensor) for name, tensor in file.tensors.items()}
-    params = Params(keys, file.name)
+    params = Params(dict(keys), file.name)
     if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
         keys |= {"block_count": params.layers - further, "nextn_predict_layers": 0}
-    return Translated(keys, _renamed(tensors, _OTHER_GGUF_EXPERTS, params), spare_layers=further)
+    blocks = params.integer("block_count")
+    weights = _renamed(tensors, _OTHER_GGUF_EXPERTS, params, blocks)
+    return Translated(keys, weights, spare_layers=further, mtp_blocks=range(blocks - further, blocks))
 
 
 @contextmanager
@@ -92,7 +101,8 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
         f"{name}.weight": ArrayWeight(TensorType(F32, array.shape), array.astype(np.float32).view(np.uint8))
         for name, array in implied.items()
     }
-    weights |= _renamed(tensors, checkpoint.names, params)
+    tensors, mtp_blocks = _with_mtp_as_blocks(tensors, checkpoint.mtp_prefix, params.integer("block_count"))
+    weights |= _renamed(tensors, checkpoint.names, params, mtp_blocks.stop)
     if config.get("tie_word_embeddings") is False and "output" in checkpoint.names and "output.weight" not in weights:
         raise ModelFileError(
             f"{file.name} lacks the tensor output.weight (lm_head in most checkpoints), though tie_word_embeddings is "
@@ -100,7 +110,22 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
         )
     # An author who wrote a `settings` function has seen the config, and may have put a key's value into the code.
     warnings = (f"in the config, {fault}",) if fault else ()
-    return Translated(keys, weights, warnings, MOST_LAYERS)  # as in transformers, a config may leave blocks out
+    return Translated(keys, weights, warnings, MOST_LAYERS, mtp_blocks)  # a config may leave blocks out
+
+
+def _with_mtp_as_blocks(
+    tensors: Mapping[str, WeightData], prefix: str | None, layers: int
+) -> tuple[Mapping[str, WeightData], range]:
+    """A config that leaves blocks out gets none: they were trained on the output of the true last one."""
+    names = [name for name in tensors if prefix and name.startswith(prefix)]
+    if not prefix or not names or any(name.startswith(f"layers.{layers}.") for name in tensors):
+        return tensors, range(layers, layers)
+    moved, last = dict(tensors), layers
+    for name in names:
+        in_block = re.fullmatch(r"layers\.([0-9]{1,3})\.(.*)", name.removeprefix(prefix))
+        block, rest = (layers + int(in_block[1]), in_block[2]) if in_block else (layers, name)
+        moved[f"layers.{block}.{rest}"], last = moved.pop(name), max(last, block)
+    return moved, range(layers, last + 1)
 
 
 def _language_model_tensors(file: ModelFile, checkpoint: Checkpoint) -> dict[str, FileWeight]:
@@ -111,14 +136,14 @@ def _language_model_tensors(file: ModelFile, checkpoint: Checkpoint) -> dict[str
     }
 
 
-def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params) -> dict[str, WeightData]:
+def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, blocks: int) -> dict[str, WeightData]:
     finder, weights = TensorFinder(tensors, params), {}
-    layers = min(params.integer("block_count"), len(tensors))
+    layers = min(blocks, len(tensors))
     for pattern, sources in names.items():
         choices = _choices(sources)
         for layer in range(layers if "{layer}" in pattern else 1):
             for suffix in ("weight", "bias"):
                 found = (finder.find(source, layer, suffix) for source in choices)
                 if weight := next(filter(None, found), None):
-                    weights[f"{pattern.format(layer=layer)}.{suffix}"] = weight
+                    weights[tensor_name(pattern.format(layer=layer), suffix)] = weight
     return weights | dict(finder.unclaimed())

@@ -68,9 +68,10 @@ def _spare_the_source(model: Model, path: str | os.PathLike[str]) -> None:
 
 def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict[str, bytes], dict[str, WeightData]]:
     built = model.graph(DECODE, 1, 1)  # this also checks each tensor's shape
-    if built.unused:
-        _warn(f"the {model.architecture.name} architecture does not use {', '.join(built.unused[:4])}: left out")
-    weights = {name: weight for name, weight in weights.items() if name not in built.unused}
+    unused = [name for name in built.unused if not model.stored.in_mtp_block(name)]
+    if unused:
+        _warn(f"the {model.architecture.name} architecture does not use {', '.join(unused[:4])}: left out")
+    weights = {name: weight for name, weight in weights.items() if name not in unused}
     if model.architecture.adjacent_rope:
         weights = {name: in_adjacent_order(name, weight, model.params) for name, weight in weights.items()}
     name = model.architecture.name
@@ -79,10 +80,20 @@ def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict
         "general.type": "model",
         "general.name": gguf_model_name(model.file),
         **gguf_sampling_metadata(model.file),
-        **{f"{name}.{key}": value for key, value in model.params.values.items() if value is not None},
+        **{f"{name}.{key}": value for key, value in _architecture_keys(model).items() if value is not None},
         **gguf_tokenizer_metadata(model.file, built.graph.outputs["logits"].type.bounds[-1]),
     }
     return {key: _stored(key, value, model.file.name) for key, value in values.items()}, weights
+
+
+def _architecture_keys(model: Model) -> dict[str, Any]:
+    """GGUF counts the blocks that guess further tokens among the others. None of them is recurrent."""
+    keys, further = dict(model.params.values), len(model.stored.mtp_blocks)
+    if further:
+        keys |= {"block_count": model.params.layers + further, "nextn_predict_layers": further}
+        if "attention.recurrent_layers" in keys:
+            keys["attention.recurrent_layers"] = [*keys["attention.recurrent_layers"], *[False] * further]
+    return keys
 
 
 def _stored(key: str, value: Any, model_name: str) -> bytes:

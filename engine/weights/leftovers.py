@@ -80,7 +80,7 @@ def leftover_warnings(file: ModelFile, stored: Translated, architecture: Archite
             f"{_listed([*tensors, *keys])}. Use another version of the model, or define the variant in a short Python "
             "file: see docs/architectures.md."
         )
-    unused = {"tensors": built.unused, "keys": keys}
+    unused = {"tensors": [each for each in built.unused if not stored.in_mtp_block(each)], "keys": keys}
     return [f"the {name} architecture does not use these {k} of the file: {_listed(v)}" for k, v in unused.items() if v]
 
 

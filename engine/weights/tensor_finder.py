@@ -1,17 +1,19 @@
 """Looks up the tensor that a `Source` names, and makes the changes that it asks for."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count, takewhile
 from math import prod
+
+import numpy as np
 
 from ...backends.interface import WeightData
 from ...graph.dtypes import I32
 from ...graph.types import TensorType
-from ...models.common.checkpoint import Source
+from ...models.common.checkpoint import Indices, Source
 from ...models.common.mismatch import mismatch
 from ...models.common.params import Params
-from .weight_data import reshaped, shifted, some_columns, some_rows, stacked, transposed
+from .weight_data import reshaped, rows_in_order, some_columns, some_rows, stacked, transposed, value_by_value
 
 _ENDINGS = {"weight": ("", ".weight"), "bias": (".bias", "_bias")}
 """A bare parameter, as stacks of experts often are, has no suffix, and its bias lies beside it."""
@@ -38,16 +40,19 @@ class TensorFinder:
         name = names[0]
         weight = self._stack(names, 2 if suffix == "weight" else 1) if is_stack else self._tensors[name]
         if suffix == "bias":
-            return self._part(weight, source, name, -1)
+            return self._ordered(self._part(weight, source, name, -1), source.row_order, name, -1)
         if source.shape is not None:
             weight = self._reshaped(weight, source, name)
         if source.transpose:
             self._require(len(weight.type.shape) >= 2 and all(weight.type.shape), name, "a matrix, or a stack of them")
             weight = transposed(weight)
-        weight = self._part(weight, source, name, -2 if len(weight.type.shape) > 1 else -1)
-        if source.add:
+        outputs = -2 if len(weight.type.shape) > 1 else -1
+        weight = self._ordered(self._part(weight, source, name, outputs), source.row_order, name, outputs)
+        weight = self._ordered(weight, source.column_order, name, -1)
+        if source.function or source.add:
             self._require(weight.type.dtype != I32, name, "of floating-point numbers")
-            weight = shifted(weight, source.add)
+            function = source.function or np.asarray
+            weight = value_by_value(weight, lambda values: function(values) + np.float32(source.add))
         return weight
 
     def _stack(self, names: list[str], rank: int) -> WeightData:
@@ -84,6 +89,22 @@ class TensorFinder:
             chosen = range(size)[rows]
             self._require(bool(chosen) and (rows.stop or 0) <= size, name, f"tall enough to have the rows {rows}")
         return some_rows(weight, chosen) if axis == -2 else some_columns(weight, chosen)
+
+    def _ordered(
+        self, weight: WeightData, arrange: Callable[[Params, Indices], Indices] | None, name: str, axis: int
+    ) -> WeightData:
+        if arrange is None:
+            return weight
+        self._require(bool(weight.type.shape) and all(weight.type.shape), name, "a matrix or a vector")
+        numbers = np.arange(weight.type.bounds[axis])
+        try:
+            order = np.ravel(arrange(self._params, numbers))
+        except (ValueError, IndexError):  # NumPy's, for a size that does not divide as the hyper-parameters say
+            order = numbers[:0]
+        self._require(order.size > 0 and bool(np.isin(order, numbers).all()), name, "of a size that suits the config")
+        if np.array_equal(order, numbers):
+            return weight
+        return rows_in_order(weight, order) if axis == -2 else some_columns(weight, order)
 
     def _require(self, condition: bool, name: str, expected: str) -> None:
         if not condition:

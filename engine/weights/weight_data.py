@@ -12,6 +12,7 @@ from ...formats import StoredTensor
 from ...formats.codec import decode
 from ...graph.dtypes import F32, DType
 from ...graph.types import TensorType
+from ...models.common.checkpoint import Indices, Values
 
 Bytes = NDArray[np.uint8]
 
@@ -58,10 +59,11 @@ def converted(source: WeightData, dtype: DType, convert: Callable[[Bytes, DType,
     )
 
 
-def shifted(source: WeightData, amount: float) -> WeightData:
+def value_by_value(source: WeightData, function: Callable[[Values], Values]) -> WeightData:
     def compute(start: int, stop: int) -> Bytes:
-        with np.errstate(invalid="ignore"):  # a NaN is reported later
-            return (decode(source.rows(slice(start, stop)), source.type.dtype) + np.float32(amount)).view(np.uint8)
+        with np.errstate(all="ignore"):  # what is not finite is reported later
+            values = function(decode(source.rows(slice(start, stop)), source.type.dtype))
+            return np.ascontiguousarray(values, np.float32).view(np.uint8)
 
     return Derived(TensorType(F32, source.type.shape), [source], compute)
 
@@ -105,8 +107,25 @@ def some_rows(source: WeightData, chosen: range) -> WeightData:
     return Derived(kind, [source], _matrix_by_matrix(len(chosen), rows))
 
 
-def some_columns(source: WeightData, chosen: range) -> WeightData:
-    """Of floats."""
+def rows_in_order(source: WeightData, order: Indices) -> WeightData:
+    """Of each matrix. Of a vector, its values."""
+    if len(source.type.shape) == 1:
+        return some_columns(source, order)
+    *stack, height, width = source.type.bounds
+
+    def rows(matrix: int, low: int, high: int) -> Bytes:
+        wanted = matrix * height + order[low:high]
+        first = int(wanted.min())
+        return source.rows(slice(first, int(wanted.max()) + 1))[wanted - first]
+
+    kind = TensorType(source.type.dtype, (*stack, len(order), width))
+    return Derived(kind, [source], _matrix_by_matrix(len(order), rows))
+
+
+def some_columns(source: WeightData, chosen: range | Indices) -> WeightData:
+    """Blocks run along rows, so a quantized weight becomes f32."""
+    if source.type.dtype.quantized:
+        source = value_by_value(source, np.asarray)
     dtype = source.type.dtype
 
     def compute(start: int, stop: int) -> Bytes:

@@ -4,17 +4,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...errors import OptionError
 from .decoder_config import decoder_settings
 from .params import Params
 from .settings import Settings
+
+Indices = NDArray[np.int64]
+Values = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Source:
     """Where a tensor comes from. In `name`, `{layer}` is the block; with `{expert}`, one matrix each is stacked.
 
-    Changes are made in this order: `shape`, `transpose`, `half` or `rows`, `add`. A bias follows `half` and `rows`.
+    Changes are made in this order: `shape`, `transpose`, `half` or `rows`, `row_order`, `column_order`, `function`,
+    `add`. A bias follows the changes of rows.
     """
 
     name: str
@@ -27,6 +34,11 @@ class Source:
     """Only these of each matrix's rows: `slice(1, None, 2)` takes the odd ones."""
     shape: Sequence[int] | Callable[[Params], Sequence[int]] | None = None
     """One size may be -1."""
+    row_order: Callable[[Params, Indices], Indices] | None = None
+    """From the numbers of a matrix's rows, or of a vector's values, to those that are wanted, in their new order."""
+    column_order: Callable[[Params, Indices], Indices] | None = None
+    function: Callable[[Values], Values] | None = None
+    """Of each value."""
 
     def __post_init__(self) -> None:
         if self.half not in (None, 0, 1) or (self.half is not None and self.rows is not None):
@@ -76,6 +88,9 @@ class Checkpoint:
     """Taken off the checkpoint's names."""
     ignored: Sequence[str] = ("rotary_emb.inv_freq",)
     """Patterns for tensors that are no weights of the language model."""
+    mtp_prefix: str | None = None
+    """Of the blocks that guess further tokens. For `names`, their `layers.N` follow the model's own, and their other
+    tensors lie in the first of them, as `layers.{layer}.PREFIX`."""
 
     def __post_init__(self) -> None:
         for name in ("model_types", "prefixes", "ignored"):

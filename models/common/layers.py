@@ -20,15 +20,17 @@ def linear(g: Builder, w: Weights, name: str, x: Node, rows: int | None = None) 
     return g.linear(x, weight, w.bias(name))
 
 
-def query_key_value(g: Builder, p: Params, w: Weights, x: Node) -> tuple[Node, Node, Node]:
-    """Each as [tokens, heads, head size], from three matrices or from a fused one."""
-    kv_heads = p.kv_heads(w.index)
-    widths = (p.heads(w.index) * p.head_size, kv_heads * p.head_size, kv_heads * p.value_size)
+def query_key_value(
+    g: Builder, p: Params, w: Weights, x: Node, *, query_size: int | None = None
+) -> tuple[Node, Node, Node]:
+    """Each as [tokens, heads, head size], from three matrices or a fused one. A query's head may hold more."""
+    kv_heads, query_size = p.kv_heads(w.index), query_size or p.head_size
+    widths = (p.heads(w.index) * query_size, kv_heads * p.head_size, kv_heads * p.value_size)
     if "attn_qkv" in w or not any(f"attn_{part}" in w for part in "qkv"):
         q, k, v = g.split(linear(g, w, "attn_qkv", x, sum(widths)), *widths)
     else:
         q, k, v = (linear(g, w, f"attn_{part}", x, rows) for part, rows in zip("qkv", widths, strict=True))
-    return g.split_heads(q, p.head_size), g.split_heads(k, p.head_size), g.split_heads(v, p.value_size)
+    return g.split_heads(q, query_size), g.split_heads(k, p.head_size), g.split_heads(v, p.value_size)
 
 
 def rotate(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

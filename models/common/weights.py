@@ -11,10 +11,20 @@ from ...graph.types import TensorType
 from .mismatch import mismatch
 from .params import Params
 
+_WITHOUT_SUFFIX = ("ssm_a", "ssm_d")
+
+
+def tensor_name(stem: str, suffix: str = "weight") -> str:
+    """As GGUF has it."""
+    return stem if suffix == "weight" and stem.rpartition(".")[2] in _WITHOUT_SUFFIX else f"{stem}.{suffix}"
+
 
 @dataclass(frozen=True)
 class Weights:
-    """`w["attn_q"]` is the tensor `attn_q.weight`; within a block, `blk.N.attn_q.weight`."""
+    """`w["attn_q"]` is the tensor `attn_q.weight`; within a block, `blk.N.attn_q.weight`.
+
+    A bias that must be there is `w["ssm_dt.bias"]`.
+    """
 
     _builder: Builder
     params: Params
@@ -90,7 +100,11 @@ class Weights:
         return "Correct its name, or use w.get if it may be absent. A checkpoint needs it in the Checkpoint's `names`."
 
     def _key(self, name: str, suffix: str = "weight") -> str:
-        return f"{name}.{suffix}" if self._index is None else f"blk.{self._index}.{name}.{suffix}"
+        stem = name if self._index is None else f"blk.{self._index}.{name}"
+        spelled = f"{stem}.{suffix}"
+        if spelled in self._tensors:
+            return spelled
+        return stem if name.endswith(".bias") else tensor_name(stem, suffix)
 
     def _node(self, key: str) -> Node | None:
         kind = self._tensors.get(key)
