@@ -45,15 +45,26 @@ class Shape:
         assert isinstance(value, int)
         return value
 
+    def attends(self, layer: int) -> bool:
+        if self.architecture == "granitehybrid":
+            return layer % 10 == 5
+        return layer >= self.layers or (layer + 1) % (self.count("full_attention_interval") or 1) == 0
+
+
+def _state_keys(key_heads: int, key_size: int, value_heads: int, value_size: int) -> Keys:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": key_size,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * value_size,
+    }
+
 
 def delta_keys(key_heads: int, value_heads: int, size: int = 128, rope_dims: int = 64) -> Keys:
     """Of Qwen3.5's gated delta rule."""
     return {
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": size,
-        "ssm.group_count": key_heads,
-        "ssm.time_step_rank": value_heads,
-        "ssm.inner_size": value_heads * size,
+        **_state_keys(key_heads, size, value_heads, size),
         "full_attention_interval": 4,
         "rope.dimension_count": rope_dims,
         "rope.dimension_sections": [11, 11, 10, 0],
@@ -90,6 +101,14 @@ _A3B_KEYS = {
     "expert_feed_forward_length": 512,
     "expert_shared_feed_forward_length": 512,
 }
+_GRANITE_H_KEYS = {
+    **_state_keys(1, 128, 48, 64),
+    "attention.scale": 0.0078125,
+    "embedding_scale": 12.0,
+    "residual_scale": 0.22,
+    "logit_scale": 6.0,
+    "rope.scaling.finetuned": False,
+}
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6, norm_eps=1e-6),
@@ -105,6 +124,9 @@ SHAPES = {
     "llama-3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, tied=True),
     "granite-1b-a400m": Shape(
         "granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 4096, 1e4, tied=True, norm_eps=1e-6, extra_keys=_GRANITE_KEYS
+    ),
+    "granite-4.0-h-1b": Shape(
+        "granitehybrid", 40, 1536, 4096, 12, 4, 128, 100352, 131072, 1e4, tied=True, extra_keys=_GRANITE_H_KEYS
     ),
     # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
     "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
@@ -122,6 +144,8 @@ MIXES = {
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 _QWEN35 = ("qwen35", "qwen35moe")
+_SMALL_TENSORS = {"norm": (1, 1), "ssm_a": (-0.2, -0.01), "ssm_d": (1, 1), "ssm_conv1d": (-0.5, 0.5)}
+"""The ranges of values, by the end of the name. With these a state lasts for some tens of tokens."""
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
 _POOL_RUNS = 1 << 14
@@ -171,30 +195,29 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
 
 
 def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
-    period, width = shape.count("full_attention_interval"), shape.width
-    recurrent = period and layer < shape.layers and (layer + 1) % period
-    dims = (_delta_dims if recurrent else _attention_dims)(shape) | _feed_forward_dims(shape)
+    width = shape.width
+    dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
     if layer >= shape.layers:
         dims |= {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
         dims["nextn.eh_proj.weight"] = (width, 2 * width)
     return dims
 
 
-def _delta_dims(shape: Shape) -> dict[str, Dims]:
-    width, inner, heads = shape.width, shape.count("ssm.inner_size"), shape.count("ssm.time_step_rank")
-    channels = 2 * shape.count("ssm.group_count") * shape.count("ssm.state_size") + inner
-    return {
+def _recurrent_dims(shape: Shape) -> dict[str, Dims]:
+    inner, heads, groups = (shape.count(f"ssm.{key}") for key in ("inner_size", "time_step_rank", "group_count"))
+    width, channels = shape.width, inner + 2 * groups * shape.count("ssm.state_size")
+    dims: dict[str, Dims] = {
         "attn_norm.weight": (width,),
-        "attn_qkv.weight": (channels, width),
-        "attn_gate.weight": (inner, width),
-        "ssm_beta.weight": (heads, width),
-        "ssm_alpha.weight": (heads, width),
         "ssm_conv1d.weight": (channels, shape.count("ssm.conv_kernel")),
-        "ssm_a": (heads,),
         "ssm_dt.bias": (heads,),
-        "ssm_norm.weight": (inner // heads,),
         "ssm_out.weight": (width, inner),
     }
+    if shape.architecture in _QWEN35:
+        rows = {"attn_qkv": channels, "attn_gate": inner, "ssm_beta": heads, "ssm_alpha": heads}
+        dims |= {f"{name}.weight": (count, width) for name, count in rows.items()}
+        return dims | {"ssm_a": (heads,), "ssm_norm.weight": (inner // heads,)}
+    dims |= {"ssm_in.weight": (inner + channels + heads, width), "ssm_conv1d.bias": (channels,)}
+    return dims | {"ssm_a": (heads, 1), "ssm_d": (heads, 1), "ssm_norm.weight": (groups, inner // groups)}
 
 
 def _attention_dims(shape: Shape) -> dict[str, Dims]:
@@ -240,9 +263,15 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     return dims
 
 
+def _range_of_small(name: str, dims: Dims) -> tuple[float, float] | None:
+    """None for a matrix to multiply by."""
+    zeros = (0, 0) if len(dims) == 1 or name.endswith(".bias") else None
+    return next((bounds for end, bounds in _SMALL_TENSORS.items() if name.removesuffix(".weight").endswith(end)), zeros)
+
+
 def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
     """The type that this tensor has in published files of this mix."""
-    if len(dims) == 1 or "ffn_gate_inp" in name or "conv1d" in name or name.endswith(".bias"):
+    if _range_of_small(name, dims) or "ffn_gate_inp" in name:
         return Type.F32
     if mix == "MXFP4" and "_exps" in name:
         return Type.MXFP4
@@ -251,8 +280,10 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
     if mix == "Q4_K_M" and "attn_qkv" in name and shape.architecture == "phi3":
         return Type.Q5_K
     if mix == "Q4_K_M" and any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")):
-        layer, eighth = int(name.split(".")[1]), shape.layers // 8
-        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
+        place, count = int(name.split(".")[1]), shape.layers
+        if shape.architecture == "granitehybrid" and "attn_v" in name:  # only layers with such a tensor count
+            place, count = (sum(map(shape.attends, range(stop))) for stop in (place, count))
+        if place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2:
             return Type.Q6_K
     return MIXES[mix]
 
@@ -271,13 +302,14 @@ def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) ->
 
 
 def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
+    kv_heads = [shape.kv_heads * shape.attends(layer) for layer in range(shape.layers)]
     keys: Keys = {
         "block_count": shape.layers + shape.count("nextn_predict_layers"),
         "context_length": shape.context,
         "embedding_length": shape.width,
         "feed_forward_length": shape.ffn,
         "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
+        "attention.head_count_kv": kv_heads if shape.architecture == "granitehybrid" else shape.kv_heads,
         "attention.key_length": shape.head_size,
         "attention.value_length": shape.head_size,
         "attention.layer_norm_rms_epsilon": shape.norm_eps,
@@ -286,6 +318,8 @@ def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
     }
     for key, value in keys.items():
         match value:
+            case bool():
+                writer.add_bool(f"{shape.architecture}.{key}", value)
             case int():
                 writer.add_uint32(f"{shape.architecture}.{key}", value)
             case float():
@@ -313,15 +347,14 @@ def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
 
 
 def _write_data(path: Path, tensors: list[_Tensor], fill: bool) -> None:
-    rng = np.random.default_rng(0)
+    rng, small_rng = np.random.default_rng(0), np.random.default_rng(1)
     pools = {kind: _run_pool(kind, rng) for kind in sorted({tensor.kind for tensor in tensors})} if fill else {}
     with path.open("r+b") as file:
         end = file.seek(0, os.SEEK_END)
         for tensor in tensors:
             end = file.seek(_aligned(end)) + tensor.nbytes
-            if fill and (len(tensor.dims) == 1 or tensor.name.endswith(".bias")):
-                value = -0.1 if tensor.name.endswith("ssm_a") else "norm" in tensor.name
-                file.write(np.full(tensor.dims, value, np.float32).tobytes())
+            if fill and (bounds := _range_of_small(tensor.name, tensor.dims)):
+                file.write(small_rng.uniform(*bounds, tensor.dims).astype(np.float32).tobytes())
             elif fill:
                 file.write(pools[tensor.kind][rng.integers(0, _POOL_RUNS, prod(tensor.dims) // _RUN)].data)
         file.truncate(_aligned(end))

@@ -31,6 +31,20 @@ static void feed(llama_context *context, int count, int at_once) {
     }
 }
 
+static void save(llama_context *context, const std::string &path, int depth) {
+    llama_token none = 0;
+    llama_memory_clear(llama_get_memory(context), false);
+    feed(context, depth, llama_n_batch(context));
+    require(llama_state_seq_save_file(context, path.c_str(), 0, &none, 0), "llama.cpp cannot save its cache");
+}
+
+static void load(llama_context *context, const std::string &path) {
+    llama_token none = 0;
+    size_t count = 0;
+    llama_memory_clear(llama_get_memory(context), false);
+    require(llama_state_seq_load_file(context, path.c_str(), 0, &none, 0, &count), "llama.cpp cannot load its cache");
+}
+
 static void log_errors(ggml_log_level level, const char *text, void *) {
     if (level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
 }
@@ -52,6 +66,7 @@ int main(int argc, char **argv) {
     std::cout << "answer ready" << std::endl;
 
     std::map<std::string, llama_context *> contexts;
+    std::map<std::string, std::string> saved;
     for (std::string command, flash, rest; std::cin >> command >> flash && std::getline(std::cin >> std::ws, rest);) {
         llama_context *&context = contexts[flash];
         if (!context) {
@@ -61,17 +76,13 @@ int main(int argc, char **argv) {
         }
         llama_memory_t cache = llama_get_memory(context);
         if (command == "save" || command == "load") {
-            llama_memory_clear(cache, false);
-            llama_token none = 0;
-            size_t count = 0;
-            if (command == "save") feed(context, depth, settings.n_batch);
-            require(command == "save" ? llama_state_seq_save_file(context, rest.c_str(), 0, &none, 0)
-                                      : llama_state_seq_load_file(context, rest.c_str(), 0, &none, 0, &count),
-                    "llama.cpp cannot save or load its cache");
+            if (command == "save") save(context, rest, depth);
+            else load(context, saved[flash] = rest);
             std::cout << "answer done" << std::endl;
             continue;
         }
-        llama_memory_seq_rm(cache, 0, depth, -1);
+        // A recurrent state cannot be cut back.
+        if (!llama_memory_seq_rm(cache, 0, depth, -1)) load(context, saved[flash]);
         require(llama_memory_seq_pos_max(cache, 0) + 1 == depth, "the cache does not hold DEPTH tokens");
         const int count = std::stoi(rest);
         const auto start = std::chrono::steady_clock::now();

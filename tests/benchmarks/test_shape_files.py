@@ -16,10 +16,25 @@ from seamline.formats import open_model
 def small(model: str, layers: int = 1) -> Shape:
     keys = {key: 256 if "feed_forward" in key else value for key, value in SHAPES[model].extra_keys.items()}
     sizes = {"width": 256, "ffn": 256, "heads": 4, "kv_heads": 2, "head_size": 64, "vocab": 300}
+    if "ssm.inner_size" in keys:
+        keys |= {"ssm.inner_size": 512, "ssm.time_step_rank": 4, "ssm.group_count": 2}
+        keys |= {"expert_count": 16} if "expert_count" in keys else {}
+        layers = max(layers, 6)  # so that one of them attends
     return replace(SHAPES[model], layers=layers, extra_keys=keys, **sizes)
 
 
-@pytest.mark.parametrize(("model", "billions"), [("llama-3.2-1b", 1.24), ("phi-3-mini", 3.82), ("qwq-32b", 32.76)])
+@pytest.mark.parametrize(
+    ("model", "billions"),
+    [
+        ("llama-3.2-1b", 1.24),
+        ("phi-3-mini", 3.82),
+        ("qwq-32b", 32.76),
+        ("qwen3.5-0.8b", 0.75),
+        ("qwen3.5-4b", 4.21),
+        ("qwen3.5-35b-a3b", 34.66),
+        ("granite-4.0-h-1b", 1.46),
+    ],
+)
 def test_a_shape_has_its_models_parameter_count(tmp_path, model, billions):
     write_shape(model, "Q4_K_M", tmp_path / "m.gguf")
     tensors = open_model(tmp_path / "m.gguf").tensors.values()
@@ -78,9 +93,10 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
 
 
 @pytest.mark.programs
-def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path):
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b"])
+def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
     for mix in ("F16", "Q4_K_M"):
-        write_shape(small("llama-3.2-1b", layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)
+        write_shape(small(model, layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)
     llama_cpp.quantize(tmp_path / "F16.gguf", tmp_path / "theirs.gguf", "Q4_K_M")
     ours, theirs = (open_model(tmp_path / name).tensors for name in ("Q4_K_M.gguf", "theirs.gguf"))
     assert {name: each.type for name, each in ours.items()} == {name: each.type for name, each in theirs.items()}
