@@ -103,6 +103,8 @@ class Recur(Scan):
     tiled: bool = False
     """Value heads take the key heads in turn (0, 1, 0, 1), and not in groups (0, 0, 1, 1)."""
 
+    rounds_activations = True
+
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         state, loads, stores, q, k, v, log_decay, beta = operands
         self.check_addressing(loads, stores, v)

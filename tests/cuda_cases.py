@@ -15,7 +15,7 @@ F16_PRODUCTS = 3e-3
 
 
 def tolerance_of(case):
-    multiplies = any(word in case.name for word in ("linear", "experts", "attention", "heads"))
+    multiplies = any(word in case.name for word in ("linear", "experts", "attention", "heads", "recur"))
     exact = case.options.get("precision") == "high" or "unfused" in case.name or "linear-f32" in case.name
     return F16_PRODUCTS if multiplies and not exact else 0.0
 

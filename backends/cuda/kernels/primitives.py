@@ -11,8 +11,8 @@ if triton.knobs.runtime.interpret:
     def _bytes(words: tensor) -> NDArray[np.int8]:
         return np.ascontiguousarray(words.handle.data)[..., None].view(np.int8)
 
-    def _like(model: tensor, data: NDArray[np.int32]) -> tensor:
-        return tensor(type(model.handle)(data, tl.int32), model.type)
+    def _like(model: tensor, data: NDArray[np.int32 | np.float32]) -> tensor:
+        return tensor(type(model.handle)(data, model.dtype), model.type)
 
     def dot4(a: tensor, b: tensor, total: tensor) -> tensor:
         return _like(total, total.handle.data + (_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, dtype=np.int32))
@@ -21,6 +21,10 @@ if triton.knobs.runtime.interpret:
         nibbles = selector.handle.data[..., None] >> np.arange(0, 16, 4) & 15
         picked = np.take_along_axis(np.concatenate([_bytes(low), _bytes(high)], -1), nibbles, -1)
         return _like(low, np.ascontiguousarray(picked).view(np.int32)[..., 0])
+
+    def round_to_tf32(x: tensor) -> tensor:
+        rounded = (x.handle.data.view(np.int32) + 0x1000 & -0x2000).view(np.float32)
+        return _like(x, np.where(np.isnan(x.handle.data), x.handle.data, rounded))
 
     def loop_bound(value: tensor) -> tensor:
         """Some interpreters cannot turn a tensor into a loop's bound."""
@@ -39,6 +43,11 @@ else:
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
         )
+
+    @triton.jit
+    def round_to_tf32(x: tensor) -> tensor:
+        """Tensor cores would cut the last bits off, which shrinks every product."""
+        return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
     @triton.jit
     def loop_bound(value: tensor) -> tensor:

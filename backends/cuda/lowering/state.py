@@ -1,0 +1,108 @@
+"""The convolution and the recurrence, which update a state in place."""
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from ....graph.state_ops import Recur
+from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
+from .tiles import TENSOR_CORES
+
+_MOST_TAPS = 32
+_LARGEST_KEY = 512
+_LARGEST_CHUNKED_KEY = 128
+_CHUNK = 32
+_SHORT_STEP = 16
+"""Up to here a step is likely to be drafts or several sequences, whose runs are short and want a program each."""
+_SHARES = 7
+"""Programs that take the runs of a longer step, by the remainder of their start. A prime spreads runs of one length."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    slots: int
+    channels: int
+    taps: int
+    padded_taps: int
+    length: int
+    """The longest run, or `taps` if that is less."""
+    rows: int
+    columns: int
+    x_row: int
+    x_column: int
+    weight_row: int
+    weight_column: int
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    delta: bool
+    slots: int
+    heads: int
+    key_heads: int
+    group: int
+    """Neighbouring heads that share a key head."""
+    key_size: int
+    value_size: int
+    strides: tuple[tuple[int, ...], ...]
+    shares: int
+    rows: int
+    columns: int
+    chunk: int = 1
+    doublings: int = 0
+
+
+def _addressing(call: Call) -> dict[str, Any]:
+    _, loads, stores, *_ = call.operands
+    return {"loads": loads.dense, "stores": stores.dense, "count": Count(loads.type.shape[0])}
+
+
+def convolve(call: Call, context: Context) -> list[Work]:
+    (state, _, _, x, weight), (_, y) = call.operands, call.results
+    tokens, channels, taps = context.most(x.type.shape[0]), fixed_width(x), weight.width
+    if taps > _MOST_TAPS:
+        raise DeclinedError(f"it takes at most {_MOST_TAPS} taps, and these are {taps}")
+    if context.tall:
+        rows, columns = 32, min(power_of_two(channels), 1024)
+    else:
+        rows, columns = 1 if tokens <= _SHORT_STEP else 8, 256 if taps <= 8 else 128
+    sizes = state.type.bounds[0], channels, taps, power_of_two(taps), min(tokens, taps), rows, columns
+    shape = Convolution(*sizes, *x.strides, *weight.strides)
+    arguments = _addressing(call) | {"state": state.dense, "x": x.pointer, "weight": weight.pointer, "y": y.dense}
+    return [
+        Launch("convolution.convolve", (tiles(tokens, rows), tiles(channels, columns)), arguments | {"C": shape}, 2)
+    ]
+
+
+def recur(call: Call, context: Context) -> list[Work]:
+    op, (state, _, _, *operands), (_, y) = cast(Recur, call.op), call.operands, call.results
+    (slots, heads, key_size, value_size), key_heads = state.type.bounds, operands[0].type.bounds[1]
+    if key_size > _LARGEST_KEY:
+        raise DeclinedError(f"it takes keys of at most {_LARGEST_KEY} values, and these have {key_size}")
+    tokens, rows = context.most(y.type.shape[0]), power_of_two(key_size)
+    shape = Recurrence(
+        op.delta,
+        slots,
+        heads,
+        key_heads,
+        1 if op.tiled else heads // key_heads,
+        key_size,
+        value_size,
+        tuple((*x.strides, 0)[:3] for x in operands),
+        min(tokens, 2) if context.tall else 1 if tokens == 1 else _SHARES,
+        rows,
+        min(power_of_two(value_size), 128 if context.tall else min(2048 // rows, 16)),
+    )
+    arguments = _addressing(call) | {"operands": tuple(x.pointer for x in operands), "prepared": None}
+    launches: list[Work] = []
+    may_round = call.precision.activation_bits <= 8 and context.capability >= TENSOR_CORES
+    if may_round and tokens > _SHORT_STEP and key_size <= _LARGEST_CHUNKED_KEY:
+        columns = max(shape.columns, 32)
+        shape = replace(shape, rows=max(rows, 16), columns=columns, chunk=_CHUNK, doublings=_CHUNK.bit_length() - 1)
+        chunks, widths = tiles(tokens, _CHUNK), (1, 1, _CHUNK, _CHUNK)[: 3 + op.delta]
+        arguments["prepared"] = tuple(context.scratch(chunks * heads * _CHUNK * width, "float32") for width in widths)
+        launches.append(Launch("recurrence.prepare_chunks", (chunks, heads), arguments | {"R": shape}))
+    # Within one warp, a token's sums need no shared memory and no barrier.
+    warps, stages = (4, 2) if launches else (1, 1)
+    grid = (tiles(value_size, shape.columns), heads, shape.shares)
+    arguments |= {"state": state.dense, "y": y.dense, "R": shape}
+    return [*launches, Launch("recurrence.recur", grid, arguments, warps, stages)]
