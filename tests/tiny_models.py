@@ -56,6 +56,23 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.75,
 }
+_DELTA_RULE = {
+    **_WIDE_HEADS,
+    "num_hidden_layers": 4,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+}
+_SHARED_EXPERT = {
+    "num_experts": 12,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -79,6 +96,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
+    "qwen35": {**_DELTA_RULE, "model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen35moe": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_5_moe_text"},
+    "qwen3next": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_next"},
     "phi3": {**_DECODER, "model_type": "phi3", "sliding_window": 19, "original_max_position_embeddings": 256},
     "gemma3": {
         **_WIDE_HEADS,
@@ -140,8 +160,26 @@ def _checkpoint(config_text: str, fresh: bool, dtype: str) -> Path:
     if not fresh:
         published = {"architectures": [type(model).__name__], **json.loads(config_text)}
         (folder / "config.json").write_text(json.dumps(published), "utf-8")
+    if getattr(model.config, "mtp_num_hidden_layers", 0):
+        add_mtp_block(folder, model.config)
     write_tokenizer(folder)
     return folder
+
+
+def add_mtp_block(folder: Path, config: Any) -> None:
+    """Qwen's, which transformers does not save: the last layer of attention with its values reversed, and a way in."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, width = load_file(folder / "model.safetensors"), config.hidden_size
+    layer = f".layers.{max(i for i, kind in enumerate(config.layer_types) if kind == 'full_attention')}."
+    block = {f"layers.0.{name.partition(layer)[2]}": each.flip(-1) for name, each in tensors.items() if layer in name}
+    generator = torch.Generator().manual_seed(1)
+    block["fc.weight"] = torch.randn(width, 2 * width, generator=generator) / width**0.5
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3
+    tensors |= {f"mtp.{name}": each for name, each in block.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @cache

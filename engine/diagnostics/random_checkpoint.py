@@ -9,6 +9,8 @@ _MATRIX_GAIN = 1.5
 _VECTOR_NOISE = 0.3
 _DERIVED_BUFFERS = re.compile(r"inv_freq|mask|_cached|\.attn\.bias$")
 """Most such buffers are not saved, and so are never filled. Some older models save these."""
+_SLOW_DECAY = {"A_log": -4.0, "dt_bias": 0.0}
+"""A state then lasts some tens of tokens. As transformers sets these, most heads forget within a few."""
 
 
 def model_class(config: Any) -> Any:
@@ -27,17 +29,17 @@ def random_model(config: Any, seed: int = 0) -> Any:
     model = model_class(config).from_config(config, dtype=torch.float32)
     generator, saved = torch.Generator().manual_seed(seed), model.state_dict()
     buffers = [
-        buffer
+        (name, buffer)
         for name, buffer in model.named_buffers()
         if name in saved and buffer.is_floating_point() and not _DERIVED_BUFFERS.search(name)
     ]
     with torch.no_grad():
-        for tensor in (*model.parameters(), *buffers):
+        for name, tensor in (*model.named_parameters(), *buffers):
             noise = torch.randn(tensor.shape, generator=generator)
             if tensor.ndim > 1:
                 tensor.copy_(noise * _MATRIX_GAIN / tensor.shape[-1] ** 0.5)
             else:  # around the neutral value, which is 0 for some norms and 1 for others
-                tensor.copy_(tensor.mean().round() + noise * _VECTOR_NOISE)
+                tensor.copy_(_SLOW_DECAY.get(name.rpartition(".")[2], tensor.mean().round()) + noise * _VECTOR_NOISE)
     return model
 
 
