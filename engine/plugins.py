@@ -13,6 +13,7 @@ from ..errors import OptionError, UnsupportedError
 from ..formats import ModelFile
 from ..graph.blame import blame
 from ..models.common.registry import Architecture, registered, withdraw
+from ..models.common.settings import Settings
 from ..passes.plugin_rewrites import REGISTERED, PluginRewrite
 
 ENTRY_POINTS = "seamline.architectures"
@@ -28,11 +29,17 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
     key = "general.architecture" if file.container == "gguf" else "model_type"
     wanted = str(file.metadata.get(key))[:80]
 
+    def suits(architecture: Architecture, kind: str) -> bool:
+        if kind != wanted or not architecture.checkpoint.when:
+            return True
+        with architecture.faults_explained(file.name):
+            return architecture.checkpoint.when(Settings(file.metadata, file.name))
+
     def known() -> dict[str, Architecture]:
         candidates = [*registered(), *read_plugins(plugins).architectures]
         if file.container == "gguf":
             return {each.name: each for each in candidates}
-        return {kind: each for each in candidates for kind in each.checkpoint.model_types}
+        return {kind: each for each in candidates for kind in each.checkpoint.model_types if suits(each, kind)}
 
     # Listing the installed packages is slow, so it waits until a name is unknown.
     faults = [] if wanted in known() else list(_import_installed())

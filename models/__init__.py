@@ -13,6 +13,7 @@ from .common.layers import (
     rotate,
     self_attention,
 )
+from .common.mamba import mamba2, mamba2_names, mamba2_settings
 from .common.params import Params
 from .common.registry import architecture
 from .common.settings import Settings
@@ -34,6 +35,9 @@ __all__ = [
     "embed",
     "gated_feed_forward",
     "linear",
+    "mamba2",
+    "mamba2_names",
+    "mamba2_settings",
     "mixture_of_experts",
     "output_logits",
     "query_key_value",

@@ -36,7 +36,7 @@ def _wanted_only_by(take: Node, graph: Graph) -> set[Node]:
 def _can_enter(node: Node, rows: Dim) -> bool:
     """Only matrices of floats can have rows taken from them."""
     if not _has_rows(node, rows):
-        return True
+        return len(node.types) == 1  # a result that is picked has the rows of its source
     alias = alias_of(node)
     return node.types == (ops.f32(rows, node.shape[-1]),) and alias is not None and alias.strides[-1] == 1
 

@@ -69,12 +69,15 @@ DECODER_NAMES: Names = {
 
 def stacked_experts(module: str, gate: str, up: str, down: str) -> Names:
     """From a matrix for each expert, or from the two stacks that transformers holds in memory and may save."""
-    each, stack = f"layers.{{layer}}.{module}.experts.{{expert}}", "layers.{layer}.mlp.experts"
+    each, stacks = (
+        f"layers.{{layer}}.{module}.experts.{{expert}}",
+        [f"layers.{{layer}}.{name}.experts" for name in ("mlp", module)],
+    )
     return {
         "blk.{layer}.ffn_gate_inp": [f"layers.{{layer}}.{module}.gate", "layers.{layer}.mlp.gate"],
-        "blk.{layer}.ffn_gate_exps": [f"{each}.{gate}", Source(f"{stack}.gate_up_proj", half=0)],
-        "blk.{layer}.ffn_up_exps": [f"{each}.{up}", Source(f"{stack}.gate_up_proj", half=1)],
-        "blk.{layer}.ffn_down_exps": [f"{each}.{down}", f"{stack}.down_proj"],
+        "blk.{layer}.ffn_gate_exps": [f"{each}.{gate}", *(Source(f"{stack}.gate_up_proj", half=0) for stack in stacks)],
+        "blk.{layer}.ffn_up_exps": [f"{each}.{up}", *(Source(f"{stack}.gate_up_proj", half=1) for stack in stacks)],
+        "blk.{layer}.ffn_down_exps": [f"{each}.{down}", *(f"{stack}.down_proj" for stack in stacks)],
     }
 
 
@@ -91,6 +94,8 @@ class Checkpoint:
     mtp_prefix: str | None = None
     """Of the blocks that guess further tokens. For `names`, their `layers.N` follow the model's own, and their other
     tensors lie in the first of them, as `layers.{layer}.PREFIX`."""
+    when: Callable[[Settings], bool] | None = None
+    """Where GGUF divides a `model_type`: whether a config is of this kind. The last registered that suits counts."""
 
     def __post_init__(self) -> None:
         for name in ("model_types", "prefixes", "ignored"):

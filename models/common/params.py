@@ -39,6 +39,10 @@ class Params(Settings):
     def kv_heads(self, layer: int) -> int:
         return self.integer("attention.head_count_kv", self.heads(layer), layer=layer)
 
+    def attends(self, layer: int) -> bool:
+        """In a hybrid, the layers that do not have no key heads."""
+        return self.integer("attention.head_count_kv", layer=layer, lowest=0) > 0
+
     def feed_forward_width(self, layer: int) -> int:
         return self.integer("feed_forward_length", layer=layer)
 

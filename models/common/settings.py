@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
@@ -69,6 +69,13 @@ class Settings:
         if not isinstance(values, list) or len(values) < layers or any(value not in (0, 1) for value in values):
             self.refuse(key, f"a flag for each of {layers} layers")
         return [bool(value) for value in values[:layers]]
+
+    def choices(self, key: str, allowed: Sequence[Any], default: list[Any] | None = None) -> list[Any]:
+        """A list whose entries are all among `allowed`."""
+        values = self.get(key, default)
+        if not isinstance(values, list) or any(value not in allowed for value in values):
+            self.refuse(key, f"a list of entries from {allowed}")
+        return values
 
     def with_defaults(self, **defaults: Any) -> Self:
         """For keys that are left out. One that is null stays absent."""

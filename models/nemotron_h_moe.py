@@ -1,0 +1,78 @@
+"""Nemotron 3: Nemotron-H with layers of experts, which have no gate."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..graph import Builder, Node
+from . import Names, Params, Settings, Step, Weights, architecture, linear, nemotron_h
+
+MIXER = nemotron_h.MIXER
+IN_A_MIXER = {
+    "ffn_gate_inp": "gate",
+    "exp_probs_b": "gate.e_score_correction",
+    "ffn_latent_down": "fc1_latent_proj",
+    "ffn_latent_up": "fc2_latent_proj",
+    "ffn_up_shexp": "shared_experts.up_proj",
+    "ffn_down_shexp": "shared_experts.down_proj",
+}
+NAMES: Names = {
+    **nemotron_h.NAMES,
+    **{"blk.{layer}." + ours: f"{MIXER}.{theirs}" for ours, theirs in IN_A_MIXER.items()},
+    "blk.{layer}.ffn_up_exps": [MIXER + ".experts.{expert}.up_proj", MIXER + ".experts.up_proj"],
+    "blk.{layer}.ffn_down_exps": [MIXER + ".experts.{expert}.down_proj", MIXER + ".experts.down_proj"],
+}
+SIGMOID = 2
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    config = nemotron_h.text_part(config)
+    return nemotron_h.settings(config) | {
+        "expert_count": config.integer("n_routed_experts", config.integer("num_local_experts", 8)),
+        "expert_used_count": config.integer("num_experts_per_tok", 2),
+        "expert_group_count": config.integer("n_group", 1),
+        "expert_group_used_count": config.integer("topk_group", 1),
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1, above=0),
+        "expert_feed_forward_length": config.integer("moe_intermediate_size", 7688),
+        "expert_shared_count": 1,
+        "expert_shared_feed_forward_length": config.integer("moe_shared_expert_intermediate_size", 7688),
+        "moe_latent_size": config.integer("moe_latent_size", 0, lowest=0),
+    }
+
+
+def has_experts(config: Settings) -> bool:
+    return "E" in nemotron_h.pattern_of(nemotron_h.text_part(config))
+
+
+@architecture(
+    "nemotron_h_moe", checkpoint=replace(nemotron_h.CHECKPOINT, names=NAMES, settings=settings, when=has_experts)
+)
+def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
+    return nemotron_h.decoder(g, p, w, step, experts)
+
+
+def experts(g: Builder, w: Weights, x: Node) -> Node:
+    """The routed ones may work in a narrower, latent space. One more is always on."""
+    if "ffn_gate_inp" not in w:
+        return nemotron_h.feed_forward(g, w, x)
+    p = w.params
+    p.require("expert_gating_func", SIGMOID)
+    count, groups = p.integer("expert_count"), p.integer("expert_group_count", 1, lowest=0)
+    chosen, weights = g.route(
+        linear(g, w, "ffn_gate_inp", x, count),
+        p.integer("expert_used_count", layer=w.index),
+        gating="sigmoid",
+        bias=w.bias("exp_probs_b"),
+        groups=(groups, p.integer("expert_group_used_count")) if groups > 1 else None,
+        renormalise=p.flag("expert_weights_norm", False),
+        scale=p.number("expert_weights_scale", 0) or 1,
+    )
+    inner, latent = p.integer("expert_feed_forward_length", layer=w.index), p.integer("moe_latent_size", 0, lowest=0)
+    h = linear(g, w, "ffn_latent_down", x, latent) if latent else x
+    h = g.expert_linear(h, w.shaped("ffn_up_exps", count, inner, latent or p.width), chosen)
+    h = g.expert_linear(
+        g.activation(h, "relu") ** 2, w.shaped("ffn_down_exps", count, latent or p.width, inner), chosen
+    )
+    h = g.combine_experts(h, weights)
+    routed = linear(g, w, "ffn_latent_up", h, p.width) if latent else h
+    return routed + nemotron_h.feed_forward(g, w, x, "_shexp", p.integer("expert_shared_feed_forward_length"))
