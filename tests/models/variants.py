@@ -1,6 +1,7 @@
 """Configs that depart from the tiny models' in one convention each."""
 
 import copy
+import math
 
 import transformers
 from tiny_models import CONFIGS, MISTRAL3_ROPE, checkpoint, write_tokenizer
@@ -19,6 +20,9 @@ LONGROPE = {
     },
 }
 GEMMA_27B = {"num_hidden_layers": 62, "query_pre_attn_scalar": 16, "intermediate_size": 32}
+HYBRID_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
+ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+LATENT_EXPERTS = {"moe_latent_size": 32, "n_group": 2, "norm_topk_prob": False}
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 IN_BOTH_CONTAINERS = {
@@ -41,6 +45,16 @@ IN_BOTH_CONTAINERS = {
     "gpt-oss-bf16": ("gpt-oss", {"dtype": "bfloat16"}),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-shared-expert": ("granitemoe", {"model_type": "granitemoeshared", "shared_intermediate_size": 32}),
+    "granitehybrid-experts": ("granitehybrid", HYBRID_EXPERTS),
+    "granitehybrid-biases": (
+        "granitehybrid",
+        {"mamba_proj_bias": True, "attention_bias": True, "mamba_conv_bias": False},
+    ),
+    "granitehybrid-no-attention": ("granitehybrid", {"layer_types": ["mamba"] * 3, "mamba_n_groups": 1}),
+    "granitehybrid-only-attention": ("granitehybrid", ONLY_ATTENTION),
+    "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
+    "lfm2-biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm2moe-unsteered": ("lfm2moe", {"use_expert_bias": False, "num_dense_layers": 0}),
 }
 ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "mistral-window": ("mistral", {"sliding_window": 9}),
@@ -82,6 +96,19 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "gemma-listed-windows": ("gemma3", {"layer_types": [GLOBAL, LOCAL], "num_hidden_layers": 2}),
     "gemma-scale": ("gemma3", {"query_pre_attn_scalar": 9, "num_hidden_layers": 2}),
     "gpt2-inner-width": ("gpt2", {"n_inner": 96, "tie_word_embeddings": False}),
+    "granitehybrid-rope": ("granitehybrid", {"position_embedding_type": "rope", "shared_intermediate_size": 32}),
+    "granitehybrid-step-limits": ("granitehybrid", {"time_step_limit": [0.5, 1.5]}),
+    "granitehybrid-wide": ("granitehybrid", {"mamba_expand": 3, "mamba_d_head": "auto", "mamba_d_conv": 2}),
+    "nemotron-shortest-step": ("nemotron_h", {"time_step_limit": [1.0, math.inf], "sliding_window": 9}),
+    "nemotron-older-keys": ("nemotron_h", {"mamba_dt_limit": [0.0, 1.0], "mamba_n_groups": 3, "mamba_d_conv": 3}),
+    "nemotron-biases": ("nemotron_h", {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}),
+    "nemotron-each-kind": (
+        "nemotron_h_moe",
+        {**LATENT_EXPERTS, "layers_block_type": ["mamba", "mlp", "attention", "moe"], "mlp_bias": True},
+    ),
+    "lfm2-listed-attention": ("lfm2", {"layer_types": None, "full_attn_idxs": [0, 2], "sliding_window": 9}),
+    "lfm2moe-scaled": ("lfm2moe", {"norm_topk_prob": False, "routed_scaling_factor": 1.7}),
+    "nemotron-bf16": ("nemotron_h_moe", {"dtype": "bfloat16"}),
     "bf16": ("gemma3", {"dtype": "bfloat16"}),
     "f16": ("gpt2", {"dtype": "float16"}),
 }

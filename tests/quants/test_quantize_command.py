@@ -30,6 +30,12 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {name: (name, {}) for name in BUILT_IN} | {
     "longrope": ("phi3", {"rope_scaling": LONG_ROPE, "max_position_embeddings": 1024}),
     "yarn": ("qwen2", {"rope_scaling": YARN}),
+    "granitehybrid-experts": ("granitehybrid", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "granitehybrid-only-attention": (
+        "granitehybrid",
+        {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
+    "nemotron-latent-experts": ("nemotron_h_moe", {"moe_latent_size": 32, "n_group": 2}),
 }
 MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
 

@@ -58,7 +58,15 @@ def test_a_call_as_a_published_template_prints_it_is_read_back_and_can_be_forced
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("name", ["Qwen-QwQ-32B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-QwQ-32B",
+        "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+        "NVIDIA-Nemotron-Nano-v2",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    ],
+)
 def test_a_published_template_that_opens_the_thinking(name):
     tokenizer = with_published(name)
     turn = turn_of(tokenizer, chat_template_kwargs={"enable_thinking": True})
