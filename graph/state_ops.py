@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dtypes import F32, FLOATS
+from .expressions import Expression
 from .node import Op, require
-from .ops import Cache, Leaf, f32, i32
+from .ops import Cache, Leaf, Map, f32, i32
 from .types import TensorType
 
 Array = NDArray[Any]
@@ -69,26 +70,38 @@ class Convolve(Scan):
     A slot holds the latest taps - 1 tokens, oldest first.
     """
 
+    epilogue: Expression | None = None
+    """Pointwise, and filled only by fusion. Its first operand is the convolved values, and its others come last."""
     reads_values = True
 
+    def refusable_as(self) -> tuple[str, ...]:
+        return (self.name, "epilogue") if self.epilogue else (self.name,)
+
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        state, loads, stores, x, weight = operands
+        state, loads, stores, x, weight, *others = operands
         self.check_addressing(loads, stores, x)
         require(x.dtype == F32 and len(x.shape) == 2, "it takes f32[tokens, channels]")
         suits = weight.dtype in FLOATS and weight.shape == (x.shape[1], weight.bounds[-1]) and weight.bounds[1] > 1
         require(suits, f"the weight must be [{x.shape[1]},taps], with two taps or more")
         slot = (weight.bounds[1] - 1, x.shape[1])
         require(state.shape[1:] == slot, f"a slot of the state must be {list(slot)}")
+        suits = not others
+        if self.epilogue:
+            suits = self.epilogue.suits_registers(1) and Map(self.epilogue).infer(x, *others) == x
+        require(
+            suits, "further operands are for an epilogue, which takes the result value by value and keeps its shape"
+        )
         return state, x
 
     def evaluate(self, *operands: Array) -> Array:
-        state, loads, stores, x, weight = operands
+        state, loads, stores, x, weight, *others = operands
 
         def advance(earlier: Array, token: int) -> tuple[Array, Array]:
             seen = np.vstack([earlier, x[token]])
             return seen[1:], (seen * weight.T).sum(0)
 
-        return self.scan(state, loads, stores, advance)
+        mixed = self.scan(state, loads, stores, advance)
+        return self.epilogue.evaluate([mixed, *others]) if self.epilogue else mixed
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,12 @@ class Rewrite:
         """None if it is still to be visited."""
         return self._replacements.get(original)
 
+    def already_there(self, originals: Sequence[Node]) -> list[Node] | None:
+        """What has become of them, for a node that moves up to here. None if one is still to be worked out."""
+        if any(node.inputs and node not in self._replacements for node in originals):
+            return None
+        return [self._replacements.get(node, node) for node in originals]
+
     def used_once(self, *nodes: Node) -> bool:
         return all(len(self.users(node)) == 1 and not self.is_output(node) for node in nodes)
 

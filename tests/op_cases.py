@@ -298,13 +298,14 @@ def scanned(m, runs, slot_shape, apply):
     return results
 
 
-def convolve(m, runs, channels=77, taps=4, dtype="f32", then=lambda m, y: y):
+def convolve(m, runs, channels=77, taps=4, dtype="f32", gated=False):
     weight = m.weight(channels, taps, dtype=dtype)
 
     def apply(tokens, *addressed):
         x = m.g.slice(m.floats(tokens, channels + 5), 3, channels + 3)
+        gate = m.g.permute(m.floats(channels, tokens), 1, 0) if gated else None
         state, y = m.g.apply_all(Convolve(), *addressed, x, weight)
-        return state, then(m, y)
+        return state, m.g.activation(y + m.weight(channels), "silu") * gate * m.floats(tokens, 1) if gated else y
 
     return scanned(m, runs, (taps - 1, channels), apply)
 
@@ -404,6 +405,8 @@ def _state_cases():
         build = partial(convolve, runs=RUNS["prefill"], channels=channels, taps=taps, dtype=dtype)
         yield Case(f"convolve-{dtype}-{channels}-{taps}", build)
     for step in ("batch", "prefill"):
+        build = partial(convolve, runs=RUNS[step], channels=300, gated=True)
+        yield Case(f"convolve-gated-{step}", build, runs="convolve epilogue")
         for name, settings in {
             "delta-128": {"delta": True, "heads": (1, 2), "sizes": (128, 128)},
             "plain-128": {"delta": False, "heads": (1, 3), "sizes": (128, 64)},

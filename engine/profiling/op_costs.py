@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from ...graph.alias import is_cache, own_results, weight_of
 from ...graph.dtypes import I32
 from ...graph.matmuls import ExpertLinear, Matmul
 from ...graph.node import Node
+from ...graph.state_ops import Convolve, Recur, Scan
 from ...graph.types import Sizes, TensorType
 
 Read = Callable[[Node], NDArray[Any]]
@@ -23,7 +24,7 @@ Read = Callable[[Node], NDArray[Any]]
 class Cost:
     bytes: float = 0
     """Each operand read once and each result written once: of a table only the rows taken, of experts only those
-    chosen, and of a cache only the cells seen."""
+    chosen, of a cache only the cells seen, and of a state only the slots loaded and stored."""
     int8_macs: float = 0
     """Multiply-adds with quantized weights."""
     f32_macs: float = 0
@@ -54,7 +55,9 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
         return Cost(size_of(source) * (_share_chosen(source, read(chosen[0])) if chosen else 1))
     cost, matrices = Cost(sum(_nbytes(kind, sizes) for kind in results)), node.op.weight_matrices(node.inputs)
     for index, operand in enumerate(node.inputs):
-        if index < node.op.caches_written:
+        if index == 0 and isinstance(node.op, Scan):
+            cost += _scan(node, sizes, read)
+        elif index < node.op.caches_written:
             (tokens,) = _slots(node).type.resolve(sizes)
             cost += Cost(tokens * _cell_bytes(operand))
         elif isinstance(node.op, ops.CacheRead) and is_cache(operand):
@@ -90,6 +93,17 @@ def _share_chosen(experts: Node, choice: NDArray[Any]) -> float:
 def _products(matrix: Node, rows: int, sizes: Sizes) -> Cost:
     macs = rows * prod(matrix.type.resolve(sizes)[-2:])
     return Cost(int8_macs=macs) if matrix.type.dtype.quantized else Cost(f32_macs=macs)
+
+
+def _scan(node: Node, sizes: Sizes, read: Read) -> Cost:
+    state, loads, stores = node.inputs[:3]
+    slots, *slot_shape = state.type.bounds
+    moved = sum(int(np.isin(read(each), np.arange(slots)).sum()) for each in (loads, stores))
+    if isinstance(node.op, Convolve):
+        macs = (slot_shape[0] + 1) * slot_shape[1]
+    else:  # each value is decayed, added to and read, and for the delta rule read again
+        macs = (3 + cast(Recur, node.op).delta) * prod(slot_shape)
+    return Cost(moved * state.type.nbytes / slots, f32_macs=macs * loads.type.resolve(sizes)[0])
 
 
 def _cache_read(node: Node, window: int | None, cache: Node, read: Read) -> Cost:

@@ -3,10 +3,12 @@
 from ...graph.matmuls import Linear
 from ...graph.node import Graph, Node
 from ...graph.ops import Map, Values, WriteRows
+from ...graph.state_ops import Convolve
 from ..rewrite import Rewrite, rewrite
 from ..target import Compilation
 from .attention import fuse_attention
 from .chains import fuse_chains
+from .convolutions import fuse_convolution
 from .heads import fuse_heads
 from .matmuls import fuse_epilogue, fuse_prologue, fuse_shared_prologue
 
@@ -18,6 +20,8 @@ def fuse(graph: Graph, compilation: Compilation) -> Graph:
                 return fuse_attention(node, ctx)
             case Map():
                 return fuse_epilogue(node, ctx)
+            case Convolve(epilogue=None):
+                fuse_convolution(node, ctx)
         return None
 
     def before(node: Node, ctx: Rewrite) -> Node | None:

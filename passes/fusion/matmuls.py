@@ -58,10 +58,9 @@ def fuse_shared_prologue(x: Node, ctx: Rewrite) -> None:
     if len(users) < 2 or ctx.is_output(x) or any(type(user.op) is not Linear for user in users):
         return
     # They move up to x, so their other operands must be there already.
-    if all(not y.inputs or ctx.rewritten(y) is not None for user in users for y in user.inputs[1:]):
-        moved = [user.with_inputs((x, *(ctx.rewritten(y) or y for y in user.inputs[1:]))) for user in users]
-        if fused := _with_prologue(x, moved, f"{x.name}.linear", ctx):
-            ctx.replace_by_results(users, fused)
+    moved = [user.with_inputs((x, *others)) for user in users if (others := ctx.already_there(user.inputs[1:]))]
+    if len(moved) == len(users) and (fused := _with_prologue(x, moved, f"{x.name}.linear", ctx)):
+        ctx.replace_by_results(users, fused)
 
 
 def _with_prologue(x: Node, users: Sequence[Node], name: str, ctx: Rewrite) -> Node | None:

@@ -3,7 +3,7 @@
 from typing import cast
 
 from ....graph.expressions import operand
-from ....graph.state_ops import Recur
+from ....graph.state_ops import Convolve, Recur
 from ...axes import broadcast_strides
 from ..kernels import scans
 from ..kernels.scans import Tiling
@@ -17,9 +17,9 @@ _TILE_VECTORS = 2
 
 
 def convolve(call: Call, context: Context) -> list[Stage]:
-    (state, loads, stores, x, weight, *others), out = call.operands, call.results[1]
+    op, (state, loads, stores, x, weight, *others), out = cast(Convolve, call.op), call.operands, call.results[1]
     tiling = Tiling(weight.width - 1, x.width, _TILE_CHANNELS)
-    epilogue = formula(operand(0), [access(each) for each in others], axes=1, given=1)
+    epilogue = formula(op.epilogue or operand(0), [access(each) for each in others], axes=1, given=1)
     arguments = {
         "slots": _slots(state, loads, stores),
         "x": x.matrix(),

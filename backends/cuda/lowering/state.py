@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from ....graph.state_ops import Recur
+from ....graph.state_ops import Convolve, Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
 from .tiles import TENSOR_CORES
 
@@ -57,6 +57,8 @@ def _addressing(call: Call) -> dict[str, Any]:
 
 
 def convolve(call: Call, context: Context) -> list[Work]:
+    if cast(Convolve, call.op).epilogue:
+        raise DeclinedError("its convolution has no epilogue")
     (state, _, _, x, weight), (_, y) = call.operands, call.results
     tokens, channels, taps = context.most(x.type.shape[0]), fixed_width(x), weight.width
     if taps > _MOST_TAPS:

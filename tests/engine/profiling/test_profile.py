@@ -60,6 +60,20 @@ def test_a_programs_rates_are_its_work_over_its_time_beside_the_limits(ticking):
     assert {part["weights"] for part in linear["by_weights"]} == {"q8_0[96,64]", "f32[32,96]"}
 
 
+def test_a_scan_counts_only_the_slots_that_it_loads_and_stores():
+    g = Builder()
+    addressing, x = (g.input("loads", [T], I32), g.input("stores", [T], I32)), g.input("x", [T, 2])
+    mixed = g.convolve(g.state("taps", [9, 3, 2]), addressing, x, g.weight("w", [2, 4]))
+    k, v = g.input("k", [T, 1, 8]), g.input("v", [T, 2, 6])
+    y = g.recur(g.state("sums", [9, 2, 8, 6]), addressing, k, k, v, log_decay=x, beta=x, delta=True)
+    inputs = {"x": np.zeros((5, 2)), "k": np.ones((5, 1, 8)), "v": np.ones((5, 2, 6))}
+    with seamline.compile(g.finish(mixed=mixed, y=y), {"w": np.ones((2, 4))}, devices="cpu") as program:
+        profile = seamline.profile(program, loads=[4, -1, -1, -2, -1], stores=[-1, 0, 4, -1, -1], **inputs)
+    convolve, recur = (ops_of(profile, "run")[name] for name in ("convolve", "recur"))
+    assert (convolve["macs"], convolve["bytes"]) == (5 * 2 * 4, 4 * (3 * 3 * 2 + 2 * 4 + 5 * (2 + 2 + 2)))
+    assert (recur["macs"], recur["bytes"]) == (5 * 4 * 96, 4 * (3 * 96 + 5 * (2 + 2 * 8 + 2 * 12 + 2 * 2)))
+
+
 def test_the_text_compares_the_sum_of_the_ops_with_an_unprofiled_step(ticking):
     with two_products("reference") as program:
         text = str(seamline.profile(program, x=np.ones((5, 64))))
