@@ -15,7 +15,7 @@ CACHE_TYPES = ("f16", "f32", "q8_0", "q4_0")
 QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m")
 SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
 DEFAULT_BATCH = 512
-LOOKUP = "lookup"
+LOOKUP, MTP = "lookup", "mtp"
 DEFAULT_DRAFT_TOKENS = 7
 DEFAULT_SNAPSHOTS = 16
 MOST_CONTEXT = 1 << 24
@@ -134,7 +134,7 @@ class Options:
     )
     batch: int | None = _option(None, _whole(1, 1 << 16), int, f"Most tokens in one step; {DEFAULT_BATCH} if it fits.")
     parallel: int = _option(1, _whole(1, 1024), int, "Most sequences at once.")
-    draft: str | None = _option(None, _draft, str, f"Speculate: {LOOKUP} for prompt lookup, or a smaller model.")
+    draft: str | None = _option(None, _draft, str, f"Speculate: {LOOKUP} (from the prompt), {MTP}, or a smaller model.")
     draft_tokens: int | None = _option(
         None, _whole(1, 15), int, f"Most tokens guessed in a step; {DEFAULT_DRAFT_TOKENS} by default."
     )
@@ -186,7 +186,7 @@ class Options:
         if self.split_mode == "none" and self.tensor_split:
             raise OptionError("split_mode none uses one card, so tensor_split has nothing to divide. Drop one of them.")
         if self.draft_tokens and not self.draft:
-            raise OptionError(f"draft_tokens needs something to draft with. Set draft to {LOOKUP} or a model.")
+            raise OptionError(f"draft_tokens needs something to draft with. Set draft to {LOOKUP}, {MTP} or a model.")
         if self.draft and self.batch == 1:
             raise OptionError("batch is 1, which leaves no room to check a draft. Raise it, or leave out draft.")
         if self.batch is not None and self.batch < self.parallel:
@@ -196,7 +196,7 @@ class Options:
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.draft == LOOKUP else self.draft
+        return None if self.draft in (LOOKUP, MTP) else self.draft
 
     @property
     def most_drafted(self) -> int:

@@ -24,10 +24,11 @@ from ..models.common.step import OUTPUT_ROWS, StepLimits
 from ..options import Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..scheduler.plan import Plan
-from ..scheduler.trials import DECODE, DRAFT, PREFILL, SHORT_PREFILL, Workload
+from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
+from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .weights.checkpoint_mapping import read_as, stored_names_shown
 from .weights.leftovers import leftover_warnings, refuse_other_contents
 from .weights.weight_data import converted
@@ -47,7 +48,10 @@ class Model:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
-        self.stored = stored = read_as(file, self.architecture)
+        stored, beside = read_as(file, self.architecture), draft_file and is_only_mtp_block(draft_file)
+        if draft_file and beside:
+            stored = with_mtp_block(stored, read_as(draft_file, self.architecture), draft_file.name)
+        self.stored, self.drafts_itself = stored, bool(beside) or options.draft == MTP
         self.stored_weights = stored.weights
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
         self.params = with_rope_options(Params(stored.settings, file.name, adjacent), options)
@@ -59,7 +63,7 @@ class Model:
         self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.draft else 0
-        self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file else None
+        self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
         if self.draft:
             self.draft.most_drafted = self.most_drafted
 
@@ -72,6 +76,8 @@ class Model:
     def check(self) -> None:
         """Raise whatever the headers rule out on any device."""
         self.graph(DECODE, 1, 1)
+        if self.drafts_itself:
+            self.graph(MTP, 1, 1)
         if self.draft:
             self.draft.check()
 
@@ -97,7 +103,7 @@ class Model:
         default = self.params.original_context if "rope_factors_long.weight" in self.weights else trained
         return Workload(
             self.architecture.name,
-            (PREFILL, DECODE, *((DRAFT + PREFILL, DRAFT + DECODE) if self.draft else ())),
+            (PREFILL, DECODE, *((DRAFT + PREFILL, DRAFT + DECODE) if self.draft else ()), *[MTP] * self.drafts_itself),
             self._phase_graph,
             range(self.params.layers),
             default,
@@ -117,15 +123,16 @@ class Model:
 
     def _graph(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> ModelGraph:
         options = self.options
-        most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1}[phase]
+        most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1, MTP: 1}[phase]
         tokens = tokens or max(most, options.parallel)
         outputs = min(tokens, max(OUTPUT_LIMIT, options.parallel))
         types = DTYPES[options.cache_type_k], DTYPES[options.cache_type_v]
         limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types, snapshots, self.most_drafted)
+        limits = replace(limits, mtp="drafts" if phase == MTP else "follows") if self.drafts_itself else limits
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
-        warnings = leftover_warnings(self.file, self.stored, self.architecture, built)
+        warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)

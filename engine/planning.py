@@ -26,8 +26,9 @@ def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
     options = model.options
     with _without_collection():
         devices = devices or open_devices(options.devices, options.threads, options.cuda_graphs)
-        if options.draft_model and any(rank_of(device.name) for device in devices):
-            raise UnsupportedError("A draft model does not run across ranks. Use --draft lookup, or leave --draft out.")
+        if (options.draft_model or model.drafts_itself) and any(rank_of(device.name) for device in devices):
+            what = "The MTP block" if model.drafts_itself else "A draft model"
+            raise UnsupportedError(f"{what} does not run across ranks. Use --draft lookup, or leave --draft out.")
         plan = make_plan(model.workload(), devices, options)
         return replace(
             plan,

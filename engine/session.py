@@ -19,7 +19,7 @@ from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
-from ..scheduler.trials import DRAFT
+from ..scheduler.trials import DRAFT, MTP
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 
@@ -44,7 +44,7 @@ class Session:
         self.embedded_tokens = rows_indexed_by(built.graph, "tokens") or self.vocab_size
         sizes = built.pools, model.options.parallel, plan.context
         self.cache = PagedCache(*sizes, partial(Session._copy_page, proxy(self)), built.state_slots, plan.snapshots)
-        own = {name: phase.graph for name, phase in plan.phases.items() if name.startswith(DRAFT) == bool(target)}
+        own = {n: phase.graph for n, phase in plan.phases.items() if n.startswith(DRAFT) == bool(target) and n != MTP}
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())
         self.batch = self._phases[-1][0]
@@ -96,28 +96,31 @@ class Session:
 
     def prepare(self, feeds: Sequence[Feed], rows: Sequence[int]) -> tuple[dict[str, Any], dict[str, int]]:
         """Reserve a step's pages and slots. Gives its inputs, and the values of its symbols."""
-        cache, longest = self.cache, 0
-        spans, tokens, positions, sequences = [], list[int](), list[int](), list[int]()
-        for sequence, fed in feeds:
-            if not cache.reserve(sequence, len(fed)):
-                raise _context_full()
-            start = len(cache.tokens[sequence])
-            stop = start + len(fed)
-            spans.append((sequence, start, stop))
-            tokens += fed
-            positions += range(start, stop)
-            sequences += [sequence] * len(fed)
-            longest = max(longest, stop)
-        inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "sequences": sequences, OUTPUT_ROWS: rows}
-        sizes = {TOKENS: len(tokens), OUTPUTS: len(rows)}
-        for pool, (slots, table, visible) in zip(cache.pools, self._names, strict=True):
-            inputs[slots] = [slot for span in spans for slot in pool.slots(*span)]
-            inputs[table] = pool.table
-            sizes[visible] = min(longest, pool.window or longest)
+        cache = self.cache
+        if not all(cache.reserve(sequence, len(fed)) for sequence, fed in feeds):
+            raise _context_full()
+        inputs, sizes = self.addressing([(each, len(cache.tokens[each]), fed) for each, fed in feeds], rows)
         if cache.states:
             addressing = [cache.state_addressing(sequence, len(fed)) for sequence, fed in feeds]
             inputs[STATE_LOADS] = [slot for loads, _ in addressing for slot in loads]
             inputs[STATE_STORES] = [slot for _, stores in addressing for slot in stores]
+        return inputs, sizes
+
+    def addressing(
+        self, spans: Sequence[tuple[int, int, Sequence[int]]], rows: Sequence[int]
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """For each sequence, some tokens that start at a position whose pages it holds."""
+        tokens, positions, sequences = list[int](), list[int](), list[int]()
+        for sequence, start, fed in spans:
+            tokens += fed
+            positions += range(start, start + len(fed))
+            sequences += [sequence] * len(fed)
+        inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "sequences": sequences, OUTPUT_ROWS: rows}
+        sizes, longest = {TOKENS: len(tokens), OUTPUTS: len(rows)}, max(start + len(fed) for _, start, fed in spans)
+        for pool, (slots, table, visible) in zip(self.cache.pools, self._names, strict=True):
+            inputs[slots] = [slot for each, start, fed in spans for slot in pool.slots(each, start, start + len(fed))]
+            inputs[table] = pool.table
+            sizes[visible] = min(longest, pool.window or longest)
         return inputs, sizes
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Logits:

@@ -49,6 +49,8 @@ class ModelFile:
     """A GGUF key's type and value, byte for byte."""
     notes: tuple[str, ...] = ()
     """Choices that the name left open."""
+    neighbours: Callable[[], list[str]] = list
+    """The files beside a GGUF model, by names that would open them."""
 
     def close(self) -> None:
         """No tensor can be read afterwards."""

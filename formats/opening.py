@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def _open_folder(folder: LocalFolder, name: str) -> ModelFile:
         return open_safetensors(folder, name)
     if len(models) > 1:
         raise ModelFileError(f"{name} holds several GGUF models. Name one of them: {', '.join(models)}.")
-    return open_gguf(folder, models[0], name)
+    return _open_local_gguf(folder, models[0], name)
 
 
 def _open_file(path: Path, name: str) -> ModelFile:
@@ -66,7 +67,11 @@ def _open_file(path: Path, name: str) -> ModelFile:
         return open_safetensors(folder, name, entry=None if is_shard else path.name)
     if not SHARD_NAME.fullmatch(path.name) and SHARD_NAME.fullmatch(path.resolve().name):
         path = path.resolve()  # a short link to a shard, whose fellows lie beside its target
-    return open_gguf(LocalFolder(path.parent), path.name, name)
+    return _open_local_gguf(LocalFolder(path.parent), path.name, name)
+
+
+def _open_local_gguf(folder: LocalFolder, file: str, name: str) -> ModelFile:
+    return replace(open_gguf(folder, file, name), neighbours=lambda: [str(folder.path / each) for each in folder.files])
 
 
 def _read_beside_tokenizer(folder: LocalFolder, tokenizer: str, name: str) -> str | None:

@@ -14,6 +14,7 @@ from .common.layers import (
     self_attention,
 )
 from .common.mamba import mamba2, mamba2_names, mamba2_settings
+from .common.mtp import multi_token_prediction
 from .common.params import Params
 from .common.registry import architecture
 from .common.settings import Settings
@@ -39,6 +40,7 @@ __all__ = [
     "mamba2_names",
     "mamba2_settings",
     "mixture_of_experts",
+    "multi_token_prediction",
     "output_logits",
     "query_key_value",
     "rotate",

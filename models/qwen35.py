@@ -22,6 +22,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
+    multi_token_prediction,
     output_logits,
     query_key_value,
     rotate,
@@ -132,6 +133,7 @@ def decoder(
     x = embed(g, p, w, step)
     for block in w.blocks():
         x = layer(g, p, block, step, x)
+    multi_token_prediction(g, p, w, step, x, layer)
     return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from ..backends.interface import Backend
+from ..graph.alias import is_cache
 from ..graph.node import Graph, Node, Placement
 from ..graph.splits import does_work
 
@@ -46,7 +47,7 @@ def _values_touching(graph: Graph) -> dict[Node, dict[Node, list[Node]]]:
             maker = value
             while maker.op.is_view:
                 maker = maker.inputs[0]
-            if does_work(maker) and not maker.op.caches_written:
+            if does_work(maker) and not is_cache(value):
                 ends.setdefault(value, [maker]).append(node)
                 touching[node][value] = touching[maker][value] = ends[value]
     return touching

@@ -13,6 +13,7 @@ def plan_table(plan: Plan, model: str, parallel: int = 1) -> str:
     sections = [
         [f"{model} {verdict}: {', '.join(headline(plan, parallel))}"],
         _devices(plan),
+        _cache_parts(plan),
         *(_splits(plan, phase) for phase in plan.phases),
         _listed("Choices", plan.choices),
         _listed("Warnings", plan.warnings),
@@ -41,6 +42,15 @@ def _devices(plan: Plan) -> Iterator[str]:
     probed = " and ".join(row.name for row in rows if row.probed)
     yield "Memory, in MiB" + f"; the budget of {probed} is what is free now" * bool(probed)
     yield from _aligned({"Device": [row.name for row in rows], "Layers": layers, **sizes}, list(sizes), "  ")
+
+
+def _cache_parts(plan: Plan) -> Iterator[str]:
+    devices = [device for device in plan.to_dict()["devices"] if device["cache"]]
+    if any(device["state"] or device["snapshots"] for device in devices):
+        headings = {"kv_cache": "KV cache", "state": "State", "snapshots": f"Snapshots ({plan.snapshots})"}
+        sizes = {heading: [in_mebibytes(device[part]) for device in devices] for part, heading in headings.items()}
+        yield "Cache, in MiB"
+        yield from _aligned({"Device": [device["name"] for device in devices], **sizes}, list(sizes), "  ")
 
 
 def _splits(plan: Plan, phase: str) -> Iterator[str]:

@@ -21,6 +21,8 @@ SHORT_PREFILL = "short"
 """A phase for batches too small to repay streaming weights. It exists only beside a prefill that streams."""
 DRAFT = "draft "
 """Before the names of a draft model's phases."""
+MTP = "mtp"
+"""The phase in which a model's own block drafts."""
 
 
 @dataclass(frozen=True)
@@ -127,12 +129,12 @@ class Trials:
         homes = [card for card, count in zip(self.cards, arrangement.units, strict=True) for _ in range(count)]
         homes = list(arrangement.homes) or homes
         head = homes.pop() if len(homes) > len(self.workload.layers) else None
-        streams = arrangement.streams and name != DECODE and not name.startswith(DRAFT)
+        streams = arrangement.streams and name not in (DECODE, MTP) and not name.startswith(DRAFT)
         target = Target(
             self.devices,
             layers=dict(zip(reversed(self.workload.layers), reversed(homes), strict=False)),
             head=head,
-            pins={} if name.startswith(DRAFT) else self._pins(graph, arrangement.cpu_moe),
+            pins={} if name.startswith(DRAFT) else self._pins(graph, arrangement),
             in_file=arrangement.in_file,
             stream_through=self.main_card(arrangement) if streams else None,
             kv_offload=options.kv_offload,
@@ -151,14 +153,17 @@ class Trials:
         shares = arrangement.units if any(arrangement.units) else self.options.tensor_split or [1] * len(self.cards)
         return next((card for card, share in zip(self.cards, shares, strict=False) if share), None)
 
-    def _pins(self, graph: Graph, cpu_moe: int) -> dict[str, Placement]:
+    def _pins(self, graph: Graph, arrangement: Arrangement) -> dict[str, Placement]:
+        cpu_moe = arrangement.cpu_moe
         if not cpu_moe and not self.options.override_tensor:
             return {}
         by = "by the user (cpu_moe)" if self.options.cpu_moe else "by fitting, to make room on the cards"
         pins = {
             key: Placement(self.host, f"pinned {by}") for key, layer in expert_weights(graph).items() if layer < cpu_moe
         }
-        keys = [node.op.key for node in graph.nodes if isinstance(node.op, Weight)]
+        sizes = arrangement.context, arrangement.batch, arrangement.snapshots
+        graphs = [self.graph(name, *sizes) for name in self.workload.phases if name in (PREFILL, MTP)] or [graph]
+        keys = [node.op.key for each in graphs for node in each.nodes if isinstance(node.op, Weight)]
         for pin in reversed(self.options.override_tensor):  # the first that matches wins
             pattern, _, device = pin.rpartition("=")
             placement = Placement(self._device_named(device), f"pinned by the user ({pin})")

@@ -126,6 +126,8 @@ class Stepper:
 
     def _land(self) -> None:
         step, pending = self._in_flight.popleft()
+        if self._speculation:
+            self._speculation.observe(step, pending)
         logits, first = self._session.collect(pending), 0
         for work in step:
             if work.rows and self._schedule.running.get(work.slot.generation) is work.slot:

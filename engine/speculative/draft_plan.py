@@ -7,9 +7,10 @@ from ...errors import OptionError
 from ...formats import ModelFile, open_model
 from ...graph.node import Graph, Node
 from ...graph.ops import Cache, Weight
-from ...options import Options
+from ...options import MTP, Options
 from ...text import Tokenizer, read_tokenizer
 from ...text.tokenizer.vocabulary import CONTROL_TYPES, TokenType
+from .mtp_weights import has_mtp_block, is_only_mtp_block, mtp_file_beside, suits
 
 DRAFT_KEY = "draft."
 """Before the names of its weights, caches and nodes."""
@@ -20,15 +21,18 @@ def open_draft(
     target: ModelFile, options: Options, *, download: bool, before_download: Callable[[ModelFile], None]
 ) -> ModelFile | None:
     def checked(file: ModelFile) -> ModelFile:
+        if is_only_mtp_block(file):
+            if not suits(file, target):
+                raise OptionError(f"{file.name} is the MTP block of another model. Use the one of {target.name}.")
+            return replace(file, notes=(*file.notes, f"the MTP block is that of {file.name}"))
         if not options.tokenizer:  # with one, the user has said what the ids mean
             _check_vocabularies(read_tokenizer(target), read_tokenizer(file), file.name)
         return file
 
-    if not options.draft_model:
+    name = mtp_file_beside(target) if options.draft == MTP and not has_mtp_block(target) else options.draft_model
+    if not name:
         return None
-    return checked(
-        open_model(options.draft_model, download=download, before_download=lambda file: before_download(checked(file)))
-    )
+    return checked(open_model(name, download=download, before_download=lambda file: before_download(checked(file))))
 
 
 def draft_options(options: Options, file: ModelFile) -> Options:

@@ -8,11 +8,13 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from ...scheduler.runner import Pending
 from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Session
 from .draft_model import DraftModel
 from .lookup import Lookup
+from .mtp import MultiTokenPrediction
 
 _FIRST_LENGTH = 2
 _LONGEST_REST = 128
@@ -65,6 +67,11 @@ class Speculation:
                 work.tokens += draft
                 work.rows += len(draft)
 
+    def observe(self, step: Sequence[Work], pending: Pending) -> None:
+        """Before the step's logits are read, since reading another output may displace them."""
+        if isinstance(self.drafter, MultiTokenPrediction):
+            self.drafter.observe(step, pending)
+
     def record(self, work: Work, accepted: int) -> None:
         """Takes the rest of the draft out of the cache."""
         cache, slot, drafted = self._session.cache, work.slot, work.rows - 1
@@ -80,6 +87,8 @@ class Speculation:
 
 
 def speculation_for(session: Session, vocab_size: int) -> Speculation | None:
+    if session.model.drafts_itself:
+        return Speculation(session, MultiTokenPrediction(session, vocab_size))
     if draft := session.model.draft:
         return Speculation(session, DraftModel(Session(draft, session.plan, session), vocab_size))
     return Speculation(session, Lookup()) if session.model.options.draft else None

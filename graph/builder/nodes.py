@@ -76,6 +76,10 @@ class NodeList:
         name = f"{node.op.name}_result"
         return tuple(self._add(ops.Pick(index, kind), (node,), name) for index, kind in enumerate(node.types))
 
+    def _forget_caches(self) -> None:
+        """Those that were written so far are no outputs."""
+        self._latest_caches.clear()
+
     def _forget_nodes(self) -> None:
         """Nodes know their builder, so until this a graph is freed only by the cycle collector."""
         self._nodes, self._leaves, self._latest_caches = [], {}, {}

@@ -62,7 +62,9 @@ class Architecture:
             self._check_result(logits, step)
             if "attention.sliding_window" not in keys.read and not self.built_in:
                 _check_window(params, step)
-            graph = g.finish(logits=logits)
+            if limits.mtp and not step.outputs:
+                raise OptionError(f"Seamline cannot draft with the MTP block of {self.name}. Use --draft lookup.")
+            graph = g.finish(**{"logits": logits, **step.outputs})
         g._forget_nodes()
         notes, unused = tuple(step.notes), weights.unused_by(graph)
         return ModelGraph(graph, step.pools, notes, unused, frozenset(keys.read), state_slots=step.state_slots)

@@ -16,6 +16,8 @@ from ...graph.types import Symbol, TensorType
 TOKENS, OUTPUTS = "T", "R"
 """The names of symbols."""
 OUTPUT_ROWS, STATE_LOADS, STATE_STORES = "output_rows", "state_loads", "state_stores"
+HIDDEN = "hidden"
+"""For multi-token prediction: an output of the model, and both an input and an output of its further block."""
 
 ScoreMod = Callable[[Node, Node], Node]
 """From scores, and each key's distance from its query, to scores."""
@@ -39,6 +41,8 @@ class StepLimits:
     snapshots: int = 0
     drafted: int = 0
     """How many tokens may have to be taken back at once."""
+    mtp: Literal["follows", "drafts"] | None = None
+    """The block for multi-token prediction only fills its cache behind the model, or runs without the model."""
 
     def pages(self, window: int | None, *, with_snapshots: bool = True) -> int:
         # Each sequence may end in a page that is partly empty; a window also starts in one.
@@ -71,7 +75,9 @@ class Step:
         self.context = limits.context
         self.pools: dict[int | None, int] = {}
         """The pages that each window size has."""
-        self.state_slots = 0
+        self.state_slots, self.mtp = 0, limits.mtp
+        self.outputs: dict[str, Node] = {}
+        """Beside the model's logits, or in their place."""
         self.notes: list[str] = []
         self._names = Counter[str]()
 
@@ -134,6 +140,19 @@ class Step:
         self.state_slots = limits.parallel + limits.drafted + limits.snapshots
         state = State(name, f32(self.state_slots, *shape), for_snapshots=limits.snapshots)
         return g.apply(state, name=name), loads, stores
+
+    def previous_hidden(self, hidden: Node, delay: Node) -> Node:
+        """Of the token before each, and zero before the first. `delay` is the convolution that gives it."""
+        if self.mtp == "follows":
+            return self.convolve(hidden, delay)
+        self._g._forget_caches()  # so that the model's own layers are pruned
+        return self._g.input(HIDDEN, hidden.shape)
+
+    def predict(self, hidden: Node, next_hidden: Node, next_logits: Node) -> None:
+        if self.mtp == "follows":
+            self.outputs = {HIDDEN: self._g.take_rows(hidden, self.output_rows)}
+        else:
+            self.outputs = {"logits": next_logits, HIDDEN: next_hidden}
 
     def _cache(self, holds: Literal["keys", "values"], window: int | None, rows: Node, dtype: DType) -> Node:
         size = rows.type.bounds[-1]

@@ -77,6 +77,9 @@ class Weights:
             yield replace(self, _index=index)
         self._builder.layer = None
 
+    def block_after_last(self) -> "Weights":
+        return replace(self, _index=self.params.layers)
+
     @property
     def index(self) -> int:
         """Of this block."""

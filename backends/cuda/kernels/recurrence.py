@@ -51,7 +51,7 @@ def _by_tokens(
     R: constexpr,
 ) -> tensor:  # fmt: skip
     row, column = tl.arange(0, R.rows)[:, None], column[None, :]
-    for index in range(0, loop_bound(stop - start)):
+    for index in range(loop_bound(stop - start)):
         token = start + index
         q, k = _query_and_key(operands, token, head, row, row < R.key_size, R)
         u = _read(operands, 2, token, head, column, column < R.value_size, R)
