@@ -73,7 +73,8 @@ class Model:
 
     def weights_as(self, label: str) -> dict[str, WeightData]:
         experts = self.params.integer("expert_count", 0, lowest=0)
-        mix = Mix(label, self.params.layers, "output.weight" not in self.stored_weights, experts)
+        blocks = self.params.layers + len(self.stored.mtp_blocks)
+        mix = Mix(label, blocks, "output.weight" not in self.stored_weights, experts)
         weights = self.stored_weights.items()
         return {name: converted(w, mix.type_of(name, w.type), self.encoder.convert) for name, w in weights}
 

@@ -88,11 +88,11 @@ NAMES: Names = {
 
 def family_settings(config: Settings) -> dict[str, Any]:
     config = config.with_defaults(**DEFAULTS)
+    config.require("attn_output_gate", True)
+    config.require("output_gate_type", "silu", "swish")
     keys = decoder_settings(config.without("sliding_window"))
     heads, period = config.integer("linear_num_value_heads"), config.integer("full_attention_interval", 4)
-    if kinds := config.get("layer_types"):
-        if not set(kinds) <= {"linear_attention", "full_attention"}:
-            config.refuse("layer_types", "a list of linear_attention and full_attention")
+    if kinds := config.choices("layer_types", ["linear_attention", "full_attention"], []):
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
     return keys | {
         "full_attention_interval": period,
@@ -117,7 +117,8 @@ def settings(config: Settings) -> dict[str, Any]:
     return family_settings(config) | {"rope.dimension_sections": [*sections, 0]}
 
 
-PREFIXES = ["model.language_model.", "language_model.model.", "language_model.", "model."]
+PREFIXES = ["model.language_model.", "model."]
+"""Not MLX's `language_model.model.`: its conversions have had 1 added to their norms."""
 CHECKPOINT = Checkpoint(["qwen3_5", "qwen3_5_text"], NAMES, settings, PREFIXES, [r"\bvisual\."], mtp_prefix="mtp.")
 
 

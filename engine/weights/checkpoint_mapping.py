@@ -70,13 +70,15 @@ def stored_names_shown(file: ModelFile, checkpoint: Checkpoint) -> Iterator[None
     try:
         yield
     except ModelFileError as error:
-        named = re.search(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)\b", str(error).replace(file.name, ""))
+        named = re.search(
+            r"(?:blk\.(\d+)\.)?(\w+)(?:\.(weight|bias)|(?<=ssm_[ad]))\b", str(error).replace(file.name, "")
+        )
         if file.container == "gguf" or not named:
             raise
         layer, stem, suffix = named.groups()
         sources = _choices(checkpoint.names.get(stem if layer is None else f"blk.{{layer}}.{stem}", ()))
         if names := " or ".join(source.name.format(layer=layer, expert="N") for source in sources):
-            error.args = (f"{error}\n  {named[0]} is the {suffix} of the checkpoint's {names}",)
+            error.args = (f"{error}\n  {named[0]} is the {suffix or 'weight'} of the checkpoint's {names}",)
         raise
 
 

@@ -23,7 +23,8 @@ GEMMA_27B = {"num_hidden_layers": 62, "query_pre_attn_scalar": 16, "intermediate
 HYBRID_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
 ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 LATENT_EXPERTS = {"moe_latent_size": 32, "n_group": 2, "norm_topk_prob": False}
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5, "rope_theta": 300.0}
 
 IN_BOTH_CONTAINERS = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -45,6 +46,10 @@ IN_BOTH_CONTAINERS = {
     "gpt-oss-bf16": ("gpt-oss", {"dtype": "bfloat16"}),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-shared-expert": ("granitemoe", {"model_type": "granitemoeshared", "shared_intermediate_size": 32}),
+    "qwen35-listed-layers": ("qwen35", {"layer_types": [GLOBAL, LINEAR], "num_hidden_layers": 2}),
+    "qwen35-a-key-for-each-value": ("qwen35", {"linear_num_value_heads": 2, "full_attention_interval": 2}),
+    "qwen35-yarn": ("qwen35", {"rope_parameters": YARN | SECTIONS}),
+    "qwen35moe-bf16": ("qwen35moe", {"dtype": "bfloat16"}),
     "granitehybrid-experts": ("granitehybrid", HYBRID_EXPERTS),
     "granitehybrid-biases": (
         "granitehybrid",
@@ -96,6 +101,11 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "gemma-listed-windows": ("gemma3", {"layer_types": [GLOBAL, LOCAL], "num_hidden_layers": 2}),
     "gemma-scale": ("gemma3", {"query_pre_attn_scalar": 9, "num_hidden_layers": 2}),
     "gpt2-inner-width": ("gpt2", {"n_inner": 96, "tie_word_embeddings": False}),
+    "qwen35-biases": ("qwen35", {"attention_bias": True, "sliding_window": 9}),
+    "qwen35-narrow-keys": ("qwen35", {"linear_key_head_dim": 16, "linear_conv_kernel_dim": 2}),
+    "qwen35moe-stray-plain-softmax": ("qwen35moe", {"norm_topk_prob": False}),
+    "qwen3next-narrow-values": ("qwen3next", {"linear_value_head_dim": 16, "norm_topk_prob": False}),
+    "qwen3next-dense-layers": ("qwen3next", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
     "granitehybrid-rope": ("granitehybrid", {"position_embedding_type": "rope", "shared_intermediate_size": 32}),
     "granitehybrid-step-limits": ("granitehybrid", {"time_step_limit": [0.5, 1.5]}),
     "granitehybrid-wide": ("granitehybrid", {"mamba_expand": 3, "mamba_d_head": "auto", "mamba_d_conv": 2}),

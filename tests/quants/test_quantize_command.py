@@ -30,6 +30,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {name: (name, {}) for name in BUILT_IN} | {
     "longrope": ("phi3", {"rope_scaling": LONG_ROPE, "max_position_embeddings": 1024}),
     "yarn": ("qwen2", {"rope_scaling": YARN}),
+    "qwen35-listed-layers": ("qwen35", {"layer_types": ["full_attention", "linear_attention"] * 2}),
     "granitehybrid-experts": ("granitehybrid", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "granitehybrid-only-attention": (
         "granitehybrid",
