@@ -4,6 +4,7 @@ All that is cached forms one tree of blocks, and a sequence is a path from its r
 only a path's last block is written, so no page ever has two writers. Snapshots hang on the blocks.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -30,7 +31,7 @@ class PagedCache:
     ) -> None:
         """`snapshots` is how many the pools were given room for."""
         self._shape, self._copy_page = (pages, sequences, context, state_slots), copy_page
-        self._takes_snapshots = bool(state_slots or (snapshots and any(pages)))
+        self.takes_snapshots = bool(state_slots or (snapshots and any(pages)))
         # One prompt leaves some of the slots to other conversations. Snapshots of a window share their pages.
         self._most_marks = snapshots - snapshots // 4 if state_slots else None
         self.clear()
@@ -95,7 +96,6 @@ class PagedCache:
         if states := self.states:
             stored, states.stores[sequence] = states.stores[sequence], {}
             states.current[sequence] = stored[len(cached)]
-            states.earlier[sequence] |= {n: slot for n, slot in stored.items() if n < len(cached) and n not in marks}
         for length in [length for length in marks if length <= len(cached)]:
             kind = marks.pop(length)
             if length in stored or not states:
@@ -122,14 +122,19 @@ class PagedCache:
 
     def plan_snapshots(self, sequence: int, prompt: Sequence[int], markers: Markers) -> None:
         """After `resume`. They are taken as the prompt is read."""
-        if self._takes_snapshots:
-            wanted = wanted_snapshots(prompt, len(self.tokens[sequence]), self._seen_before[sequence], markers)
-            self._marks[sequence] = dict(islice(wanted.items(), self._most_marks))
+        wanted = wanted_snapshots(prompt, len(self.tokens[sequence]), self._seen_before[sequence], markers)
+        self._marks[sequence] = dict(islice(wanted.items(), self._most_marks))
+
+    def next_shareable(self, sequence: int) -> int:
+        """The next length of this sequence from which another could resume, or one that it will never have."""
+        if self.states:
+            return min(self._marks[sequence], default=sys.maxsize)
+        return (len(self.tokens[sequence]) // PAGE_CELLS + 1) * PAGE_CELLS
 
     def take_snapshot(self, sequence: int, kind: Kind = Kind.END) -> None:
         """Of where the sequence is now. Nothing is copied."""
         states, length = self.states, len(self.tokens[sequence])
-        if self._takes_snapshots and length and (not states or states.is_intact(sequence)):
+        if self.takes_snapshots and length and (not states or states.is_intact(sequence)):
             slot = states.current[sequence] if states else NO_SLOT
             self.tree.hang(self._chains[sequence], length, slot, kind, self._requests[sequence])
 
@@ -166,13 +171,13 @@ class PagedCache:
         if not (stores or tentative):
             states.earlier[sequence].clear()
         for length in range(stop - tentative, stop + 1):
-            if length == start:
-                states.earlier[sequence][start] = states.current[sequence]
-            elif length not in stores:
+            if length > start and length not in stores:
                 own = states.current[sequence] if states.is_alone(sequence) else None
                 if (slot := self._vacant_slot(states, own)) is None:
                     return False
                 stores[length] = slot
+            if length < stop:
+                states.earlier[sequence][length] = stores.get(length, states.current[sequence])
         return True
 
     def _vacant_slot(self, states: StatePool, own: int | None = None) -> int | None:

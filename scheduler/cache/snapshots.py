@@ -60,7 +60,9 @@ def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, marke
     """By length, the most useful first. `seen_before` is how far an earlier text was the same."""
     end = len(prompt)
     controls = [position for position, token in enumerate(prompt) if token in markers.control]
-    boundaries = [one for one, next_one in pairwise([*controls, 2 * end + _TAIL_TOKENS]) if next_one - one > _MARKER_GAP]
+    boundaries = [
+        one for one, next_one in pairwise([*controls, 2 * end + _TAIL_TOKENS]) if next_one - one > _MARKER_GAP
+    ]
     boundaries = [position for position in boundaries if position > _MARKER_GAP + 1]
     tail = [position for position in range(max(end - _TAIL_TOKENS, 0), end) if prompt[position] in markers.others]
     interval = max(_SHORTEST_INTERVAL, 1 << (end // _MOST_INTERVALS).bit_length())
