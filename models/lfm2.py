@@ -48,7 +48,8 @@ def family_settings(config: Settings) -> dict[str, Any]:
     keys = decoder_settings(config, partial_rope=False)
     layers = range(keys["block_count"])
     listed = () if "layer_types" in config else config.choices("full_attn_idxs", layers, list(layers))
-    kinds = config.get("layer_types") or ["full_attention" if layer in listed else "conv" for layer in layers]
+    usual = ["full_attention" if layer in listed else "conv" for layer in layers]
+    kinds = config.choices("layer_types", ("conv", "full_attention", "attention"), usual)
     return keys | {
         "attention.head_count_kv": [keys["attention.head_count_kv"] * (kind != "conv") for kind in kinds],
         "shortconv.l_cache": config.integer("conv_L_cache", 3),

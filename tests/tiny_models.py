@@ -194,9 +194,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "lfm2": {
         **_LFM2,
         "model_type": "lfm2",
-        "block_ff_dim": 100,
+        "block_ff_dim": 200,
         "block_auto_adjust_ff_dim": True,
-        "block_ffn_dim_multiplier": 1.5,
+        "block_ffn_dim_multiplier": 1.0,
         "block_multiple_of": 32,
         "tie_word_embeddings": True,
     },
@@ -296,7 +296,7 @@ def expected_logits(model: Path | str, tokens: tuple[int, ...] = TOKENS) -> np.n
     )
     assert not report["missing_keys"]
     with torch.no_grad():
-        return loaded(torch.tensor([tokens])).logits[0].numpy()
+        return loaded(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -54,6 +54,7 @@ IN_BOTH_CONTAINERS = {
     "granitehybrid-only-attention": ("granitehybrid", ONLY_ATTENTION),
     "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
     "lfm2-biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
     "lfm2moe-unsteered": ("lfm2moe", {"use_expert_bias": False, "num_dense_layers": 0}),
 }
 ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
@@ -98,7 +99,7 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "gpt2-inner-width": ("gpt2", {"n_inner": 96, "tie_word_embeddings": False}),
     "granitehybrid-rope": ("granitehybrid", {"position_embedding_type": "rope", "shared_intermediate_size": 32}),
     "granitehybrid-step-limits": ("granitehybrid", {"time_step_limit": [0.5, 1.5]}),
-    "granitehybrid-wide": ("granitehybrid", {"mamba_expand": 3, "mamba_d_head": "auto", "mamba_d_conv": 2}),
+    "granitehybrid-wide": ("granitehybrid", {"mamba_expand": 3, "mamba_d_head": 24, "mamba_d_conv": 2}),
     "nemotron-shortest-step": ("nemotron_h", {"time_step_limit": [1.0, math.inf], "sliding_window": 9}),
     "nemotron-older-keys": ("nemotron_h", {"mamba_dt_limit": [0.0, 1.0], "mamba_n_groups": 3, "mamba_d_conv": 3}),
     "nemotron-biases": ("nemotron_h", {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}),
