@@ -127,6 +127,7 @@ def sentencepiece_json(keys: Mapping[str, Any]) -> tokenizers.Tokenizer:
 
 def vectors(vocabulary: Path) -> list[tuple[str, list[int]]]:
     """llama.cpp's test strings for a vocabulary file, with their ids."""
-    cases = Path(f"{vocabulary}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    cases = Path(f"{vocabulary}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = Path(f"{vocabulary}.out").read_text().splitlines()
     return [(case, [int(token) for token in line.split()]) for case, line in zip(cases, lines, strict=True)]
