@@ -71,3 +71,24 @@ def test_stopping_does_not_depend_on_where_tokens_are_cut(pieces, stops):
             expected = text[: end - max(lengths)], True
     printed, stopped = streamed_pieces(pieces, stops)
     assert ("".join(printed), stopped) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "printed"),
+    [
+        ("a\n<|sep|>b", "\n<|sep|>", "a"),
+        ("a<|sep|>user b", "<|sep|>user", "a"),
+        ("a<|sep|>\n<|end|>b", "<|sep|>\n<|end|>", "a"),
+        ("a<|sep|>b\nc", "\n<|sep|>", None),
+        ("a\n<|end|>b", "\n<|sep|>", None),
+        ("a<|sep|>us", "<|sep|>user", None),
+        ("a<|sep|>b", "sep", None),
+        ("aE<|sep|>NDb", "END", "a"),
+    ],
+)
+@pytest.mark.parametrize("others", [[], ["x<|sep|>x", "y<|end|>y"]])
+def test_a_stop_string_may_join_text_to_control_tokens(written, stop, printed, others):
+    tokenizer = byte_tokenizer({"<|sep|>": CONTROL, "<|end|>": CONTROL})
+    pieces, stopped = streamed(tokenizer, tokenizer.encode(written, special=True), [stop, *others])
+    whole = written.replace("<|sep|>", "").replace("<|end|>", "")
+    assert ("".join(pieces), stopped) == (printed or whole, printed is not None)
