@@ -8,18 +8,20 @@ from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, TemplateError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Cycler, Namespace
 from jinja2.visitor import NodeTransformer
 
 from .template_budget import Budget, check_bits, check_characters
 from .template_costs import foreseen_characters
 
 MAX_SOURCE_CHARACTERS = 1 << 20
+FAULTS = (TemplateError, ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+"""How a template can fail. Any other exception is not its own: a caller's signal handler may have raised it."""
 _UNBOUNDED_METHODS = ("encode", "translate", "to_bytes")
 _MEASURED_WHOLE = (dict, list, tuple, str)
 _JINJAS_OWN_KEYWORDS = ("_loop_vars", "_block_vars")
@@ -60,8 +62,13 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters.update(_timed=_timed, _spent=_spent)
         # Functions stand in for the classes, whose attributes a template could otherwise reach.
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-        self.globals.update(dict=_Dict(), namespace=_namespace)
+        self.globals.update(cycler=_cycler, dict=_Dict(), namespace=_namespace)
         del self.globals["lipsum"]
+
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        if source is None:  # Jinja's rewritten traceback is a cycle, and would keep all that its callers hold
+            raise
+        super().handle_exception(source)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         unbounded = isinstance(obj, str | int) and attr in _UNBOUNDED_METHODS
@@ -188,6 +195,11 @@ def _namespace(*args: Any, **kwargs: Any) -> Namespace:
     for name, value in dict(*args, **kwargs).items():
         namespace[name] = value
     return namespace
+
+
+def _cycler(first: Any, *others: Any) -> Cycler:
+    """Without an item, Jinja's raises an error that is none of `FAULTS`."""
+    return Cycler(first, *others)
 
 
 def _to_json(

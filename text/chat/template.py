@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import ModelFileError, OptionError
+from ...errors import ContextFullError, ModelFileError, OptionError
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -32,7 +32,7 @@ class ChatTemplate:
             template = sandbox.compile_template(self.source)
         except SecurityError as error:
             raise self._broken(f"is refused: {error}") from None
-        except Exception as error:  # besides syntax errors, deep nesting overflows Jinja's parser and Python's
+        except (*sandbox.FAULTS, SyntaxError, RecursionError, MemoryError) as error:  # deep nesting overflows parsers
             line = getattr(error, "lineno", None)
             raise self._broken(f"is not valid Jinja{f' at line {line}' if line else ''}: {error}") from None
         defaults = {"documents": None, "add_generation_prompt": True}
@@ -42,7 +42,7 @@ class ChatTemplate:
             raise OptionError(f"The chat template refuses these messages: {refusal}") from None
         except (SecurityError, RecursionError, MemoryError) as error:
             raise self._broken(f"was stopped: {error}") from None
-        except Exception as error:  # a template is a program, and can fail in any way
+        except sandbox.FAULTS as error:
             raise OptionError(
                 f"The chat template fails on these messages ({type(error).__name__}: {error}). "
                 "Check that they have the fields that this model expects, or pass another template."
@@ -55,6 +55,16 @@ class ChatTemplate:
         return ModelFileError(
             f"The chat template of {self.model_name} {fault}. "
             "Pass another with --chat-template-file, or complete text without one (--raw, or `generate`)."
+        )
+
+
+def check_size(characters: int) -> None:
+    """The sandbox would stop on such messages, and blame the template."""
+    from .template_budget import MAX_CHARACTERS
+
+    if characters > MAX_CHARACTERS:
+        raise ContextFullError(
+            f"The messages have {characters:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten them."
         )
 
 

@@ -131,3 +131,21 @@ def test_a_long_conversation_may_be_copied_for_each_message():
         "{% set n = namespace(s='') %}{% for m in messages %}{% set n.s = n.s + m.content %}{% endfor %}{{ n.s }}"
     )
     assert render(template, user("ab" * 30) * 500) == "ab" * 15000
+
+
+@pytest.mark.parametrize("stage", ["compile_template", "_concatenate"])
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError, Exception])
+def test_the_exception_of_a_signal_handler_is_not_blamed_on_the_template(monkeypatch, stage, kind):
+    def interrupted(_):
+        raise kind("the caller's")
+
+    sandbox.compile_template("a")  # so that no cached template keeps the patch
+    monkeypatch.setattr(sandbox, stage, interrupted)
+    with pytest.raises(kind, match=r"^the caller's$"):
+        render("a")
+
+
+@pytest.mark.parametrize("fault", ["cycler()", "1 // 0", "x.y", "'a' + 1", "'{a}'.format()", "'abc' | truncate(0)"])
+def test_a_templates_own_fault_is_the_callers_error(fault):
+    with pytest.raises(SeamlineError, match="fails on these messages"):
+        render(f"{{{{ {fault} }}}}")
