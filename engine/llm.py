@@ -55,7 +55,10 @@ class LLM:
         return await_replies(self._batcher, [self._call(prompt, sampling) for prompt in prompts])
 
     def chat(self, messages: Messages, **sampling: Any) -> Reply:
-        """It also takes OpenAI's `tools`, `tool_choice`, `parallel_tool_calls` and `response_format`."""
+        """It also takes OpenAI's `tools`, `tool_choice`, `parallel_tool_calls` and `response_format`.
+
+        With `continue_final_message=True` the reply goes on from the last message, which is the assistant's.
+        """
         return await_replies(self._batcher, [self._answer(messages, sampling)])[0]
 
     def stream(self, prompt: Prompt | Messages, **sampling: Any) -> Iterator[str]:
@@ -97,7 +100,7 @@ class LLM:
         self.close()
 
     def _check(self, text: str) -> list[Comparison]:
-        ids = self._checked(self.tokenizer.encode(text, add_bos=self.tokenizer.adds_bos)[: self.plan.context])
+        ids = self._checked(self.tokenizer._first_ids(text, self.plan.context)[: self.plan.context])
         return self._batcher.alone(lambda session: check_nodes(session, ids))
 
     def _begin(self, prompt: Any, sampling: Mapping[str, Any]) -> ReplyStream:
@@ -112,18 +115,22 @@ class LLM:
     def _continuation(self, prompt: Prompt, keywords: Mapping[str, Any]) -> Call:
         sampling = dict(keywords)
         special = checked_flag("parse_special", sampling.pop("parse_special", None))
+        return Call(Request(self._prompt_ids(prompt, special), sampling_for(self, sampling), continues_prompt=True))
+
+    def _prompt_ids(self, prompt: Prompt, special: bool) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, self.tokenizer.adds_bos, special)
-        return Call(Request(prompt, sampling_for(self, sampling), continues_prompt=True))
+            prompt = self.tokenizer._encode_prompt(prompt, special, self.plan.context)
+        return self._checked(prompt)
 
     def _answer(self, messages: Messages, keywords: Mapping[str, Any]) -> Call:
         of_turn = {name: keywords[name] for name in TURN_KEYWORDS if keywords.get(name) is not None}
         sampling = sampling_for(self, {name: keywords[name] for name in keywords if name not in TURN_KEYWORDS})
-        turn = prepare_turn(self.tokenizer, messages, sampling, **of_turn)
-        if of_turn.keys() <= {"parse_special"} and turn.sampling.lark is None:
-            # The text is all that the model writes, its thinking included.
-            return Call(Request(turn.prompt, sampling))
-        return Call(Request(turn.prompt, turn.sampling), turn.parser())
+        turn = prepare_turn(self.tokenizer, messages, sampling, context=self.plan.context, **of_turn)
+        if of_turn.keys() - {"parse_special", "continue_final_message"} or turn.sampling.lark is not None:
+            return Call(Request(turn.prompt, turn.sampling, turn.reply.is_begun), turn.parser())
+        # The text is all that the model writes, its thinking included.
+        request = Request(turn.prompt, sampling, turn.reply.is_begun)
+        return Call(request, reasoning_in=partial(turn.reasoning_in, self.tokenizer))
 
     def _checked(self, tokens: object) -> list[int]:
         return self._session.checked(tokens)

@@ -2,7 +2,8 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
 from ..scheduler.trials import DECODE, DRAFT
+from ..text.tokenizer.tokenizer import context_full
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 
@@ -134,14 +136,12 @@ class Session:
         """Kernels trust these."""
         if isinstance(tokens, (str, bytes)) or not isinstance(tokens, Iterable) or getattr(tokens, "ndim", 1) != 1:
             raise OptionError(f"The tokens are {reprlib.repr(tokens)}; they must be a list of token ids.")
-        ids, limit = list(tokens), self.embedded_tokens
+        context, limit = self.plan.context, self.embedded_tokens
+        ids = list(islice(tokens, context + 1))
         if not ids:
             raise OptionError("The prompt is empty. Give at least one token.")
-        if len(ids) > self.plan.context:
-            raise ContextFullError(
-                f"The prompt has {len(ids)} tokens, but the context holds {self.plan.context}. "
-                "Shorten the prompt, or raise `context` (-c)."
-            )
+        if len(ids) > context:
+            raise context_full(len(tokens) if isinstance(tokens, Sized) else f"at least {len(ids)}", context)
         for token in ids:
             whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
             if not whole or not 0 <= int(token) < limit:

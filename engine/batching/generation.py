@@ -40,11 +40,13 @@ class Reply:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's shape."""
     reasoning_content: str = ""
+    _text_has_reasoning: bool = field(default=False, repr=False, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, to append to the conversation."""
-        extras = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        reasoning = "" if self._text_has_reasoning else self.reasoning_content
+        extras = {"reasoning_content": reasoning, "tool_calls": self.tool_calls}
         content = self.text or (None if self.tool_calls else "")
         return {"role": "assistant", "content": content, **{key: value for key, value in extras.items() if value}}
 
@@ -98,6 +100,7 @@ class Generation:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""
         token = self._sampler.sample(logits)
         if token in self._end_ids:
+            self._text.end_with(token)
             self._finish_reason, self.tokens_left = "stop", 0
             return None
         self.tokens.append(token)

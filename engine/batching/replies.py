@@ -1,6 +1,6 @@
 """Waiting for replies in the caller's thread: all at once, or piece by piece."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -18,6 +18,8 @@ class Call(NamedTuple):
     request: Request
     parser: ReplyParser | None = None
     """Parts the reply's content from its reasoning and tool calls."""
+    reasoning_in: Callable[[list[int]], str] | None = None
+    """Finds the reasoning in the tokens of a reply whose text keeps it."""
 
 
 def await_replies(batcher: Batcher, calls: Sequence[Call]) -> list[Reply]:
@@ -40,11 +42,13 @@ def await_replies(batcher: Batcher, calls: Sequence[Call]) -> list[Reply]:
         caller.has_left = True
         batcher.drop_cancelled()
         raise
-    return [_parsed(replies[index], call.parser) for index, call in enumerate(calls)]
+    return [_parsed(replies[index], call) for index, call in enumerate(calls)]
 
 
-def _parsed(reply: Reply, parser: ReplyParser | None) -> Reply:
-    if parser is None:
+def _parsed(reply: Reply, call: Call) -> Reply:
+    if call.reasoning_in and (reasoning := call.reasoning_in(reply.tokens)):
+        return replace(reply, reasoning_content=reasoning, _text_has_reasoning=True)
+    if (parser := call.parser) is None:
         return reply
     parser.push(reply.text)
     parser.finish()

@@ -12,4 +12,6 @@ def new_sampler(sampling: Sampling, tokenizer: Tokenizer, vocab_size: int, promp
 
     lark = grammar_of(tokenizer, sampling)
     constraint = None if lark is None else tokenizer._grammars.start(lark, vocab_size)
+    if constraint and sampling.said:
+        tokenizer._grammars.follow(constraint, sampling.said)
     return Sampler(sampling, vocab_size, tokenizer.end_ids, prompt, constraint, SamplingKernels())

@@ -1,4 +1,4 @@
-"""Rewrites tools, calls and results into what one template can print, so that none of them is dropped."""
+"""Rewrites system messages, tools, calls and results into what one template can print, so that none is dropped."""
 
 import hashlib
 import json
@@ -35,6 +35,32 @@ def fit_history(messages: list[Message], abilities: Abilities) -> list[Message]:
     if role := form and abilities.result_role:
         return [{**message, "role": role} if message["role"] == "tool" else message for message in messages]
     return _with_results_from_the_user(messages)
+
+
+def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
+    """A system message that the template refuses joins the user's next words, or else those before it."""
+    fitted: list[Message] = []
+    waiting: list[str] = []
+
+    def join_earlier() -> None:
+        if waiting and fitted and fitted[-1]["role"] == "user":
+            fitted[-1] = fitted[-1] | {"content": "\n\n".join([fitted[-1]["content"], *waiting])}
+        elif waiting:
+            fitted.append({"role": "user", "content": "\n\n".join(waiting)})
+
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role == "system" and abilities.refuses_system(is_first=not index):
+            waiting.append(message["content"])
+            continue
+        if role == "user" and waiting:
+            message = message | {"content": "\n\n".join([*waiting, message["content"]])}
+        else:
+            join_earlier()
+        fitted.append(message)
+        waiting.clear()
+    join_earlier()
+    return fitted
 
 
 def with_instructions(messages: list[Message], tools: Tools, abilities: Abilities) -> list[Message]:

@@ -42,9 +42,7 @@ class Quoting:
 
     def render(self, render: Callable[[Any], str], data: Any, template_source: str) -> tuple[str, set[int]]:
         """`render(data)`, and the positions in it at which `data` spells a control token."""
-        strings = [template_source]
-        _map_strings(data, strings.append)
-        flag, escaped_flag = _unused_flag("".join(strings))
+        flag, escaped_flag = _unused_flag("".join([template_source, *strings_of(data)]))
         flagged = _map_strings(data, lambda text: self._flagged(text, flag))
         pieces = re.split(f"{flag}|{re.escape(escaped_flag)}", render(flagged))
         return "".join(pieces), {end - 1 for end in accumulate(map(len, pieces[:-1]))}
@@ -62,6 +60,12 @@ class Quoting:
             starts -= text.trusted
         cuts = [0, *sorted(start + 1 for start in starts), len(text)]
         return flag.join(text[start:stop] for start, stop in pairwise(cuts))
+
+
+def strings_of(data: Any) -> list[str]:
+    strings: list[str] = []
+    _map_strings(data, strings.append)
+    return strings
 
 
 def _unused_flag(text: str) -> tuple[str, str]:

@@ -2,13 +2,17 @@
 
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import dropwhile
 from typing import Any
 
-from ...errors import OptionError, SeamlineWarning
+from ...errors import ContextFullError, OptionError, SeamlineWarning, UnsupportedError
 from ..sampling.keywords import Sampling
-from ..tokenizer.tokenizer import Tokenizer
+from ..stream import TextStream
+from ..tokenizer.tokenizer import Tokenizer, context_full
 from ..tool_calls.call_forms import HERMES
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_grammar import answer_rules, reply_grammar
@@ -16,9 +20,10 @@ from ..tool_calls.reply_parser import ReplyParser
 from ..tool_calls.schemas import lark_from_gbnf, plain_json
 from ..tool_calls.tools import Toolbox, read_toolbox, response_schema
 from .abilities import Abilities
-from .history import fit_history, with_instructions
+from .continuation import Continuation, read_continuation
+from .history import fit_history, fit_system, with_instructions
 from .messages import plain_messages
-from .template import Messages
+from .template import Messages, Tools
 
 TURN_KEYWORDS = (
     "tools",
@@ -27,7 +32,9 @@ TURN_KEYWORDS = (
     "response_format",
     "chat_template_kwargs",
     "parse_special",
+    "continue_final_message",
 )
+_MESSAGES_READ_AT_ONCE = 1 << 11
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,13 @@ class ChatTurn:
         """A fresh one. The reply's text must go through it."""
         return ReplyParser(self.reply)
 
+    def reasoning_in(self, tokenizer: Tokenizer, tokens: list[int]) -> str:
+        """For a reply whose text did not go through the parser."""
+        stream, parser = TextStream(tokenizer, self.sampling.stop, (), self.sampling.shown_tokens), self.parser()
+        parser.push("".join(map(stream.push, tokens)) + stream.finish())
+        parser.finish()
+        return parser.whole().reasoning_content
+
 
 def prepare_turn(
     tokenizer: Tokenizer,
@@ -53,32 +67,92 @@ def prepare_turn(
     response_format: object = None,
     chat_template_kwargs: object = None,
     parse_special: object = None,
+    continue_final_message: object = None,
+    context: int | None = None,
 ) -> ChatTurn:
-    """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included."""
+    """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included.
+
+    So is a prompt that overflows `context`, without being tokenized to its end.
+    """
     toolbox = read_toolbox(tools, tool_choice, parallel_tool_calls)
     sampling = with_response_format(sampling, response_format)
     variables = _checked_variables(chat_template_kwargs)
     template = tokenizer._choose_template(toolbox.tools, None)
     abilities = tokenizer._abilities(template)
+    special = checked_flag("parse_special", parse_special)
 
-    conversation, offered = fit_history(plain_messages(messages), abilities), toolbox.tools or None
+    def encode(conversation: Messages, tools: Tools | None, cut: Callable[[str], str] = str) -> list[int]:
+        return tokenizer._encode_conversation(
+            template, conversation, tools, variables, special=special, context=context, cut=cut
+        )
+
+    if context is not None:
+        _try_endings(messages, abilities, partial(encode, tools=None), context)
+    plain = plain_messages(messages)
+    continued = read_continuation(continue_final_message, plain[-1], abilities)
+    if continued:
+        plain[-1] = continued.message
+        variables["add_generation_prompt"] = False
+    history, offered = fit_history(plain, abilities), toolbox.tools or None
+    conversation = fit_system(history, abilities)
+    if conversation != history:
+        _warn(
+            f"The chat template of {tokenizer._name} takes no system message "
+            f"{'at all' if abilities.refuses_system(is_first=True) else 'after the first message'}, "
+            "so its text is joined to the user's message."
+        )
     if offered and abilities.form is None:
-        warnings.warn(
+        _warn(
             f"The chat template of {tokenizer._name} has no form of tool call that Seamline reads, so the tools are "
             "described in the first message and called in the Hermes form. A model that was not trained for it may "
-            "need tool_choice to call one.",
-            SeamlineWarning,
-            stacklevel=2,
+            "need tool_choice to call one."
         )
         conversation, offered = with_instructions(conversation, offered, abilities), None
         if toolbox.forced and parallel_tool_calls is None:
             toolbox = replace(toolbox, parallel=False)  # such a model tends to repeat its call for ever
-    special = checked_flag("parse_special", parse_special)
-    prompt = tokenizer._encode_conversation(template, conversation, offered, variables, special)
+    prompt = encode(conversation, offered, continued.cut if continued else str)
 
     reply = _reply_format(tokenizer, template.source, abilities, toolbox, prompt)
+    if continued:
+        reply, sampling = _continuing(tokenizer, continued, prompt, reply, sampling)
     lark = _grammar(tokenizer, sampling, reply)
-    return ChatTurn(prompt, replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values())), reply)
+    sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()))
+    return ChatTurn(prompt, sampling, reply)
+
+
+def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Messages], object], context: int) -> None:
+    """Reading very many messages is slow, and needless if their last ones overflow the context already."""
+    count = _MESSAGES_READ_AT_ONCE
+    while isinstance(messages, list | tuple) and 2 * count < len(messages):
+        ending = messages[-count:]
+        from_user = list(dropwhile(lambda m: not isinstance(m, Mapping) or m.get("role") != "user", ending))
+        try:
+            with suppress(OptionError, UnsupportedError):  # a fault is told of the whole, by its right index
+                encode(fit_system(fit_history(plain_messages(from_user or ending), abilities), abilities))
+        except ContextFullError:
+            raise context_full(f"at least {context + 1}", context) from None
+        count *= 3
+
+
+def _continuing(
+    tokenizer: Tokenizer, continued: Continuation, prompt: list[int], reply: ReplyFormat, sampling: Sampling
+) -> tuple[ReplyFormat, Sampling]:
+    is_begun = bool(continued.said.strip())
+    if continued.is_thinking:
+        return replace(reply, is_thinking=True, is_begun=is_begun), sampling
+    if not is_begun:
+        return reply, sampling
+    if reply.toolbox.forced:
+        raise OptionError("A forced tool call cannot continue a message that has content. Leave out one of them.")
+    is_trimmed = not tokenizer.decode(prompt[-16:])[-1:].isspace()
+    said = continued.said.rstrip() if is_trimmed else continued.said
+    if sampling.json_schema is not None or sampling.grammar is not None:
+        sampling = replace(sampling, said=said if sampling.grammar else said.lstrip())
+    return replace(reply, is_thinking=False, may_think=False, is_begun=True), sampling
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SeamlineWarning, stacklevel=3)
 
 
 def checked_flag(keyword: str, value: object) -> bool:
@@ -127,7 +201,7 @@ def _reply_format(
         toolbox,
         form,
         tags,
-        may_think=(opener in source or closer in source) and not ending.endswith(closer),
+        may_think=abilities.thinks and not ending.endswith(closer),
         is_thinking=ending.endswith(opener) and opener in source,
         control_ids={marker: control[marker] for marker in markers if marker in control},
     )

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -50,9 +51,20 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
         self._vocabulary, self._encoder = vocabulary, encoder
-        self._compile = lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
+        this = weakref.proxy(self)  # a cycle would keep the vocabulary until the next garbage collection
+        self._compile = lru_cache(_KEPT_GRAMMARS)(lambda lark: this._new_matcher(lark))
         self._tokenizer: Any = None
         self._building, self._copying = threading.Lock(), threading.Lock()
+
+    def follow(self, constraint: Constraint, said: str) -> None:
+        """Take a reply through the text that it goes on from."""
+        try:
+            for token in self._tokenizer.tokenize_str(said):
+                constraint.advance(token)
+        except OptionError:
+            raise OptionError(
+                "The message to continue is not the start of a text that the schema or grammar allows. Correct it."
+            ) from None
 
     def check(self, lark: str) -> None:
         self._compile(lark)

@@ -47,6 +47,8 @@ class Sampling:
     """The grammar of the whole reply, which includes `json_schema` or `grammar`."""
     shown_tokens: tuple[int, ...] = ()
     """The control tokens that the reply's parser must see."""
+    said: str = ""
+    """The start of the grammar's text, which the prompt holds already."""
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"logit_bias": _checked_bias(self.logit_bias), "stop": checked_stops(self.stop)}
@@ -105,7 +107,7 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in ("lark", "shown_tokens"))
+SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in ("lark", "shown_tokens", "said"))
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.
 _RECOMMENDED_NAMES = {

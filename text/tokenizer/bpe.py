@@ -6,16 +6,20 @@ split of every token. Here loading is a dictionary or two, and a cache of words 
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import chain
+
+from .windows import WordSplitter as WordSplitter
+from .windows import split_in_windows
 
 PairRank = Callable[[str, str], float | None]
 """How early two adjacent symbols are joined, lowest first; None for never."""
 
-WordSplitter = Callable[[str, bool], Iterable[str]]
-"""Cuts text into words, spelled as the vocabulary spells them. The flag says that no marker precedes the text."""
-
 _CACHED_WORDS = 50_000
 _LONGEST_CACHED_WORD = 64
+_STRIDE = 512
+_REVISABLE_SYMBOLS = 256
 
 
 def rank_by_merges(merges: Sequence[str]) -> PairRank:
@@ -33,14 +37,13 @@ def merge(word: str, rank_of: PairRank) -> list[str]:
     """Join the characters of `word`, leftmost first on ties, in O(n log n)."""
     symbols = list(word)  # each symbol stays at the position of its first character; joined ones become empty
     previous = list(range(-1, len(word)))
-    queue: list[tuple[float, int, int]] = []
+    queue = [(rank, left, left + 2) for left, rank in enumerate(map(rank_of, word, word[1:])) if rank is not None]
+    heapq.heapify(queue)
 
     def offer(left: int, right: int) -> None:
         if left >= 0 and right < len(word) and (rank := rank_of(symbols[left], symbols[right])) is not None:
             heapq.heappush(queue, (rank, left, right + len(symbols[right])))
 
-    for position in range(1, len(word)):
-        offer(position - 1, position)
     while queue:
         _, left, end = heapq.heappop(queue)
         right = left + len(symbols[left])
@@ -51,6 +54,27 @@ def merge(word: str, rank_of: PairRank) -> list[str]:
             offer(previous[left], left)
             offer(left, end)
     return [symbol for symbol in symbols if symbol]
+
+
+def merge_in_strides(word: str, rank_of: PairRank) -> Iterator[list[str]]:
+    """What `merge` gives, for a word of any length.
+
+    Symbols are the result of merging if each two neighbours are. So it is enough to merge each stride together with the
+    last few symbols before it, provided that the first of these comes out as it was.
+    """
+    merged = lru_cache(64)(partial(merge, rank_of=rank_of))  # a long word is often a short one repeated
+    symbols: list[str] = []
+    for start in range(0, len(word), _STRIDE):
+        back = 2
+        while True:
+            redone = merged("".join(symbols[-back:]) + word[start : start + _STRIDE])
+            if back >= len(symbols) or redone[0] == symbols[-back]:
+                break
+            back *= 2
+        symbols[-back:] = redone
+        yield symbols[:-_REVISABLE_SYMBOLS]
+        del symbols[:-_REVISABLE_SYMBOLS]
+    yield symbols
 
 
 class TextEncoder:
@@ -75,23 +99,36 @@ class TextEncoder:
         self._cache: dict[str, list[int]] = {}
 
     def encode(self, text: str, at_start: bool) -> list[int]:
-        tokens: list[int] = []
-        for word in self._split(text, at_start):
-            encoded = self._cache.get(word)
-            if encoded is None:
-                encoded = self._encode_word(word)
-                if len(self._cache) >= _CACHED_WORDS:
-                    self._cache.clear()
-                if len(word) <= _LONGEST_CACHED_WORD:
-                    self._cache[word] = encoded
-            tokens += encoded
-        return tokens
+        return list(chain.from_iterable(self.runs(text, at_start)))
+
+    def runs(self, text: str, at_start: bool) -> Iterator[list[int]]:
+        """The ids, some at a time, so that a caller can stop or do something else between."""
+        for words in split_in_windows(self._split, text, at_start):
+            tokens: list[int] = []
+            for word in words:
+                encoded = self._cache.get(word)
+                if encoded is not None:
+                    tokens += encoded
+                elif len(word) <= _STRIDE or (self._whole_words and word in self._ids):
+                    tokens += self._encode_word(word)
+                else:
+                    yield tokens
+                    yield from map(self._encode_symbols, merge_in_strides(word, self._rank_of))
+                    tokens = []
+            yield tokens
 
     def _encode_word(self, word: str) -> list[int]:
-        if self._whole_words and word in self._ids:
-            return [self._ids[word]]
+        is_whole = self._whole_words and word in self._ids
+        tokens = self._encode_symbols([word] if is_whole else merge(word, self._rank_of))
+        if len(self._cache) >= _CACHED_WORDS:
+            self._cache.clear()
+        if len(word) <= _LONGEST_CACHED_WORD:
+            self._cache[word] = tokens
+        return tokens
+
+    def _encode_symbols(self, symbols: list[str]) -> list[int]:
         tokens = []
-        for symbol in merge(word, self._rank_of):
+        for symbol in symbols:
             if symbol in self._ids:
                 tokens.append(self._ids[symbol])
             else:

@@ -1,7 +1,7 @@
 """Markers: the control and user-defined tokens, which are cut out of a text whole before anything is merged."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from .vocabulary import CONTROL_TYPES, TokenType, Vocabulary
@@ -26,8 +26,9 @@ class Spellings:
         for text in ids:
             lengths.setdefault(text[:2], set()).add(len(text))
         self._lengths_by_opening = lengths
-        first_characters = re.escape("".join({opening[0] for opening in lengths}))
-        self._first_character = re.compile(f"[{first_characters}]" if ids else "(?!)")
+        firsts, seconds = _any_of(text[0] for text in lengths), _any_of(text[1:] for text in lengths)
+        whole = _any_of(text for text in lengths if len(text) == 1)
+        self._first_character = re.compile(f"{firsts}(?:(?={seconds})|(?<={whole}))")
 
     def possible_starts(self, text: str) -> dict[int, list[int]]:
         """For each length, in order, the positions where a spelling of that length may begin."""
@@ -38,6 +39,11 @@ class Spellings:
                 for length in self._lengths_by_opening.get(opening, ()):
                     starts.setdefault(length, []).append(start)
         return starts
+
+
+def _any_of(characters: Iterable[str]) -> str:
+    listed = re.escape("".join(set(characters)))
+    return f"[{listed}]" if listed else "(?!)"
 
 
 class Markers:
@@ -66,6 +72,10 @@ class Markers:
             if token is not None:
                 yield token
             position, previous = end, token
+
+    def beginning(self, text: str, length: int) -> str:
+        """Less the white space at its end, if a marker further on might swallow that."""
+        return text[:length].rstrip(self._stripping.characters) if self._stripping.before else text[:length]
 
     def _find(self, text: str, special: bool, plain_at: Collection[int]) -> list[tuple[int, int, int]]:
         """Where markers overlap, the longest wins, then the leftmost."""

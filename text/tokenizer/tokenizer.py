@@ -1,23 +1,30 @@
 """Text to token ids and back, and conversations to prompts."""
 
+import codecs
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache, partial
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
-from ...errors import OptionError, SeamlineWarning, UnsupportedError
+from ...errors import ContextFullError, OptionError, SeamlineWarning, UnsupportedError
 from ..chat.abilities import Abilities
 from ..chat.messages import with_plain_calls
-from ..chat.quoting import Quoting
-from ..chat.template import ChatTemplate, Messages, Tools, check_conversation
+from ..chat.quoting import Quoting, strings_of
+from ..chat.template import ChatTemplate, Messages, Tools, check_conversation, check_size
 from ..sampling.constraint import GrammarCompiler
 from .bpe import TextEncoder
 from .markers import Markers
 from .vocabulary import Vocabulary
 
 MAX_TEXT_CHARACTERS = 1 << 26
+_ALWAYS_COUNTED = 1 << 18
+"""A prompt of so many characters is counted to its end, so that a refusal can say how many tokens it has."""
+_UNSETTLED_TOKENS = 1 << 11
+"""The last tokens of a text's beginning may not be those of the whole text."""
+_DECODED_AT_ONCE = 1 << 12
 
 
 class Tokenizer:
@@ -33,6 +40,8 @@ class Tokenizer:
         self._templates = {variant: ChatTemplate(source, name) for variant, source in templates.items()}
         self._grammars = GrammarCompiler(vocabulary, encoder)
         self._probed: dict[ChatTemplate, Abilities] = {}
+        self._quoting = cache(partial(Quoting, markers.control))  # raw completion should not wait for it
+        self._named_tokens = {name: vocabulary.tokens[token] for name, token in vocabulary.names.items()}
 
     @property
     def vocab_size(self) -> int:
@@ -69,14 +78,13 @@ class Tokenizer:
             raise OptionError(f"The text to encode is {reprlib.repr(text)}; it must be a str.")
         if add_bos and self.bos_id is None:
             raise OptionError(f"{self._name} has no BOS token. Pass add_bos=False.")
-        return self._encode(text, add_bos, special)
+        return list(chain.from_iterable(self._runs(text, add_bos, special)))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included. Bytes that are not UTF-8 become U+FFFD."""
         if not isinstance(ids, Iterable):
             raise OptionError(f"The ids to decode are {reprlib.repr(ids)}; they must be a list of token ids.")
-        text = b"".join(self._vocabulary.token_bytes(self._checked_id(token)) for token in ids).decode(errors="replace")
-        return text.removeprefix(" ") if self._vocabulary.space_prefix else text
+        return "".join(self._decode_runs(ids))
 
     def render_chat(self, messages: Messages, tools: Tools | None = None, template: str | None = None) -> str:
         """The prompt as text, ready for the reply. `template` is Jinja source to use instead of `chat_template`."""
@@ -107,37 +115,68 @@ class Tokenizer:
         messages: Messages,
         tools: Tools | None,
         variables: Mapping[str, Any],
+        *,
         special: bool = False,
+        context: int | None = None,
+        cut: Callable[[str], str] = str,
     ) -> list[int]:
-        def render(data: Any) -> str:
-            return template.render(data[0], data[1], self._named_tokens | data[2])
+        """`cut` shortens what the template prints."""
 
+        def render(data: Any) -> str:
+            return cut(template.render(data[0], data[1], self._named_tokens | data[2]))
+
+        data = (messages, tools, variables)
         try:
-            text, plain_at = self._quoting.render(render, (messages, tools, variables), template.source)
+            characters = sum(map(len, strings_of(data)))
+            check_size(characters)
+            # Quoting reads all that the messages say, and cannot halve their tokens. So long ones are tried without.
+            is_long = characters > max(_ALWAYS_COUNTED, _first_look(context or 0))
+            if context and is_long and len(self._first_ids(render(data), 2 * context, special=True)) > 2 * context:
+                raise context_full(f"at least {context + 1}", context)
+            text, plain_at = (render(data), ()) if special else self._quoting().render(render, data, template.source)
         except RecursionError:
             raise OptionError("The messages or tools are nested too deeply, or contain themselves.") from None
-        return self._encode(text, self.adds_bos, special=True, plain_at=() if special else plain_at)
+        return self._encode_prompt(text, True, context, plain_at)
+
+    def _encode_prompt(
+        self, text: str, special: bool, context: int | None, plain_at: Collection[int] = ()
+    ) -> list[int]:
+        """A long text is tokenized only until it has overflowed `context`."""
+        if context is None or len(text) <= _ALWAYS_COUNTED:
+            ids = list(chain.from_iterable(self._runs(text, self.adds_bos, special, plain_at)))
+            length = str(len(ids))
+        else:
+            ids = self._first_ids(text, context, special, plain_at)
+            length = f"at least {len(ids)}"
+        if context is not None and len(ids) > context:
+            raise context_full(length, context)
+        return ids
+
+    def _first_ids(self, text: str, count: int, special: bool = False, plain_at: Collection[int] = ()) -> list[int]:
+        """The ids of a prompt. If it has more than `count`, only one more than that."""
+        length = _first_look(count)
+        while True:
+            is_whole = length >= len(text)
+            beginning = text if is_whole else self._markers.beginning(text, length)
+            ids = chain.from_iterable(self._runs(beginning, self.adds_bos, special, plain_at))
+            first = list(islice(ids, count + 1 + _UNSETTLED_TOKENS))
+            if is_whole or len(first) > count + _UNSETTLED_TOKENS:
+                return first[: count + 1]
+            length *= 3
 
     def _abilities(self, template: ChatTemplate) -> Abilities:
         if template not in self._probed:
             self._probed[template] = Abilities(template.source, partial(template.render, variables=self._named_tokens))
         return self._probed[template]
 
-    @cached_property
-    def _quoting(self) -> Quoting:
-        return Quoting(self._markers.control)
-
-    @cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        return {name: self._vocabulary.tokens[token] for name, token in self._vocabulary.names.items()}
-
     def _checked_id(self, token: object) -> int:
-        if isinstance(token, Integral) and 0 <= int(token) < self.vocab_size:
+        if isinstance(token, (int, Integral)) and 0 <= int(token) < self.vocab_size:  # the first is quicker
             return int(token)
         last = self.vocab_size - 1
         raise OptionError(f"{reprlib.repr(token)} is not a token id; those of {self._name} run from 0 to {last}.")
 
-    def _encode(self, text: str, add_bos: bool, special: bool, plain_at: Collection[int] = ()) -> list[int]:
+    def _runs(self, text: str, add_bos: bool, special: bool, plain_at: Collection[int] = ()) -> Iterator[list[int]]:
+        """The ids, some at a time."""
         if len(text) > MAX_TEXT_CHARACTERS:
             raise OptionError(
                 f"The text has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Encode it in parts."
@@ -149,12 +188,24 @@ class Tokenizer:
                 f"The text holds the lone surrogate {text[error.start]!a}, which is no character. "
                 "Check that it was read with the right encoding."
             ) from None
-        ids: list[int] = []
+        bos = [self.bos_id] if add_bos and self.bos_id is not None else []
+        at_start = True
         for part in self._markers.cut(text, special, plain_at):
-            ids += [part] if isinstance(part, int) else self._encoder.encode(part, at_start=not ids)
-        if add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
-        return ids
+            for run in filter(None, [[part]] if isinstance(part, int) else self._encoder.runs(part, at_start)):
+                yield bos + run if at_start and run[:1] != bos else run
+                at_start = False
+        if at_start and bos:
+            yield bos
+
+    def _decode_runs(self, ids: Iterable[int]) -> Iterator[str]:
+        """The text, some at a time."""
+        utf8, spelling = codecs.getincrementaldecoder("utf-8")("replace"), cache(self._vocabulary.token_bytes)
+        checked, drops_space = map(self._checked_id, ids), self._vocabulary.space_prefix
+        while run := list(islice(checked, _DECODED_AT_ONCE)):
+            text = utf8.decode(b"".join(map(spelling, run)))
+            yield text.removeprefix(" ") if drops_space else text
+            drops_space = drops_space and not text
+        yield utf8.decode(b"", final=True)
 
     def _choose_template(self, tools: Tools | None, source: str | None) -> ChatTemplate:
         if source is not None:
@@ -167,3 +218,14 @@ class Tokenizer:
                 "Complete text with it (--raw, or `generate`), or pass a template with --chat-template-file."
             )
         return self._templates["default"]
+
+
+def context_full(tokens: object, context: int) -> ContextFullError:
+    return ContextFullError(
+        f"The prompt has {tokens} tokens, but the context holds {context}. Shorten the prompt, or raise `context` (-c)."
+    )
+
+
+def _first_look(tokens: int) -> int:
+    """More characters than ordinary text needs for so many tokens."""
+    return 6 * (tokens + _UNSETTLED_TOKENS)

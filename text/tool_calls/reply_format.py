@@ -17,6 +17,8 @@ class ReplyFormat:
     """Whether a grammar leaves room for thinking. A parser always does."""
     is_thinking: bool = False
     """Whether the prompt has opened the tag."""
+    is_begun: bool = False
+    """Whether the prompt holds the start of the thinking, or else of the answer."""
     control_ids: Mapping[str, int] = field(default_factory=dict)
     """The markers that are control tokens. Their spellings in plain text are only text."""
 

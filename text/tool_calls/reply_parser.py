@@ -60,8 +60,8 @@ class ReplyParser:
     def _thinking(self) -> Waiting[None]:
         scanner = self._scanner
         opener, closer = map(self._reply.shown, self._reply.think_tags)
-        start = yield from scanner.span(_SPACE, 0)
-        if (yield from scanner.starts(opener, start)):
+        start = 0 if self._reply.is_begun else (yield from scanner.span(_SPACE, 0))
+        if not self._reply.is_begun and (yield from scanner.starts(opener, start)):
             start = yield from scanner.span(_SPACE, start + len(opener))
         elif not self._reply.is_thinking:
             return
@@ -72,7 +72,7 @@ class ReplyParser:
     def _content_and_calls(self) -> Waiting[None]:
         scanner, form = self._scanner, self._reply.form
         openers = list(map(self._reply.shown, form.openers))
-        if form.bare:
+        if form.bare and (self._reply.is_thinking or not self._reply.is_begun):
             yield from self._take_calls(0)
         while opener := (yield from scanner.pass_until(openers, self._content.add_but_last_space)):
             if not (yield from self._take_calls(len(opener))):

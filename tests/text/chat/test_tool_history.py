@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 from chat_support import FAMILIES, HERMES, OSLO, TOOLS, UTC, function, named, tokenizer_of, turn_of
-from text_support import SMOLLM2, transformers_tokenizer, user
+from text_support import CHATML, SMOLLM2, transformers_tokenizer, user
 
 from seamline.errors import OptionError, SeamlineWarning, UnsupportedError
 
@@ -95,6 +95,41 @@ def test_the_fallback_is_announced_and_used_only_where_needed():
         tokenizer_of("no tools").render_chat(user("Hi"), TOOLS)
     with warnings.catch_warnings(action="error"):
         assert "You can call" not in prompt("qwen", user("Hi")) + prompt("no tools", user("Hi"), tools=None)
+
+
+def system(content):
+    return [{"role": "system", "content": content}]
+
+
+ANSWER = [{"role": "assistant", "content": "Yes"}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "joined"),
+    [
+        (system("A") + user("Hi"), user("A\n\nHi")),
+        ([*system("A"), {"role": "developer", "content": "B"}, *user("Hi")], user("A\n\nB\n\nHi")),
+        (user("Hi") + ANSWER + system("A") + user("So?"), user("Hi") + ANSWER + user("A\n\nSo?")),
+        (user("Hi") + system("A"), user("Hi\n\nA")),
+        (system("A") + ANSWER + user("Hi"), user("A") + ANSWER + user("Hi")),
+        (system("A"), user("A")),
+    ],
+)
+@pytest.mark.parametrize("template", [None, CHATML.replace("in messages", "in messages if m.role != 'system'")])
+def test_a_system_message_that_the_template_refuses_or_drops_joins_the_users(messages, joined, template):
+    with pytest.warns(SeamlineWarning, match="takes no system message at all"):
+        text = prompt("no tools or system", messages, template, tools=None)
+    assert text == tokenizer_of("no tools or system", template).render_chat(joined)
+
+
+def test_a_system_message_stays_where_the_template_takes_it():
+    first_only = CHATML.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+    messages = system("A") + user("Hi") + ANSWER + system("B") + user("So?")
+    with warnings.catch_warnings(action="error"):
+        assert prompt("no tools", messages, tools=None) == tokenizer_of("no tools").render_chat(messages)
+    with pytest.warns(SeamlineWarning, match="after the first message"):
+        text = prompt("no tools", messages, first_only, tools=None)
+    assert text == tokenizer_of("no tools").render_chat(messages[:3] + user("B\n\nSo?"))
 
 
 def test_parts_are_joined_and_template_keywords_arrive():
