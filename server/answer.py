@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from fastapi import Request, Response
@@ -12,12 +14,14 @@ from starlette.types import Receive, Scope, Send
 from ..engine.batching.generation import Piece, Reply
 from ..errors import DeviceError
 from .bodies import Schema, parse_body, read_body
+from .encoding import json_blocks, json_bytes
 from .exchange import Exchange, Heard
 from .jobs import Job, Json
-from .refusals import ApiError, json_bytes
+from .refusals import ApiError
 from .service import Service
 
 _CLIENT_LEFT = 499
+_LARGE_BODY = 1 << 15
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -58,29 +62,33 @@ class Answer(Response):
         self._service.metrics.requests.labels(scope["path"], status).inc()
         if status == 200 and result is None:
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-        elif status == 200:
-            await Response(result, media_type="application/json")(scope, receive, send)
+        elif status == 200 and result:
+            await _send_json(result, send)
 
-    async def _work(self, exchange: Exchange, body: bytes, send: Send) -> bytes | None:
-        """The whole result, or None if it was streamed."""
-        job = await self._service.in_worker(self._prepare, body)
+    async def _work(self, exchange: Exchange, body: bytes, send: Send) -> list[bytes] | None:
+        """The blocks of the whole result, or None if it was streamed."""
+        in_worker = partial(self._service.in_worker, is_large=len(body) > _LARGE_BODY)
+        job = await in_worker(self._prepare, body)
         if not isinstance(job, Job):
-            return json_bytes(job)
+            return await in_worker(list, takewhile(lambda _: not exchange.is_closed, json_blocks(job)))
         self._service.reserve(exchange, len(job.choices))
-        await self._service.in_worker(exchange.submit, [choice.request for choice in job.choices])
+        await in_worker(exchange.submit, [choice.request for choice in job.choices])
         if not job.streams:
-            return json_bytes(await self._gather(job, exchange))
+            result = []
+            for block in json_blocks(await self._gather(job, exchange)):
+                result.append(block)
+                await asyncio.sleep(0)
+            return result
         await self._stream(job, exchange, send)
         return None
 
     async def _gather(self, job: Job, exchange: Exchange) -> Json:
-        pieces: list[list[Piece]] = [[] for _ in job.choices]
         replies: dict[int, Reply] = {}
         async for events in self._events(job, exchange, replies):
             for index, event in events:
                 if isinstance(event, Piece):
-                    pieces[index].append(event)
-        entries = [choice.whole(pieces[index], replies[index]) for index, choice in enumerate(job.choices)]
+                    job.choices[index].keep(event)
+        entries = [choice.whole(replies[index]) for index, choice in enumerate(job.choices)]
         return job.result(entries, [replies[index] for index in sorted(replies)])
 
     async def _stream(self, job: Job, exchange: Exchange, send: Send) -> None:
@@ -120,6 +128,14 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": _server_sent([refusal.body()])})
         else:
             await refusal.response()(scope, receive, send)
+
+
+async def _send_json(blocks: list[bytes], send: Send) -> None:
+    headers = [(b"content-length", b"%d" % sum(map(len, blocks))), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for count, block in enumerate(blocks, 1):
+        await send({"type": "http.response.body", "body": block, "more_body": count < len(blocks)})
+        await asyncio.sleep(0)  # sending waits only for a reader that is slow
 
 
 def _server_sent(chunks: Iterable[Any]) -> bytes:

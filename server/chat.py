@@ -1,12 +1,12 @@
 """/v1/chat/completions"""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..engine.batching.generation import Piece, Reply, Request
 from ..engine.chat_turn import ChatTurn, Delta, TokenLogprobs, prepare_turn
 from ..engine.llm import LLM
 from .jobs import Choice, Job, Json, finite, repeated
-from .long_prompts import refuse_far_too_long
 from .refusals import ApiError
 from .schemas import ChatFields
 from .service import Service
@@ -16,7 +16,6 @@ def chat_job(service: Service, fields: ChatFields) -> Job:
     llm = service.llm
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs. Set it to true.", code="invalid_value", param="top_logprobs")
-    refuse_far_too_long(llm, fields.messages, fields.tools, fields.chat_template_kwargs)
     turn = prepare_turn(
         llm.tokenizer,
         fields.messages,
@@ -26,9 +25,11 @@ def chat_job(service: Service, fields: ChatFields) -> Job:
         parallel_tool_calls=fields.parallel_tool_calls,
         response_format=fields.response_format,
         chat_template_kwargs=_effort(llm, fields.reasoning_effort) | fields.chat_template_kwargs,
+        continue_final_message=fields.continue_final_message,
+        context=llm.plan.context,
     )
     top = fields.top_logprobs if fields.logprobs else None
-    request = Request(turn.prompt, turn.sampling, continues_prompt=False, top_logprobs=top)
+    request = Request(turn.prompt, turn.sampling, continues_prompt=turn.reply.is_begun, top_logprobs=top)
     choices: list[Choice] = [_ChatChoice(each, turn) for each in repeated(request, fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
     return Job("chatcmpl", kind, service.name, fields, choices)
@@ -59,7 +60,7 @@ class _ChatChoice(Choice):
         delta = self._parser.push(piece.text)
         if not delta and not piece.logprobs:
             return []
-        return [{"delta": _delta(delta), "logprobs": self._logprobs([piece]), "finish_reason": None}]
+        return [{"delta": _delta(delta), "logprobs": self._logprobs(piece), "finish_reason": None}]
 
     def closing(self, reply: Reply) -> list[Json]:
         rest = self._parser.finish()
@@ -67,20 +68,17 @@ class _ChatChoice(Choice):
         last: Json = {"delta": {}, "logprobs": None, "finish_reason": reason}
         return [{"delta": _delta(rest), "logprobs": None, "finish_reason": None}, last] if rest else [last]
 
-    def whole(self, pieces: Sequence[Piece], reply: Reply) -> Json:
-        self._parser.push("".join(piece.text for piece in pieces))
+    def whole(self, reply: Reply) -> Json:
+        self._parser.push(reply.text)
         self._parser.finish()
         return {
             "message": self._parser.whole().to_message(),
-            "logprobs": self._logprobs(pieces),
+            "logprobs": self._kept_logprobs(),
             "finish_reason": self._parser.finish_reason(reply.finish_reason),
         }
 
-    def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
-        if self.request.top_logprobs is None:
-            return None
-        chosen = [token for piece in pieces for token in piece.logprobs]
-        return {"content": [_token(token) | {"top_logprobs": list(map(_token, token.top))} for token in chosen]}
+    def logprobs_of(self, tokens: Sequence[TokenLogprobs]) -> dict[str, list[Any]]:
+        return {"content": [_token(token) | {"top_logprobs": list(map(_token, token.top))} for token in tokens]}
 
 
 def _delta(delta: Delta) -> Json:

@@ -8,7 +8,6 @@ from typing import Any
 from ..engine.batching.generation import Piece, Reply, Request
 from ..engine.chat_turn import TokenLogprobs, with_response_format
 from .jobs import Choice, Job, Json, finite, repeated
-from .long_prompts import refuse_far_too_long
 from .refusals import ApiError
 from .schemas import CompletionFields
 from .service import Service
@@ -27,11 +26,8 @@ def completion_job(service: Service, fields: CompletionFields) -> Job:
     sampling = with_response_format(service.sampling(fields), fields.response_format)
     choices: list[Choice] = []
     for prompt in prompts:
-        is_text = isinstance(prompt, str)
-        refuse_far_too_long(service.llm, prompt if is_text else "")
-        ids = tokenizer.encode(prompt, tokenizer.adds_bos, fields.parse_special) if is_text else prompt
-        ids = service.llm._checked(ids)  # before the next prompt is tokenized for nothing
-        echo = (prompt if is_text else tokenizer.decode(ids)) if fields.echo else ""
+        ids = service.llm._prompt_ids(prompt, fields.parse_special)
+        echo = (prompt if isinstance(prompt, str) else tokenizer.decode(ids)) if fields.echo else ""
         request = Request(ids, sampling, continues_prompt=True, top_logprobs=fields.logprobs)
         choices += [_TextChoice(each, echo) for each in repeated(request, fields.n)]
     return Job("cmpl", "text_completion", service.name, fields, choices)
@@ -58,27 +54,24 @@ class _TextChoice(Choice):
     def middle(self, piece: Piece) -> list[Json]:
         if not piece.text and not piece.logprobs:
             return []
-        return [{"text": piece.text, "logprobs": self._logprobs([piece]), "finish_reason": None}]
+        return [{"text": piece.text, "logprobs": self._logprobs(piece), "finish_reason": None}]
 
     def closing(self, reply: Reply) -> list[Json]:
         return [{"text": "", "logprobs": None, "finish_reason": reply.finish_reason}]
 
-    def whole(self, pieces: Sequence[Piece], reply: Reply) -> Json:
+    def whole(self, reply: Reply) -> Json:
         text = self._echo + reply.text
-        return {"text": text, "logprobs": self._logprobs(pieces), "finish_reason": reply.finish_reason}
+        return {"text": text, "logprobs": self._kept_logprobs(), "finish_reason": reply.finish_reason}
 
-    def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
-        if self.request.top_logprobs is None:
-            return None
-        chosen = [token for piece in pieces for token in piece.logprobs]
+    def logprobs_of(self, tokens: Sequence[TokenLogprobs]) -> dict[str, list[Any]]:
         offsets = []
-        for token in chosen:
+        for token in tokens:
             offsets.append(self._offset)
             self._offset += len(self._utf8.decode(token.bytes))
         return {
-            "tokens": [_name(token) for token in chosen],
-            "token_logprobs": [finite(token.logprob) for token in chosen],
-            "top_logprobs": [{_name(each): finite(each.logprob) for each in (*token.top, token)} for token in chosen],
+            "tokens": [_name(token) for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "top_logprobs": [{_name(each): finite(each.logprob) for each in (*token.top, token)} for token in tokens],
             "text_offset": offsets,
         }
 

@@ -28,13 +28,13 @@ class Exchange:
         self._unsent: deque[Heard] = deque()
         self._failure: Exception | None = None
         self._arrived = asyncio.Event()
-        self._is_awaited = self._closed = False
+        self._is_awaited = self.is_closed = False
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Called in a worker thread, since a grammar takes time to compile. The client may leave meanwhile."""
         for index, request in enumerate(requests):
             self._handles.append(self._batcher.submit(request, partial(self._hear, index), self._is_behind))
-            if self._closed:
+            if self.is_closed:
                 self._cancel()
                 return
 
@@ -63,12 +63,12 @@ class Exchange:
 
     def interrupt(self, cause: Exception) -> None:
         """Raise `cause` in the request's task, whatever it is waiting for."""
-        if self.interruption is None and not self._closed:
+        if self.interruption is None and not self.is_closed:
             self.interruption = cause
             self._scope.reschedule(0)
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self._cancel()
 
     def _cancel(self) -> None:

@@ -40,7 +40,7 @@ _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
 }
 _INSTEAD = {
-    "add_generation_prompt": "chat_template_kwargs",
+    "add_generation_prompt": "continue_final_message, or chat_template_kwargs",
     "function_call": "tool_choice",
     "functions": "tools",
     "n_probs": "logprobs",
@@ -50,6 +50,11 @@ _INSTEAD = {
 
 
 def without_foreign(given: Mapping[str, Any]) -> dict[str, Any]:
+    if given.get("continue_final_message"):  # vLLM's clients must send both
+        if given.get("add_generation_prompt"):
+            message = "add_generation_prompt cannot be combined with continue_final_message. Leave it out."
+            raise ApiError(400, message, code="invalid_value", param="add_generation_prompt")
+        given = {name: value for name, value in given.items() if name != "add_generation_prompt"}
     for name, values in _VALUES_THAT_ARE_OFF.items():
         if name in given and given[name] not in values:
             remedy = f"Use {_INSTEAD[name]}" if name in _INSTEAD else f"Leave it out, or send {json.dumps(values[0])}"

@@ -3,17 +3,19 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Self
 
 import uvicorn
 
 from ..errors import DeviceError
+from .accepting import PatientServer
 from .app import build_app
 from .connection import ImpatientConnection
 from .listening import is_loopback
 from .refusals import ApiError, as_api_error
 from .service import Service
+from .threads import started_threads
 
 _TICK_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
@@ -22,9 +24,9 @@ _LAST_WORDS_SECONDS = 2
 class Front:
     def __init__(self, service: Service, listener: socket.socket) -> None:
         self._failure: DeviceError | None = None
-        self._service, self._listener = service, listener
+        self._service = service
         service.on_device_error = self._fail
-        self._server = uvicorn.Server(
+        self._server = PatientServer(
             uvicorn.Config(
                 build_app(service, is_loopback(listener)),
                 http=ImpatientConnection,
@@ -36,21 +38,23 @@ class Front:
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=service.settings.timeout,
-            )
+            ),
+            listener,
         )
         self._loop = asyncio.new_event_loop()
-        self._thread = ThreadPoolExecutor(1, "seamline-http")
 
     def __enter__(self) -> Self:
-        self.ended = self._thread.submit(self._run)
-        """Done once no request is left. It holds the error that stopped the server, if one did."""
+        with ExitStack() as stack:
+            stack.callback(self._loop.close)
+            stack.callback(self._service.close)
+            self.ended = stack.enter_context(started_threads(1, "seamline-http")).submit(self._run)
+            """Done once no request is left. It holds the error that stopped the server, if one did."""
+            self._started = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-        self._thread.shutdown()
-        self._service.workers.shutdown(cancel_futures=True)
-        self._loop.close()
+        self._started.close()
 
     def drain(self) -> None:
         """Take no new connection, and give open requests time to finish. Any thread may call it."""
@@ -64,12 +68,9 @@ class Front:
         self._loop.call_soon_threadsafe(self._service.end, cause)
         self._after(_LAST_WORDS_SECONDS, self._hang_up)
 
-    def repeat(self, seconds: float, action: Callable[[], None]) -> None:
-        def again() -> None:
-            action()
-            self._loop.call_later(seconds, again)
-
-        self._after(seconds, again)
+    def _tick(self) -> None:
+        self._service.tick()
+        self._loop.call_later(_TICK_SECONDS, self._tick)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(lambda: self._loop.call_later(seconds, action))
@@ -80,8 +81,8 @@ class Front:
         self.stop(as_api_error(error))
 
     def _run(self) -> None:
-        self.repeat(_TICK_SECONDS, self._service.tick)
-        self._loop.run_until_complete(self._server.serve([self._listener]))
+        self._tick()
+        self._loop.run_until_complete(self._server.serve())
         if self._failure:
             raise self._failure
 

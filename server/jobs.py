@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.batching.generation import Piece, Reply, Request
+from ..engine.chat_turn import TokenLogprobs
+from .encoding import LongList, inside
 from .schemas import GenerationFields
 
 Json = dict[str, Any]
@@ -20,6 +22,7 @@ class Choice(ABC):
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self._kept: dict[str, list[bytes]] = {}
 
     @abstractmethod
     def opening(self) -> list[Json]: ...
@@ -31,7 +34,24 @@ class Choice(ABC):
     def closing(self, reply: Reply) -> list[Json]: ...
 
     @abstractmethod
-    def whole(self, pieces: Sequence[Piece], reply: Reply) -> Json: ...
+    def whole(self, reply: Reply) -> Json: ...
+
+    @abstractmethod
+    def logprobs_of(self, tokens: Sequence[TokenLogprobs]) -> dict[str, list[Any]]:
+        """It is called with each token once, in order."""
+
+    def keep(self, piece: Piece) -> None:
+        """For `whole`. Logprobs are encoded as they come: all of them could be millions of objects."""
+        for name, items in (self._logprobs(piece) or {}).items():
+            self._kept.setdefault(name, []).append(inside(items))
+
+    def _logprobs(self, piece: Piece) -> dict[str, list[Any]] | None:
+        return None if self.request.top_logprobs is None else self.logprobs_of(piece.logprobs)
+
+    def _kept_logprobs(self) -> Json | None:
+        if self.request.top_logprobs is None:
+            return None
+        return {name: LongList(self._kept.get(name, ())) for name in self.logprobs_of(())}
 
 
 class Job:

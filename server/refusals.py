@@ -1,12 +1,12 @@
 """Errors in OpenAI's shape, with its status codes."""
 
-import json
 import logging
 from typing import Any
 
 from fastapi import Response
 
 from ..errors import ContextFullError, DeviceError, OptionError, SeamlineError, UnsupportedError
+from .encoding import json_bytes
 
 log = logging.getLogger("seamline.server")
 
@@ -43,11 +43,3 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(500, str(error))
     log.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
-
-
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
-
-
-def json_bytes(value: Any) -> bytes:
-    """ASCII, since some clients of a stream end a line at U+2028."""
-    return _ENCODER.encode(value).encode()

@@ -1,8 +1,9 @@
 """The fields of each request. The engine checks sampling values, messages and tools, as it does for Python."""
 
+from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from .settings import LONGEST_STOP, LONGEST_TO_TOKENIZE, MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS
 
@@ -15,6 +16,15 @@ ReplyLength = Annotated[int, Field(ge=-1), _WHOLE]
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_at_most(cls, given: Any) -> Any:
+        """Pydantic would describe them all in one call, which holds up every other request."""
+        if not isinstance(given, dict):
+            return given
+        unknown = islice((name for name in given if name not in cls.model_fields), 1)
+        return {name: given[name] for name in (*cls.model_fields, *unknown) if name in given}
 
 
 class StreamOptions(Fields):
@@ -91,6 +101,7 @@ class ChatFields(GenerationFields):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: Any = None
     reasoning_effort: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0

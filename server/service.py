@@ -4,8 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from ..engine.chat_turn import Sampling
@@ -16,14 +15,16 @@ from .metrics import Metrics
 from .refusals import ApiError, as_api_error
 from .schemas import GenerationFields
 from .settings import Settings
+from .threads import started_threads
 
 Result = TypeVar("Result")
 
-_WORKERS = 4
+_WORKERS, _LARGE_WORKERS = 4, 2
+"""Large requests have workers of their own, so that small ones never wait behind them."""
 
 
 class Service:
-    """Only the event loop's thread changes it, except in `open`."""
+    """Only the event loop's thread changes it, except in `open` and `close`."""
 
     def __init__(self, name: str, settings: Settings, parallel: int, sampling: Mapping[str, Any]) -> None:
         self.name, self.settings, self._sampling = name, settings, sampling
@@ -34,7 +35,7 @@ class Service:
         self._llm: LLM | None = None
         self._ending: ApiError | None = None
         self._places = self._free_places = parallel + settings.max_queue
-        self.workers = ThreadPoolExecutor(_WORKERS, "seamline-prepare")
+        self._threads = ExitStack()
 
     @property
     def llm(self) -> LLM:
@@ -48,8 +49,13 @@ class Service:
         return self._llm
 
     def open(self, llm: LLM) -> None:
+        self._workers = self._threads.enter_context(started_threads(_WORKERS, "seamline-prepare"))
+        self._large_workers = self._threads.enter_context(started_threads(_LARGE_WORKERS, "seamline-large"))
         self.metrics.watch(batcher_of(llm))
         self._llm = llm
+
+    def close(self) -> None:
+        self._threads.close()
 
     def sampling(self, fields: GenerationFields) -> Sampling:
         """The request's values, over the server's, over the model's."""
@@ -100,6 +106,7 @@ class Service:
         self._free_places -= places - exchange.places
         exchange.places = places
 
-    async def in_worker(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def in_worker(self, function: Callable[..., Result], *arguments: Any, is_large: bool = False) -> Result:
         """For work that grows with the request: parsing, templates, tokenizing and grammars."""
-        return await asyncio.get_running_loop().run_in_executor(self.workers, function, *arguments)
+        workers = self._large_workers if is_large else self._workers
+        return await asyncio.get_running_loop().run_in_executor(workers, function, *arguments)

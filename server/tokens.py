@@ -1,5 +1,8 @@
-"""/tokenize and /detokenize, in llama.cpp's shapes."""
+"""/tokenize and /detokenize, in llama.cpp's shapes. The work is done while the result is encoded."""
 
+from functools import cache
+
+from .encoding import LongList, LongText, inside, json_bytes
 from .jobs import Json
 from .schemas import DetokenizeFields, TokenizeFields
 from .service import Service
@@ -7,15 +10,19 @@ from .service import Service
 
 def tokenize(service: Service, fields: TokenizeFields) -> Json:
     tokenizer = service.llm.tokenizer
-    ids = tokenizer.encode(fields.content, fields.add_special and tokenizer.adds_bos, fields.parse_special)
+    runs = tokenizer._runs(fields.content, fields.add_special and tokenizer.adds_bos, fields.parse_special)
     if not fields.with_pieces:
-        return {"tokens": ids}
-    entries = {token: {"id": token, "piece": _piece(tokenizer._vocabulary.token_bytes(token))} for token in set(ids)}
-    return {"tokens": [entries[token] for token in ids]}
+        return {"tokens": LongList(map(inside, runs))}
+
+    @cache
+    def entry(token: int) -> bytes:
+        return json_bytes({"id": token, "piece": _piece(tokenizer._vocabulary.token_bytes(token))})
+
+    return {"tokens": LongList(b",".join(map(entry, run)) for run in runs)}
 
 
 def detokenize(service: Service, fields: DetokenizeFields) -> Json:
-    return {"content": service.llm.tokenizer.decode(fields.tokens)}
+    return {"content": LongText(service.llm.tokenizer._decode_runs(fields.tokens))}
 
 
 def _piece(spelling: bytes) -> str | list[int]:

@@ -124,7 +124,7 @@ def started(*arguments, environment=None, prelude=None):
             server.connect()
             with server.http:
                 yield server
-            assert "Traceback" not in server.log
+            assert "Traceback" not in server.log, server.log
         finally:
             server.process.kill()
             server.process.wait()

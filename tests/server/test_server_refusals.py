@@ -113,10 +113,10 @@ def test_a_prompt_longer_than_the_context_is_refused_with_both_numbers(server, s
 
 
 def test_a_huge_prompt_is_refused_on_its_beginning(server):
-    text = "a" * 8192 + "th" * 200_000  # counted whole, it would be 208192
+    text = "a" * 8192 + "th" * 200_000
     for route, fields in ((COMPLETE, {"prompt": text}), (CHAT, {"messages": user([{"type": "text", "text": text}])})):
         status, code, message = refusal(server.post(route, **fields))
-        assert (status, code) == (400, "context_length_exceeded") and "about 408" in message and "512" in message
+        assert (status, code) == (400, "context_length_exceeded") and "least 513" in message and "512" in message
     thought = {"role": "assistant", "content": "", "reasoning_content": text}
     server.ok(CHAT, messages=[*user("Hi"), thought, *user("Well?")], max_tokens=1)
 

@@ -1,69 +1,25 @@
 """Reasoning, tool calls and a fault in mid-stream, from a model whose weights spell out a script."""
 
-import itertools
 import json
 
-import numpy as np
 import openai
 import pytest
-from gguf import GGUFWriter, TokenType
-from server_support import CHAT, COMPLETE, LONG_CONTEXT, started, until, user
-from tiny_gguf import write_tiny
-from tokenizers.pre_tokenizers import ByteLevel
+from scripted_model import CALLS, FAULT, write_scripted
+from server_support import CHAT, COMPLETE, LONG_CONTEXT, refusal, started, until, user
 
-CALLS = [
-    *("<thi", "nk>", "Two cities.", "</think>", "I will look.", "\n<tool_"),
-    *("call>", '\n{"name": "weather", ', '"arguments": {"city": "Oslo"}}\n</tool', "_call>", "\n<tool_call>\n"),
-    *('{"name": "weather", "arguments": {"city": "Tromsø"}}', "\n</tool_call>"),
-]
 CLOSING = {"logit_bias": {ord("}") - ord("!"): 5}, "max_tokens": 99}  # a grammar takes the model off its script
-FAULT = ["All is ", "well until"]
 TOOLS = [
     {
         "type": "function",
         "function": {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}},
     }
 ]
-TEMPLATE = """\
-{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
-{% for m in messages %}[{{ m.role }}]{{ (m.content or "").split("</think>")[-1] }}
-{%- for call in m.tool_calls or [] %}<tool_call>
-{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
-</tool_call>{% endfor %}
-{% endfor %}[assistant]:"""
 
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    """Each token of a script has an embedding of its own, which the head maps to the next token."""
-    folder = tmp_path_factory.mktemp("scripted")
-    spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-    tokens = [*sorted(ByteLevel.alphabet()), *(spell(piece)[0][0] for piece in CALLS + FAULT), "<|endoftext|>"]
-    first_fault, end = 256 + len(CALLS), len(tokens) - 1
-    scripts = [[tokens.index(":"), *range(256, first_fault), end], [tokens.index("!"), first_fault, first_fault + 1]]
-    steps = [step for script in scripts for step in itertools.pairwise(script)]
-
-    def edit(name, array):
-        array[:] = "norm" in name
-        for state, (token, following) in enumerate(steps):
-            if name in ("token_embd.weight", "output.weight"):
-                array[token if name == "token_embd.weight" else following, state] = 10
-        if name == "token_embd.weight":
-            array[first_fault + 1] = np.nan
-
-    writer = GGUFWriter(folder / "vocabulary.gguf", "llama")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*tokens, "th"])
-    writer.add_token_types([TokenType.NORMAL] * end + [TokenType.CONTROL, TokenType.NORMAL])
-    writer.add_token_merges(["t h"])
-    writer.add_eos_token_id(end)
-    writer.add_chat_template(TEMPLATE)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    model = write_tiny(folder / "scripted.gguf", edit=edit)
-    with started(model, "--tokenizer", folder / "vocabulary.gguf", "-t", 1, *LONG_CONTEXT, "--temp", 0) as server:
+    model, tokenizer = write_scripted(tmp_path_factory.mktemp("scripted"))
+    with started(model, "--tokenizer", tokenizer, "-t", 1, *LONG_CONTEXT, "--temp", 0) as server:
         yield server
 
 
@@ -103,6 +59,22 @@ def test_tool_history_is_encoded_once(scripted, content):
     wanted = '[user]?[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     wanted += "[tool]rain[assistant]:"
     assert scripted.ok(CHAT, messages=history, max_tokens=1)["usage"]["prompt_tokens"] == len(wanted) - 1  # `th`
+
+
+def test_a_last_message_is_continued(scripted):
+    def going_on(last, **fields):
+        messages = [*user("?"), {"role": "assistant", **last}]
+        return scripted.post(CHAT, messages=messages, continue_final_message=True, **fields)
+
+    def message(last, **fields):
+        return going_on(last, stop="\n", **fields).json()["choices"][0]["message"]
+
+    thought = message({"reasoning_content": "Well;"}, add_generation_prompt=False)
+    assert (thought["reasoning_content"], thought["content"]) == ("Two cities.", "I will look.")
+    assert message({"content": "So:"}) == {"role": "assistant", "content": "<think>Two cities.</think>I will look."}
+    assert message({"content": '"Tro'}, json_schema={"const": "Tromsø"})["content"] == 'msø"'
+    assert refusal(going_on({"content": "So"}, add_generation_prompt=True))[0] == 400
+    assert "not the start" in refusal(going_on({"content": "So"}, json_schema={"const": 1}))[2]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client calls completions an old API
