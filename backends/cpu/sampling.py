@@ -1,70 +1,82 @@
-"""Calls the sampling kernels. They run just after a step has emptied the caches, so they touch little of Python."""
+"""Calls the sampling kernel. It runs just after a step has emptied the caches, so this touches little of Python."""
 
 import ctypes
 import math
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dsl import Kernel
 from .isa import Isa, best_isa
 from .jit import address_of
-from .kernels.sampling import best_logits, draw_token
+from .kernels.sampling import draw_token
 
 Logits = NDArray[np.float32]
 
 _FLOAT32 = np.dtype(np.float32)
 
 
-class SamplingKernels:
-    """What it returns is for one thread at a time."""
+class SamplingKernel:
+    """One reply's, for one thread at a time. The first one in a process compiles the kernel."""
 
-    def __init__(self, isa: Isa | None = None) -> None:
-        self._isa = isa or best_isa()
-
-    def rank(self, logits: Logits, k: int) -> tuple[list[int], list[float], bool]:
-        """The `k` best tokens that are not banned, their logits, and whether every logit is finite."""
-        logits = np.ascontiguousarray(logits, np.float32)
-        keys, tokens, scores, summary = _zeros("q", 2 * k + 2), _zeros("i", k), _zeros("f", k), _zeros("i", 2)
-        slots = array("q", [logits.ctypes.data, len(logits), *map(_address, (keys, tokens, scores, summary))])
-        _function(best_logits, self._isa)(_address(slots), 0, k, 0)
-        found, finite = summary
-        return tokens[:found].tolist(), scores[:found].tolist(), bool(finite)
-
-    def short_chain(
-        self, vocab_size: int, *, top_k: int, top_p: float, min_p: float, temperature: float, bans: Sequence[int]
-    ) -> Callable[[Logits, float], int]:
-        """From a row and a number in [0, 1) to a token; -1 if the row is unfit or every token is banned."""
-        banned, uniform, token = array("q", bans), _zeros("d", 1), _zeros("q", 1)
-        buffers = (_zeros("q", 2 * (top_k + len(bans)) + 2), _zeros("d", top_k), uniform, token)
+    def __init__(
+        self,
+        vocab_size: int,
+        drawable: int,
+        *,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        temperature: float,
+        bans: Sequence[int],
+        isa: Isa | None = None,
+    ) -> None:
+        banned, tokens = array("q", bans), _zeros("q", top_k)
+        self._numbers, self._result = _zeros("d", 2), _zeros("q", 3)
+        scratch = (_zeros("q", 2 * (top_k + len(bans)) + 2), _zeros("d", top_k))
         settings = (top_p, math.log(min_p) if min_p else -math.inf, 1 / max(temperature, 1e-38))
+        row = (vocab_size, drawable, object.__basicsize__, id(_FLOAT32))
         chain = (*struct.unpack("3q", struct.pack("3d", *settings)), _address(banned), len(banned))
-        slots = array("q", [vocab_size, top_k, *chain, object.__basicsize__, id(_FLOAT32), *map(_address, buffers)])
-        function, address, ndarray = _function(draw_token, self._isa), _address(slots), np.ndarray
+        slots = array("q", [*row, *chain, *map(_address, (*scratch, self._numbers, tokens, self._result))])
+        self._kept_alive = (slots, scratch, banned)
+        self._function, self._slots, self._top_k = _function(isa or best_isa()), _address(slots), top_k
+        self._tokens = np.frombuffer(tokens, np.int64)
 
-        def draw(logits: Logits, number: float, _keeps_alive: object = (slots, buffers, banned)) -> int:
-            uniform[0] = number
-            if type(logits) is ndarray:
-                function(address, id(logits), 0, 0)
-                if token[0] >= 0:
-                    return token[0]  # type: ignore[no-any-return]
-            plain = np.empty(np.shape(logits), _FLOAT32)
-            plain[...] = logits
-            function(address, id(plain), 0, 0)
-            return int(token[0])
+    def sample(self, logits: Logits, uniform: float) -> int:
+        """`rank` and `draw` in one call. -1 if the row has another shape or is not finite, or every token is banned."""
+        self._numbers[0], result = uniform, self._result
+        self._run(logits, self._top_k)
+        return result[0] if result[2] else -1
 
-        return draw
+    def rank(self, logits: Logits, k: int) -> tuple[NDArray[np.int64], bool]:
+        """The `k` best tokens that are not banned, until the next call; and whether every logit is finite."""
+        self._run(logits, min(k, self._top_k))
+        return self._tokens[: max(self._result[1], 0)], bool(self._result[2])
+
+    def draw(self, uniform: float, total: float | None) -> int:
+        """One of the tokens that were ranked last."""
+        self._numbers[0], self._numbers[1] = uniform, total or 0
+        self._function(self._slots, 0, 0, 0)
+        return int(self._result[0])
+
+    def _run(self, logits: Logits, k: int) -> None:
+        if type(logits) is np.ndarray:
+            self._function(self._slots, id(logits), k, 0)
+            if self._result[1] >= 0:
+                return
+        plain = np.empty(np.shape(logits), _FLOAT32)
+        plain[...] = logits
+        self._function(self._slots, id(plain), k, 0)
 
 
 @cache
-def _function(kernel: Kernel, isa: Isa) -> Any:
+def _function(isa: Isa) -> Any:
     # It keeps the GIL: the call takes microseconds, and getting the lock back from another thread takes milliseconds.
-    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(address_of(kernel(), isa))
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(address_of(draw_token(), isa))
 
 
 def _zeros(code: str, count: int) -> "array[Any]":

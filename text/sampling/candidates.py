@@ -40,11 +40,10 @@ def top_k(logits: Logits, k: int) -> Positions:
     return tokens[best(logits[tokens], k)] if 0 < k < len(tokens) else tokens
 
 
-def ranked(logits: Logits, k: int) -> tuple[list[int], list[float], bool]:
-    """`top_k`, best first; their logits; and whether every logit is finite. A kernel may stand in for this."""
+def ranked(logits: Logits, k: int) -> Positions:
+    """`top_k`, best first."""
     tokens = top_k(logits, k)
-    tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
-    return tokens.tolist(), logits[tokens].tolist(), bool(np.isfinite(logits).all())
+    return tokens[np.argsort(-logits[tokens], kind="stable")]
 
 
 def best(scores: Scores | Logits, count: int) -> Positions:

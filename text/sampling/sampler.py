@@ -1,13 +1,13 @@
 """The sampler chain: bias, penalties, grammar, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...errors import NumericsError, OptionError
 from . import candidates
-from .candidates import Logits
+from .candidates import Logits, Positions
 from .constraint import Constraint
 from .drawing import Drawer
 from .keywords import Sampling
@@ -16,18 +16,29 @@ from .penalties import Penalties
 _MOST_STRUCK_TOKENS = 32
 
 
-class Kernels(Protocol):
-    """Compiled stand-ins for `candidates.ranked`, and for the whole of a usual chain."""
+class Kernel(Protocol):
+    """A compiled stand-in for `candidates.ranked`, and for a plain `Drawer.draw` among the tokens that it ranked."""
 
-    def rank(self, logits: Logits, k: int) -> tuple[list[int], list[float], bool]: ...
+    def rank(self, logits: Logits, k: int) -> tuple[Positions, bool]: ...
 
-    def short_chain(
-        self, vocab_size: int, *, top_k: int, top_p: float, min_p: float, temperature: float, bans: Sequence[int]
-    ) -> Callable[[Logits, float], int]: ...
+    def draw(self, uniform: float, total: float | None) -> int: ...
+
+    def sample(self, logits: Logits, uniform: float) -> int: ...
+
+
+class Padding(NamedTuple):
+    """The ids that have a logit, but stand for no token."""
+
+    first: int
+    """This one and all after it."""
+    gaps: Sequence[int] = ()
 
 
 class Sampler:
-    """Draws the tokens of one reply. `history` is the prompt, which the penalties count too."""
+    """Draws the tokens of one reply. `history` is the prompt, which the penalties count too.
+
+    `new_kernel` is called by the first `sample`, so that only the thread that samples compiles anything.
+    """
 
     def __init__(
         self,
@@ -36,25 +47,18 @@ class Sampler:
         end_ids: Iterable[int],
         history: Sequence[int],
         constraint: Constraint | None = None,
-        kernels: Kernels | None = None,
+        new_kernel: Callable[..., Kernel] | None = None,
+        padding: Padding | None = None,
     ) -> None:
-        self._vocab_size, self._constraint = vocab_size, constraint
-        self._penalties = penalties = Penalties(sampling, vocab_size, end_ids, history)
-        self._drawer = drawer = Drawer(sampling)
-        self._uniforms = drawer.uniforms
-        self._rank = kernels.rank if kernels else candidates.ranked
-        only_bans = constraint is None and penalties.only_bans
-        self._adjusts = not only_bans or bool(penalties.bans)
-        self._whole_chain = None
-        if kernels and drawer.is_short_chain and only_bans and len(penalties.bans) <= _MOST_STRUCK_TOKENS:
-            self._whole_chain = kernels.short_chain(
-                vocab_size,
-                top_k=drawer.wanted,
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                temperature=sampling.temperature,
-                bans=penalties.bans,
-            )
+        padding = padding or Padding(vocab_size)
+        self._sampling, self._constraint, self._new_kernel = sampling, constraint, new_kernel
+        self._vocab_size, self._drawable = vocab_size, min(vocab_size, padding.first)
+        self._penalties = penalties = Penalties(sampling, vocab_size, end_ids, history, padding.gaps)
+        self._drawer = Drawer(sampling)
+        self._uniforms = self._drawer.uniforms
+        self._adjusts = bool(constraint or penalties.bans or not penalties.only_bans)
+        self._kernel: Kernel | None = None
+        self._whole_chain: Callable[[Logits, float], int] | None = None
 
     def sample(self, logits: Logits) -> int:
         """Draw the next token and remember it. `logits` is left unchanged, and must be finite."""
@@ -62,8 +66,38 @@ class Sampler:
             return token
         if logits.shape != (self._vocab_size,):
             raise OptionError(f"Logits have shape {logits.shape}; sampling needs one row of {self._vocab_size}.")
-        tokens, scores, finite = self._rank(logits, 1 if self._adjusts else self._drawer.wanted)
-        if not finite:
+        if self._new_kernel and not self._kernel:
+            self._start_kernel(self._new_kernel)
+        logits, best = self._adjusted(logits)
+        tokens, total = self._drawer.shortlist(logits, best)
+        if self._kernel and self._drawer.is_plain and tokens is best:
+            token = self._kernel.draw(next(self._uniforms), total)
+        else:
+            token = self._drawer.draw(logits, best, tokens, total)
+        self._penalties.record(token)
+        if self._constraint:
+            self._constraint.advance(token)
+        return token
+
+    def _start_kernel(self, new_kernel: Callable[..., Kernel]) -> None:
+        sampling, penalties = self._sampling, self._penalties
+        only_few_bans = not self._constraint and penalties.only_bans and len(penalties.bans) <= _MOST_STRUCK_TOKENS
+        is_whole = only_few_bans and self._drawer.needs_only_best
+        self._kernel = new_kernel(
+            self._vocab_size,
+            self._drawable,
+            top_k=self._drawer.wanted,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            temperature=sampling.temperature,
+            bans=penalties.bans if is_whole else (),
+        )
+        self._whole_chain = self._kernel.sample if is_whole else None
+
+    def _adjusted(self, logits: Logits) -> tuple[Logits, Positions]:
+        """The logits after bias, penalties and grammar, without the padding; and their best tokens."""
+        best, is_finite = self._rank(logits, 1 if self._adjusts else self._drawer.wanted)
+        if not is_finite:
             token = int(np.isfinite(logits).argmin())
             raise NumericsError(
                 f"The logit of token {token} is {logits[token]}. The weights may be damaged; try another copy."
@@ -72,13 +106,15 @@ class Sampler:
             logits = self._penalties.apply(logits)
             if self._constraint:
                 np.putmask(logits, ~self._constraint.allowed(), -np.inf)
-            tokens, scores, _ = self._rank(logits, self._drawer.wanted)
-        if not tokens:
+            best, _ = self._rank(logits, self._drawer.wanted)
+        if not len(best):
             if self._constraint:
                 raise OptionError("The schema or grammar allows no token that is not banned. Check logit_bias.")
             raise OptionError("logit_bias and ignore_eos ban every token. Leave at least one.")
-        token = self._drawer.draw(logits, tokens, scores)
-        self._penalties.record(token)
-        if self._constraint:
-            self._constraint.advance(token)
-        return token
+        return logits[: self._drawable], best
+
+    def _rank(self, logits: Logits, k: int) -> tuple[Positions, bool]:
+        if self._kernel:
+            return self._kernel.rank(logits, k)
+        logits = logits[: self._drawable]
+        return candidates.ranked(logits, k), bool(np.isfinite(logits).all())

@@ -6,9 +6,7 @@ from typing import NamedTuple
 from ..dsl import (
     LOWEST,
     Float,
-    Floats,
     Int,
-    Ints,
     Kernel,
     Longs,
     Pointer,
@@ -45,44 +43,42 @@ class Chain(NamedTuple):
     ban_count: Int
 
 
-@Kernel
-def best_logits(
-    work: Work, logits: Floats, count: Int, keys: Longs, tokens: Ints, scores: Floats, summary: Ints
-) -> None:
-    """The `work.stop` best logits above -inf, best first. `summary` gets their number, and whether all are finite."""
-    best, finite = _rank(logits, count, work.stop, keys)
-    for place in loop(best.filled()):
-        tokens[place], scores[place] = _index(best.keys[place]).to(i32), _score(best.keys[place])
-    summary[0], summary[1] = best.filled().to(i32), finite.to(i32)
+class Row(NamedTuple):
+    """What a NumPy array must be like to be read."""
+
+    size: Int
+    drawable: Int
+    """The logits after so many are padding."""
+    header_bytes: Int
+    float32: Int
 
 
 @Kernel
 def draw_token(
-    work: Work,
-    count: Int,
-    top_k: Int,
-    chain: Chain,
-    header_bytes: Int,
-    float32: Int,
-    keys: Longs,
-    sums: Longs,
-    uniform: Longs,
-    token: Longs,
+    work: Work, row: Row, chain: Chain, keys: Longs, sums: Longs, numbers: Longs, tokens: Longs, result: Longs
 ) -> None:
-    """Top-k, top-p, min-p, temperature and the draw. `token` gets -1 if the row is unfit or every token is banned.
+    """Rank the `work.stop` best `tokens` of a row, and draw among them with top-p, min-p and temperature.
 
-    `work.first` is the address of a NumPy array. Asking Python for its data would take as long as all the rest, so the
-    fields are read here, as NumPy's C macros read them.
+    `work.first` is the address of a NumPy array, or 0 to keep the last ranking. Asking Python for its data would take
+    as long as all the rest, so the fields are read here, as NumPy's C macros read them.
+
+    `numbers` holds one in [0, 1), and the weight of which top-p is a share (0 for that of the ranked tokens). `result`
+    gets the token or -1; how many were ranked, or -1 for an unfit array; and whether every logit is finite.
     """
-    array = Pointer.at(work.first + header_bytes, i64)
-    token[0] = -1
-    with when((array + _DIMENSIONS).view(i32)[0].equals(1) & array[_TYPE].equals(float32)):
-        size, stride = (Pointer.at(array[field], i64)[0] for field in (_SHAPE, _STRIDES))
-        with when(size.equals(count) & stride.equals(4)):
-            best, finite = _rank(Pointer.at(array[_DATA], f32), count, top_k + chain.ban_count, keys)
-            left = minimum(_strike(best.keys, best.filled(), chain), top_k)
-            with when(finite & (left > 0)):
-                token[0] = _index(best.keys[_draw(best.keys, left, chain, sums.view(f64), uniform.view(f64)[0])])
+    with when(work.first > 0):
+        array = Pointer.at(work.first + row.header_bytes, i64)
+        result[1] = -1
+        with when((array + _DIMENSIONS).view(i32)[0].equals(1) & array[_TYPE].equals(row.float32)):
+            size, stride = (Pointer.at(array[field], i64)[0] for field in (_SHAPE, _STRIDES))
+            with when(size.equals(row.size) & stride.equals(4)):
+                best, finite = _rank(Pointer.at(array[_DATA], f32), row.drawable, work.stop + chain.ban_count, keys)
+                result[1], result[2] = minimum(_strike(best.keys, best.filled(), chain), work.stop), finite.to(i64)
+                for place in loop(result[1]):
+                    tokens[place] = _index(best.keys[place])
+    result[0] = -1
+    with when(result[1] > 0):
+        uniform, whole = numbers.view(f64)[0], numbers.view(f64)[1]
+        result[0] = tokens[_draw(keys + 1, result[1], chain, sums.view(f64), uniform, whole)]
 
 
 def _strike(keys: Pointer, count: Value, chain: Chain) -> Value:
@@ -97,7 +93,7 @@ def _strike(keys: Pointer, count: Value, chain: Chain) -> Value:
     return left.value
 
 
-def _draw(keys: Pointer, count: Value, chain: Chain, sums: Pointer, uniform: Value) -> Value:
+def _draw(keys: Pointer, count: Value, chain: Chain, sums: Pointer, uniform: Value, whole: Value) -> Value:
     def below_best(place: Value) -> Value:
         return _score(keys[place]) - _score(keys[0])
 
@@ -108,7 +104,8 @@ def _draw(keys: Pointer, count: Value, chain: Chain, sums: Pointer, uniform: Val
             sums[place] = total.value
         return total.value
 
-    mass, kept = accumulate(count, 1.0) * chain.top_p.to(f64), Variable(1)
+    ranked = accumulate(count, 1.0)
+    mass, kept = select(whole > 0.0, whole, ranked) * chain.top_p.to(f64), Variable(1)
     for place in loop(1, count):
         in_top_p = (sums[place - 1] < mass) | (chain.top_p >= 1.0)
         kept.value += (in_top_p & (below_best(place) >= chain.log_min_p)).to(i64)
@@ -124,7 +121,7 @@ def _rank(logits: Pointer, count: Value, wanted: Value, keys: Pointer) -> tuple[
     The best k logits lie in the k blocks with the best maxima, so only those blocks are read a second time.
     """
     lanes = target().lanes
-    best_blocks, best = _Ranking(keys, wanted), _Ranking(keys + wanted + 1, wanted)
+    best, best_blocks = _Ranking(keys, wanted), _Ranking(keys + wanted + 1, wanted)
     whole = count - count % _BLOCK
     largest_size = Variable(i32(0, lanes))
     for start in loop(0, whole, _BLOCK):

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from text_support import CONTROL, NORMAL, UNUSED, byte_tokenizer
 
-from seamline.backends.cpu.sampling import SamplingKernels
+from seamline.backends.cpu import sampling as cpu_sampling
+from seamline.backends.cpu.sampling import SamplingKernel
+from seamline.engine.batching.samplers import new_sampler
 from seamline.errors import NumericsError, OptionError
 from seamline.text import Sampler, Sampling
 from seamline.text.sampling import candidates
@@ -21,7 +24,7 @@ def draw(count, logits=LOGITS, history=(), end_ids=(), **keywords):
     logits = np.array(logits, np.float32)
     logits.flags.writeable = False
     sampling = Sampling(**(PLAIN | keywords))
-    samplers = [Sampler(sampling, len(logits), end_ids, history, None, each) for each in (SamplingKernels(), None)]
+    samplers = [Sampler(sampling, len(logits), end_ids, history, None, each) for each in (SamplingKernel, None)]
     compiled, plain = ([sampler.sample(logits) for _ in range(count)] for sampler in samplers)
     assert compiled == plain or sampling.seed is None
     return compiled
@@ -146,3 +149,61 @@ def test_impossible_biases_are_refused():
         draw(1, logit_bias={5: 1})
     with pytest.raises(OptionError, match="ban every token"):
         draw(1, [1, 2], end_ids=[0], ignore_eos=True, logit_bias={1: -math.inf})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "released"),
+    [
+        ({"top_k": 40}, [1858, 2483, 0, 0, 197, 1019]),
+        ({"top_k": 40, "repeat_penalty": 1.5}, [1858, 2483, 0, 0, 2162, 501]),
+        ({}, [1863, 0, 2505, 1965, 1766, 2307]),
+        ({"top_p": 0.9}, [1934, 579, 0, 0, 2483, 2680]),
+        ({"top_p": 0.3}, [1965, 0, 0, 0, 929, 411]),
+        ({"min_p": 0.07}, [1447, 0, 0, 0, 2376, 822]),
+        ({"min_p": 0.001}, [1936, 567, 0, 0, 2483, 2680]),
+        ({"top_k": 500}, [1941, 501, 0, 0, 2483, 2680]),
+        ({"top_k": 40, "typical_p": 0.8}, [1233, 1965, 929, 929, 0, 0]),
+        ({"top_k": 40, "xtc_probability": 0.5, "xtc_threshold": 0.05}, [2483, 1447, 1019, 2787, 2466, 0]),
+        ({"top_n_sigma": 3}, [1965, 0, 0, 0, 2483, 2483]),
+    ],
+    ids=str,
+)
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_last_release(keywords, released):
+    assert draw(6, -np.log(np.arange(3001) * 1234 % 3001 + 1.0), **keywords) == released
+
+
+@pytest.mark.parametrize("top_k", [0, 40, 200])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"temperature": 0},
+        {"top_p": 0.9},
+        {"min_p": 0.01},
+        {"typical_p": 0.5},
+        {"top_n_sigma": 1},
+        {"min_keep": 400, "top_p": 0.1},
+        {"repeat_penalty": 2},
+        {"logit_bias": {257: 100, 259: 100, 399: 100}},
+        {"grammar": "root ::= !<[0]>*"},
+    ],
+    ids=str,
+)
+def test_padding_is_never_drawn(keywords, top_k):
+    """It may lie past the tokenizer's ids, end a GGUF's list of tokens, or fill a gap in it."""
+    markers = {"<end>": CONTROL, "[PAD257]": UNUSED, "last": NORMAL, "[PAD259]": CONTROL}
+    sampling = Sampling(**(PLAIN | keywords | {"top_k": top_k}))
+    sampler = new_sampler(sampling, byte_tokenizer(markers, eos_token_id=256), 400, [])
+    logits = np.arange(400, dtype=np.float32)
+    logits[257] = 500
+    drawn = {sampler.sample(logits) for _ in range(30)}
+    assert max(drawn) == 258
+    assert 257 not in drawn
+
+
+def test_the_kernel_is_compiled_by_the_thread_that_samples(monkeypatch):
+    compiled, real = [], cpu_sampling._function
+    monkeypatch.setattr(cpu_sampling, "_function", lambda isa: compiled.append(isa) or real(isa))
+    sampler = new_sampler(Sampling(temperature=0), byte_tokenizer(), 5, [])
+    assert not compiled
+    assert [sampler.sample(LOGITS), sampler.sample(-LOGITS), len(compiled)] == [0, 4, 1]

@@ -1,5 +1,7 @@
 """The short cuts that sampling takes over a whole row, and the kernels, against plain definitions."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from text_support import CONTROL, byte_tokenizer
 
 from seamline.backends.cpu.isa import runnable_isas
-from seamline.backends.cpu.sampling import SamplingKernels
+from seamline.backends.cpu.sampling import SamplingKernel
 from seamline.errors import NumericsError, OptionError
 from seamline.text import Sampler, Sampling, row_logprobs
 
@@ -36,7 +38,9 @@ def test_the_kernel_ranks_as_a_full_sort_does(isa, size, k, decimals, banned_sha
     if ascending:
         logits.sort()
     best = [token for token in np.argsort(-logits, kind="stable")[:k].tolist() if np.isfinite(logits[token])]
-    assert SamplingKernels(isa).rank(logits, k) == (best, logits[best].tolist(), np.isfinite(logits).all())
+    kernel = SamplingKernel(size, size, top_k=k, top_p=1, min_p=0, temperature=1, bans=(), isa=isa)
+    tokens, is_finite = kernel.rank(logits, k)
+    assert (tokens.tolist(), is_finite) == (best, np.isfinite(logits).all())
 
 
 @each_isa
@@ -45,7 +49,9 @@ def test_the_kernel_draws_the_same_tokens(isa, keywords):
     rows = [zipf(5003, 1, seed) for seed in range(300)]
     for row in rows:
         row[7] = 0.5
-    samplers = [Sampler(Sampling(seed=3, **keywords), 5003, [7], [], None, k) for k in (SamplingKernels(isa), None)]
+    samplers = [
+        Sampler(Sampling(seed=3, **keywords), 5003, [7], [], None, k) for k in (partial(SamplingKernel, isa=isa), None)
+    ]
     compiled, plain = (list(map(sampler.sample, rows)) for sampler in samplers)
     assert compiled == plain
     assert len(set(compiled)) > 100
@@ -57,11 +63,11 @@ def test_one_logit_that_is_not_finite_is_found_anywhere(token, value, keywords):
     logits = zipf(700, 1)
     logits[token] = value
     with pytest.raises(NumericsError, match=f"token {token} is"):
-        Sampler(Sampling(**keywords), 700, [], [], None, SamplingKernels()).sample(logits)
+        Sampler(Sampling(**keywords), 700, [], [], None, SamplingKernel).sample(logits)
 
 
 def test_the_kernel_reads_only_rows_that_it_understands():
-    sampler, row = Sampler(Sampling(temperature=0), 300, [], [], None, SamplingKernels()), zipf(300, 1)
+    sampler, row = Sampler(Sampling(temperature=0), 300, [], [], None, SamplingKernel), zipf(300, 1)
     unusual = [row.astype(np.float64), row.astype(np.float16), row.astype(">f4"), np.repeat(row, 2)[::2]]
     assert {sampler.sample(each) for each in (row, *unusual)} == {row.argmax()}
     for wrong in (row[:200], row[None], row[:, None], np.array(1, np.float32)):
@@ -93,7 +99,7 @@ def test_draws_from_a_whole_row_follow_the_distribution_of_transformers(steepnes
     ]:
         scores = warper(setting)(None, scores)
     expected = scores[0].softmax(0).numpy()
-    sampler = Sampler(Sampling(**settings), len(logits), [], [], None, SamplingKernels())
+    sampler = Sampler(Sampling(**settings), len(logits), [], [], None, SamplingKernel)
     shares = np.bincount([sampler.sample(logits) for _ in range(1000)], minlength=len(logits)) / 1000
     assert not shares[expected == 0].any()
     for order in (np.argsort(-logits), np.arange(len(logits))):
