@@ -12,7 +12,7 @@ from ...text.tokenizer.vocabulary import TokenType, Vocabulary
 def new_sampler(sampling: Sampling, tokenizer: Tokenizer, vocab_size: int, prompt: Sequence[int]) -> Sampler:
     """A schema or grammar that cannot be used is refused here."""
     lark = grammar_of(tokenizer, sampling)
-    constraint = None if lark is None else tokenizer._grammars.start(lark, vocab_size)
+    constraint = None if lark is None else tokenizer._grammars.start(lark, vocab_size, is_json=not sampling.grammar)
     if constraint and sampling.said:
         tokenizer._grammars.follow(constraint, sampling.said)
     padding = _padding(tokenizer._vocabulary)

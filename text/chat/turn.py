@@ -10,6 +10,7 @@ from itertools import dropwhile
 from typing import Any
 
 from ...errors import ContextFullError, OptionError, SeamlineWarning, UnsupportedError
+from ..grammars.gbnf_to_lark import lark_from_gbnf
 from ..sampling.keywords import Sampling
 from ..stream import TextStream
 from ..tokenizer.tokenizer import Tokenizer, context_full
@@ -17,8 +18,8 @@ from ..tool_calls.call_forms import HERMES
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_grammar import answer_rules, reply_grammar
 from ..tool_calls.reply_parser import ReplyParser
-from ..tool_calls.schemas import lark_from_gbnf, plain_json
-from ..tool_calls.tools import Toolbox, read_toolbox, response_schema
+from ..tool_calls.schemas import plain_json
+from ..tool_calls.tools import Toolbox, is_strict, read_toolbox, response_schema
 from .abilities import Abilities
 from .continuation import Continuation, read_continuation
 from .history import fit_history, fit_system, with_instructions
@@ -167,7 +168,7 @@ def with_response_format(sampling: Sampling, response_format: object) -> Samplin
         return sampling
     if sampling.json_schema is not None or sampling.grammar is not None:
         raise OptionError("response_format cannot be combined with json_schema or grammar. Pass one of them.")
-    return replace(sampling, json_schema=schema)
+    return replace(sampling, json_schema=schema, strict_schema=is_strict(response_format))
 
 
 def grammar_of(tokenizer: Tokenizer, sampling: Sampling) -> str | None:
@@ -176,7 +177,8 @@ def grammar_of(tokenizer: Tokenizer, sampling: Sampling) -> str | None:
 
 
 def _grammar(tokenizer: Tokenizer, sampling: Sampling, reply: ReplyFormat) -> str | None:
-    answer = answer_rules(sampling.json_schema, sampling.grammar and lark_from_gbnf(sampling.grammar))
+    from_gbnf = sampling.grammar and lark_from_gbnf(sampling.grammar, tokenizer)
+    answer = answer_rules(sampling.json_schema, sampling.strict_schema, from_gbnf)
     if answer and reply.toolbox.forced and sampling.grammar:
         raise OptionError("grammar cannot be combined with a forced tool call. Leave out one of them.")
     lark = reply_grammar(reply, answer, tokenizer._vocabulary.space_prefix and not sampling.grammar)

@@ -45,6 +45,8 @@ class Sampling:
     # Not keywords: a chat turn sets these.
     lark: str | None = None
     """The grammar of the whole reply, which includes `json_schema` or `grammar`."""
+    strict_schema: bool = True
+    """Whether a keyword of `json_schema` that cannot be enforced is an error, and not a warning."""
     shown_tokens: tuple[int, ...] = ()
     """The control tokens that the reply's parser must see."""
     said: str = ""
@@ -107,7 +109,8 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in ("lark", "shown_tokens", "said"))
+_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said")
+SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in _SET_BY_A_TURN)
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.
 _RECOMMENDED_NAMES = {

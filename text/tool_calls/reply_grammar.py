@@ -4,18 +4,18 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..grammars.json_rule import json_rule
 from .call_forms import ARGS, CALL_ID
 from .reply_format import ReplyFormat
-from .schemas import json_rule
 
 _TERMINALS = ("TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/")
 
 
-def answer_rules(schema: Mapping[str, Any] | None, lark: str | None) -> str | None:
+def answer_rules(schema: Mapping[str, Any] | None, strict: bool, lark: str | None) -> str | None:
     """Rules that define `answer`: JSON of a schema, or the language of a whole Lark grammar."""
     if lark is not None:
         return f"answer: %lark {{\n{lark}\n}}"
-    return None if schema is None else f"answer: {json_rule(schema)}"
+    return None if schema is None else f"answer: {json_rule(schema, 'The schema', strict)}"
 
 
 def reply_grammar(reply: ReplyFormat, answer: str | None, leading_space: bool) -> str | None:
@@ -65,7 +65,8 @@ def _call_rules(reply: ReplyFormat) -> Iterator[str]:
         return f"({rule})*" if toolbox.parallel else ""
 
     for index, (name, function) in enumerate(toolbox.callable.items()):
-        yield f"arguments_{index}: {json_rule(_arguments_schema(function), lenient=not function.get('strict'))}"
+        parameters, strict = {"type": "object", **function["parameters"]}, function.get("strict", False)
+        yield f"arguments_{index}: {json_rule(parameters, f'The schema of the tool {name}', strict)}"
         if form.body == "named":
             identity = f"({_marker(reply, CALL_ID)} /[A-Za-z0-9]{{9}}/)?" if CALL_ID in reply.control_ids else ""
             yield f"call_{index}: {json.dumps(name)} {identity} {_marker(reply, ARGS)} arguments_{index}"
@@ -84,18 +85,6 @@ def _call_rules(reply: ReplyFormat) -> Iterator[str]:
     if form.bare:
         opener = f"{opener}?" if form.openers[0] in reply.control_ids else ""
     yield f"calls: {opener} after_opener"
-
-
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    """Where the properties are listed, a model may not invent more, unless the schema says so."""
-    parameters = function["parameters"]
-    composed = {"allOf", "anyOf", "oneOf", "$ref"} & parameters.keys()
-    listed, required = parameters.get("properties"), parameters.get("required", [])
-    if composed or not isinstance(listed, Mapping) or not isinstance(required, list):
-        return {"type": "object", **parameters}
-    if "additionalProperties" not in parameters:  # a name that is only required must still be allowed
-        listed = {**listed, **{name: {} for name in required if isinstance(name, str) and name not in listed}}
-    return {"type": "object", "additionalProperties": False, **parameters, "properties": listed}
 
 
 def _marker(reply: ReplyFormat, marker: str) -> str:

@@ -1,4 +1,4 @@
-"""JSON schemas and GBNF grammars from a caller: their limits, and their spelling in llguidance's Lark dialect."""
+"""JSON schemas and other JSON from a caller, copied and held to their limits."""
 
 import json
 import reprlib
@@ -10,13 +10,6 @@ from ...errors import OptionError, UnsupportedError, how_to_install
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 64
-MAX_PROPERTIES = 1000
-# llguidance follows references by recursion in native code, where running out of stack would end the process.
-MAX_REFERENCE_DEPTH = 1000
-MAX_RULES, MAX_GRAMMAR_CHARACTERS = 500, 20_000
-
-# Unbounded white space lets a weak model fill its whole reply with it.
-_WHITE_SPACE = r"( |\n[ \t]{0,20})"
 
 
 def llguidance() -> ModuleType:
@@ -63,50 +56,3 @@ def checked_schema(schema: object, name: str) -> dict[str, Any]:
     if not isinstance(schema, Mapping):
         raise OptionError(f'{name} is {reprlib.repr(schema)}; it must be a JSON schema, such as {{"type": "object"}}.')
     return dict(plain_json(schema, name))
-
-
-def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
-    """A rule's body that matches JSON of this schema. `lenient` skips keywords that cannot be enforced."""
-    _check_size(schema)
-    options = {"whitespace_pattern": _WHITE_SPACE, "lenient": lenient, "coerce_one_of": True}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
-def _check_size(schema: Mapping[str, Any]) -> None:
-    """A chain of references passes each target once, so the sum of their depths bounds the longest chain."""
-    depths: dict[str, int] = {}
-    is_rebased = '"$id"' in json.dumps(list(schema.values()))  # under an inner `$id`, a spelling means another target
-    parts: list[tuple[object, int]] = [(schema, 1)]
-    for part, depth in parts:  # breadth first, so the deepest use of a reference is the last
-        if isinstance(part, list):
-            parts += [(item, depth + 1) for item in part]
-        elif isinstance(part, Mapping):
-            parts += [(item, depth + 1) for item in part.values()]
-            if isinstance(target := part.get("$ref"), str):
-                depths[f"{target} {len(depths)}" if is_rebased else target] = depth
-            for key in ("properties", "required"):
-                if isinstance(names := part.get(key), list | Mapping) and len(names) > MAX_PROPERTIES:
-                    raise OptionError(
-                        f"An object of the schema has {len(names)} properties; use {MAX_PROPERTIES} at most."
-                    )
-    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
-        raise OptionError(
-            f"The schema has {len(depths)} references, whose depths add up to more than the limit of "
-            f"{MAX_REFERENCE_DEPTH}. Use fewer."
-        )
-
-
-def lark_from_gbnf(grammar: str) -> str:
-    if (rules := grammar.count("::=")) > MAX_RULES or len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise OptionError(
-            f"grammar has {rules} rules in {len(grammar):,} characters; the limits are {MAX_RULES} and "
-            f"{MAX_GRAMMAR_CHARACTERS:,}. Shorten it."
-        )
-    llguidance()
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    try:
-        return gbnf_to_lark(grammar.removeprefix("\ufeff"))
-    except Exception as error:  # the converter raises nothing narrower
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:300].strip()
-        raise OptionError(f'grammar is not valid GBNF ({reason}). An example is: root ::= "yes" | "no"') from None

@@ -86,6 +86,13 @@ def response_schema(response_format: object) -> dict[str, Any] | None:
     )
 
 
+def is_strict(response_format: object) -> bool:
+    match response_format:
+        case {"json_schema": {"strict": True}} | {"strict": True}:
+            return True
+    return False
+
+
 def _checked_tools(tools: object) -> list[dict[str, Any]]:
     if tools is None:
         return []

@@ -23,7 +23,7 @@ from chat_support import (
 from text_support import SMOLLM2, byte_tokenizer, hub_tokenizer
 
 from seamline.engine.batching.samplers import new_sampler
-from seamline.errors import OptionError, UnsupportedError
+from seamline.errors import OptionError, SeamlineWarning, UnsupportedError
 from seamline.text import Sampling, TextStream
 from seamline.text.sampling import constraint
 
@@ -159,7 +159,8 @@ def test_white_space_cannot_go_on_for_ever():
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
     tokenizer, unique = tokenizer_of("qwen"), {"ids": {"type": "array", "uniqueItems": True, "maxItems": 0}}
-    turn = turn_of(tokenizer, tools=[function("a", unique)], tool_choice=named("a"))
+    with pytest.warns(SeamlineWarning, match="uniqueItems"):
+        turn = turn_of(tokenizer, tools=[function("a", unique)], tool_choice=named("a"))
     assert answer(tokenizer, turn)[2] == [("a", {"ids": []})]
     with pytest.raises(OptionError, match="uniqueItems"):
         turn_of(tokenizer, tools=[function("a", unique, strict=True)])
@@ -209,6 +210,16 @@ def test_a_schema_within_the_limits_works_and_one_that_is_slow_fails(monkeypatch
     monkeypatch.setattr(constraint, "MAX_SECONDS_PER_TOKEN", -1)
     with pytest.raises(OptionError, match="for one token"):
         completed(tokenizer, json_schema={"type": "null"})
+
+
+def test_preparing_a_grammar_gives_an_interrupt_no_callback_to_land_in(monkeypatch):
+    tokenizer, spelled = tokenizer_of("qwen"), []
+    turn_of(tokenizer, sampling={"json_schema": {}})
+    monkeypatch.setattr(constraint._Spelled, "_merged", lambda self, text: spelled.append(text))
+    sampler = new_sampler(Sampling(grammar='root ::= "no choice"'), tokenizer, tokenizer.vocab_size, [])
+    assert not spelled
+    sampler.sample(np.zeros(tokenizer.vocab_size, np.float32))
+    assert spelled
 
 
 def test_a_grammar_whose_tokens_are_all_banned_is_an_error():

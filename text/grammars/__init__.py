@@ -1,0 +1,1 @@
+"""From a JSON schema or a GBNF grammar to what llguidance enforces."""
