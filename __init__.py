@@ -1,21 +1,6 @@
 """Seamline: a compiler and scheduler for running language models."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from .errors import (
-    ContextFullError,
-    DeviceError,
-    DoesNotFitError,
-    GraphError,
-    ModelFileError,
-    NumericsError,
-    OptionError,
-    SeamlineError,
-    SeamlineWarning,
-    UnsupportedError,
-)
-
+TYPE_CHECKING = False  # even `typing` takes long enough to import for a Ctrl-C to land in it
 if TYPE_CHECKING:
     from .engine.batching.generation import Reply
     from .engine.diagnostics.architecture_check import check_architecture
@@ -24,12 +9,24 @@ if TYPE_CHECKING:
     from .engine.profiling.model_profile import profile
     from .engine.profiling.profile import Profile
     from .engine.program import Program, bench, compile
+    from .errors import (
+        ContextFullError,
+        DeviceError,
+        DoesNotFitError,
+        GraphError,
+        ModelFileError,
+        NumericsError,
+        OptionError,
+        SeamlineError,
+        SeamlineWarning,
+        UnsupportedError,
+    )
     from .models.common.registry import architecture
     from .passes.plugin_rewrites import rewrite
     from .scheduler.plan import Plan
     from .text.tokenizer.tokenizer import Tokenizer
 
-# Imported on first use, so that `seamline --help` does not wait for NumPy and LLVM.
+# Imported on first use, so that `seamline --help` does not wait for NumPy and LLVM. The rest are in `errors`.
 _HOMES = {
     "LLM": "engine.llm",
     "Plan": "scheduler.plan",
@@ -78,10 +75,14 @@ __all__ = [
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name == "errors":
+            return import_module(".errors", __name__)
+        if name not in __all__:
             raise AttributeError(f"module 'seamline' has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return getattr(import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -16,7 +16,7 @@ QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m")
 SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
 DEFAULT_BATCH = 512
 LOOKUP = "lookup"
-DEFAULT_DRAFT_TOKENS = 7
+DEFAULT_DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 15
 MOST_CONTEXT = 1 << 24
 """Positions are rotated as f32, which counts exactly only this far."""
 
@@ -135,7 +135,7 @@ class Options:
     parallel: int = _option(1, _whole(1, 1024), int, "Most sequences at once.")
     draft: str | None = _option(None, _draft, str, f"Speculate: {LOOKUP} for prompt lookup, or a smaller model.")
     draft_tokens: int | None = _option(
-        None, _whole(1, 15), int, f"Most tokens guessed in a step; {DEFAULT_DRAFT_TOKENS} by default."
+        None, _whole(1, MOST_DRAFT_TOKENS), int, f"Most tokens guessed in a step; {DEFAULT_DRAFT_TOKENS} by default."
     )
     gpu_layers: int | None = _option(
         None, _whole(-1, 1 << 31), int, "Layers on accelerators; the output head is one more. -1 is all."

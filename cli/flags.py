@@ -12,41 +12,14 @@ import typer
 from ..errors import OptionError
 from ..options import DEFAULT_BATCH, Options
 from ..server.settings import KEY_VARIABLE, PARALLEL, Settings
+from .llama_cpp.table import spellings_of
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, owner/repo or owner/repo:Q4_K_M.")
 ]
 
-_OTHER_SPELLINGS = {
-    "context": ["-c", "--ctx-size"],
-    "batch": ["-ub", "--ubatch-size"],
-    "parallel": ["-np"],
-    "gpu_layers": ["-ngl", "--n-gpu-layers"],
-    "tensor_split": ["-ts"],
-    "split_mode": ["-sm"],
-    "main_gpu": ["-mg"],
-    "override_tensor": ["-ot"],
-    "cpu_moe": ["--n-cpu-moe", "-ncmoe"],
-    "cache_type_k": ["-ctk"],
-    "cache_type_v": ["-ctv"],
-    "flash_attn": ["-fa"],
-    "quantize": ["--isq"],
-    "threads": ["-t"],
-    "draft": ["-md", "--model-draft"],
-    "draft_tokens": ["--draft-max", "--draft-n", "--spec-draft-n-max"],
-    "max_tokens": ["-n", "--n-predict", "--predict"],
-    "temperature": ["--temp"],
-    "typical_p": ["--typical"],
-    "top_n_sigma": ["--top-nsigma"],
-    "dynatemp_exponent": ["--dynatemp-exp"],
-    "json_schema": ["-j"],
-    "seed": ["-s"],
-    "stop": ["-r", "--reverse-prompt"],
-    "logit_bias": ["-l"],
-    "alias": ["-a"],
-    "timeout": ["-to"],
-}
-_NEGATABLE: dict[str, tuple[str, ...]] = {
+_OWN_SPELLINGS: dict[str, tuple[str, ...]] = {
+    "quantize": ("--quantize", "--isq"),
     "kv_offload": ("--kv-offload/--no-kv-offload", "-kvo/-nkvo"),
     "cuda_graphs": ("--cuda-graphs/--no-cuda-graphs",),
 }
@@ -72,13 +45,15 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "stop": (list[str], "End the reply at this text."),
     "ignore_eos": (bool, "Never choose an end token."),
     "json_schema": (str, "A JSON schema for the reply; {} is any JSON."),
+    "json_schema_file": (str, "A file with such a schema."),
     "grammar": (str, "A GBNF grammar for the reply."),
+    "grammar_file": (str, "A file with such a grammar."),
 }
 _SERVING: dict[str, tuple[Any, str]] = {
     "host": (str, f"The address to listen on: {Settings.host}, which only this machine reaches."),
     "port": (int, f"{Settings.port}; 0 takes any free one."),
     "alias": (str, "The model's name in replies."),
-    "api_key": (list[str], f"A key that clients must send. Repeatable. Default: ${KEY_VARIABLE}."),
+    "api_key": (list[str], f"A key that clients must send. Repeatable. Default: ${KEY_VARIABLE} or $LLAMA_API_KEY."),
     "api_key_file": (str, "A file of keys, one to a line."),
     "cors_origins": (list[str], "Web pages that may call, as in http://localhost:3000, or *. Default: none."),
     "max_queue": (int, f"Sequences that may wait, beyond those that run: {Settings.max_queue}."),
@@ -120,7 +95,7 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(name: str, kind: Any, help: str, panel: str, *spellings: str) -> inspect.Parameter:
-    spellings = spellings or (f"--{name.replace('_', '-')}", *_OTHER_SPELLINGS.get(name, ()))
+    spellings = spellings or spellings_of(f"--{name.replace('_', '-')}")
     option = typer.Option(*spellings, help=help, rich_help_panel=panel, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
@@ -129,7 +104,7 @@ def _flag(name: str, kind: Any, help: str, panel: str, *spellings: str) -> inspe
 
 def _option_flags() -> Iterator[inspect.Parameter]:
     for option in fields(Options):
-        spellings = _NEGATABLE.get(option.name, ())
+        spellings = _OWN_SPELLINGS.get(option.name, ())
         yield _flag(option.name, option.metadata["flag_type"], option.metadata["help"], "Model and devices", *spellings)
     yield _flag("batch_cap", int, "An upper limit on --batch.", "Model and devices", "--batch-size", "-b")
 
@@ -146,15 +121,23 @@ def _options(values: dict[str, Any]) -> Options:
 
 
 def _sampling(values: dict[str, Any]) -> dict[str, Any]:
-    for name in ("max_tokens", "seed"):
-        values[name] = None if values[name] == -1 else values[name]
+    schema_file = values["json_schema_file"]
+    for name in ("json_schema", "grammar"):
+        flag = f"--{name.replace('_', '-')}"
+        if (path := values.pop(f"{name}_file")) is not None:
+            from ..engine.text_files import read_text_file
+
+            if values[name] is not None:
+                raise OptionError(f"{flag} and {flag}-file give the same thing. Use one of them.")
+            values[name] = read_text_file(path, f"{flag}-file")
     values["logit_bias"] = dict(map(_bias, values["logit_bias"] or ()))
     given = {name: value for name, value in values.items() if value not in (None, [], {})}
     if "json_schema" in given:
         try:
             given["json_schema"] = json.loads(given["json_schema"])
         except (ValueError, RecursionError) as error:
-            raise OptionError(f"--json-schema is not JSON ({error}). Give the schema itself, in quotes.") from None
+            remedy = "Give the schema itself, in quotes, or a file of it with -jf"
+            raise OptionError(f"{schema_file or '--json-schema'} is not JSON ({error}). {remedy}.") from None
     return given
 
 

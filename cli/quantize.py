@@ -1,9 +1,6 @@
 """`seamline quantize`"""
 
 import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -12,6 +9,7 @@ from ..errors import OptionError
 from ..options import QUANTIZATIONS, Options
 from .flags import ModelArgument
 from .output import notice
+from .signals import Terminated
 
 _TYPES = (*QUANTIZATIONS, "f16", "bf16", "f32")
 
@@ -31,20 +29,8 @@ def quantize(
     if label is None:
         raise OptionError(f"TYPE is {kind!r}; it must be one of {', '.join(_TYPES)}.")
     described = describe(model, Options(threads=threads, plugin=plugin or ()), download=True)
-    with _stopping_as_for_ctrl_c():
-        write_model(described, out, label)
-    notice(f"Wrote {out}: {label}, {os.path.getsize(os.path.expanduser(out)) / 2**20:,.1f} MiB.")
-
-
-@contextmanager
-def _stopping_as_for_ctrl_c() -> Iterator[None]:
-    """`kill`, or a terminal that closes, would otherwise leave gigabytes in a hidden file."""
-    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    fatal = [each for each in endings if signal.getsignal(each) == signal.SIG_DFL]  # not under nohup
-    for each in fatal:
-        signal.signal(each, signal.default_int_handler)
     try:
-        yield
-    finally:
-        for each in fatal:
-            signal.signal(each, signal.SIG_DFL)
+        write_model(described, out, label)
+    except Terminated:
+        raise KeyboardInterrupt from None  # scripts expect its status
+    notice(f"Wrote {out}: {label}, {os.path.getsize(os.path.expanduser(out)) / 2**20:,.1f} MiB.")

@@ -2,7 +2,9 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,11 +12,17 @@ import typer
 from ..errors import ContextFullError, OptionError
 from ..options import Options
 from .flags import ModelArgument, shared_flags
+from .llama_cpp.table import spellings_of
 from .output import notice, result
 
 if TYPE_CHECKING:
     from ..engine.batching.replies import ReplyStream
+    from ..engine.conversation import Conversation
     from ..engine.llm import LLM
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(*spellings_of(name), help=help)
 
 
 @shared_flags
@@ -22,47 +30,64 @@ def run(
     model: ModelArgument,
     options: Options,
     sampling: dict[str, Any],
-    prompt: Annotated[
-        str | None, typer.Option("--prompt", "-p", help="Without one, or a pipe: a conversation.")
+    text: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it. With neither: a conversation.")
     ] = None,
-    file: Annotated[str | None, typer.Option("--file", "-f", help="Read the prompt from this file.")] = None,
-    system: Annotated[str | None, typer.Option("--system-prompt", "-sys", help="The system message.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", "-no-cnv", help="Continue the text, with no chat template.")] = False,
+    prompt: Annotated[str | None, _flag("--prompt", "The prompt, with stdin left alone.")] = None,
+    file: Annotated[str | None, _flag("--file", "Read the prompt from this file.")] = None,
+    system: Annotated[str | None, _flag("--system-prompt", "The system message.")] = None,
+    system_file: Annotated[str | None, _flag("--system-prompt-file", "Read the system message from this file.")] = None,
+    raw: Annotated[bool, _flag("--raw", "Continue the text, with no chat template.")] = False,
+    converse: Annotated[bool, _flag("--conversation", "On a terminal, go on talking after the prompt.")] = False,
+    single_turn: Annotated[bool, _flag("--single-turn", "End the conversation after one reply.")] = False,
+    parse_special: Annotated[
+        bool, typer.Option("--parse-special/--no-parse-special", help="Read spellings of control tokens as the tokens.")
+    ] = False,
+    escape: Annotated[
+        bool, typer.Option("--escape/--no-escape", "-e", help=r"Read \n, \t, \xNN and the like as escapes.")
+    ] = False,
 ) -> None:
     """Stream a reply to a prompt, or hold a conversation."""
     from ..engine.batching.generation import check_sampling
-    from ..engine.loading import load_for_text as load
+    from ..engine.conversation import Conversation
+    from ..engine.loading import load_for_text
+    from .prompts import file_text, given_prompt, on_a_terminal, unescape
 
+    read: Callable[[str], str] = unescape if escape else str
+    if "stop" in sampling:
+        sampling["stop"] = list(map(read, sampling["stop"]))
     check_sampling(sampling)
-    text = _given_prompt(prompt, file)
-    if raw and text is None:
-        raise OptionError("--raw continues one text. Give it with -p, -f or a pipe.")
+    if system_file is not None:
+        if system is not None:
+            raise OptionError("-sys and -sysf both give the system message. Use one of them.")
+        system = file_text(system_file, "-sysf")
     if raw and (system is not None or options.chat_template_file):
         raise OptionError("--raw uses no chat template. Leave out -sys and --chat-template-file, or --raw.")
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    with load(model, **vars(options)) as llm:
+    if raw and converse:
+        raise OptionError("--raw continues one text, and holds no conversation. Leave out -cnv and -i, or --raw.")
+    text = given_prompt(text, prompt, file, escape)
+    if raw and text is None:
+        raise OptionError("--raw continues one text. Give it after the model, or with -p, -f or a pipe.")
+    if converse and not on_a_terminal():
+        notice("note: -cnv and -i hold a conversation only on a terminal, so there is one reply.")
+    opening = [] if system is None else [{"role": "system", "content": read(system)}]
+    keywords = sampling | ({"parse_special": True} if parse_special else {})
+    with load_for_text(model, **vars(options)) as llm:
         for choice in llm.plan.choices:
             notice(f"note: {choice}")
-        if text is None:
-            _converse(llm, opening, sampling)
-        elif not _show(llm._begin(text if raw else [*opening, {"role": "user", "content": text}], sampling), llm):
+        if text is None or (converse and on_a_terminal()):
+            _converse(Conversation(llm, opening, keywords), llm, text, read, single_turn)
+            return
+        generation = llm._begin(text if raw else [*opening, {"role": "user", "content": text}], keywords)
+        if raw and not parse_special:  # only now is the text known to be short enough to search
+            _note_marker(text, llm)
+        if not _show(generation, llm):
             raise KeyboardInterrupt
 
 
-def _given_prompt(prompt: str | None, file: str | None) -> str | None:
-    from ..engine.text_files import read_text, read_text_file
-
-    if prompt is not None and file is not None:
-        raise OptionError("-p and -f both give the prompt. Use one of them.")
-    if prompt is not None or (file is None and sys.stdin and sys.stdin.isatty()):
-        return prompt
-    if file is None:
-        text = read_text(sys.stdin.buffer, "The piped prompt") if sys.stdin else ""
-    else:
-        text = read_text_file(file, "-f")
-    if not text.strip():
-        raise OptionError("The prompt is empty. Give one with -p, or run in a terminal for a conversation.")
-    return text.removesuffix("\n")  # editors and `echo` add it
+def _note_marker(text: str, llm: "LLM") -> None:
+    if marker := next((each for each in llm.tokenizer._markers.control.ids if each in text), None):
+        notice(f"note: {marker} in the prompt is read as plain text. --parse-special makes it the control token.")
 
 
 def _show(generation: "ReplyStream", llm: "LLM") -> bool:
@@ -90,10 +115,7 @@ def _tokens(count: int) -> str:
     return f"{count} token{'s' * (count != 1)}"
 
 
-def _converse(llm: "LLM", opening: list[dict[str, str]], sampling: dict[str, Any]) -> None:
-    from ..engine.conversation import Conversation
-
-    conversation = Conversation(llm, opening, sampling)
+def _typed_lines() -> Iterator[str]:
     notice("Ctrl-C stops a reply. Ctrl-D ends the conversation.")
     with suppress(ImportError):
         import readline  # noqa: F401 - it gives input() line editing
@@ -103,10 +125,16 @@ def _converse(llm: "LLM", opening: list[dict[str, str]], sampling: dict[str, Any
         except EOFError:
             notice("")
             return
-        if not text.strip():
-            continue
+        if text.strip():
+            yield text
+
+
+def _converse(
+    conversation: "Conversation", llm: "LLM", first: str | None, read: Callable[[str], str], single_turn: bool
+) -> None:
+    for text in chain([first] if first else [], _typed_lines()):
         try:
-            generation, dropped = conversation.ask(text)
+            generation, dropped = conversation.ask(text if text is first else read(text))
         except (ContextFullError, OptionError) as error:
             notice(f"error: {error}")
             continue
@@ -115,3 +143,5 @@ def _converse(llm: "LLM", opening: list[dict[str, str]], sampling: dict[str, Any
             notice(f"note: the context is full, so the oldest {turns} dropped.")
         _show(generation, llm)
         conversation.record(generation.reply().text)
+        if single_turn:
+            return

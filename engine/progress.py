@@ -22,6 +22,10 @@ def count_progress(label: str, total: int, *, in_bytes: bool = False) -> Iterato
 
     amount = DownloadColumn(binary_units=True) if in_bytes else MofNCompleteColumn()
     columns = (TextColumn(label), BarColumn(), amount, TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+    progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    try:
+        progress.start()  # it has hidden the cursor even if its thread cannot start
         task = progress.add_task(label, total=total)
         yield lambda amount: progress.advance(task, amount)
+    finally:
+        progress.stop()

@@ -1,5 +1,7 @@
 """Prompts and templates from files, and pages to them."""
 
+import codecs
+import io
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +19,7 @@ def read_text_file(path: str, option: str) -> str:
             text = read_text(file, f"The file {path}")
     except OSError as error:
         raise OptionError(f"Cannot read the file {path} given for {option}: {error.strerror}.") from None
-    if not text.strip():
+    if not text or text.isspace():
         raise OptionError(f"The file {path} given for {option} is empty. Name a file with text in it.")
     return text
 
@@ -26,13 +28,14 @@ def read_text(stream: BinaryIO, what: str) -> str:
     data = stream.read(MAX_BYTES + 1)  # a pipe may never end
     if len(data) > MAX_BYTES:
         raise OptionError(f"{what} has more than {MAX_BYTES >> 20} MiB, which is the limit. Give a shorter text.")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell's `>` writes
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_wide else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise OptionError(f"{what} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8 too
         raise OptionError(f"{what} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def write_page(path: str, text: str) -> None:

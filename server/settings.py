@@ -2,13 +2,17 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import OptionError
+from ..errors import OptionError, SeamlineWarning
 
 PARALLEL = 4
 KEY_VARIABLE = "SEAMLINE_API_KEY"
+_KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
+LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
+"""llama.cpp does not read the second, but whoever sets it means the server to be closed."""
 
 MOST_NESTING = 64
 MOST_CHOICES = 32
@@ -16,6 +20,7 @@ MOST_TOP_LOGPROBS = 20
 LONGEST_TO_TOKENIZE = 1 << 20
 MOST_STOPS, LONGEST_STOP = 64, 1024  # they are searched for at each token, on the thread that all requests share
 
+_LISTED_KEY = re.compile(r'(?:^|,)(?:"((?:[^"]|"")*)"(?=,|$)|([^,]*))')
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
@@ -51,16 +56,36 @@ class Settings:
 
 
 def api_keys(given: Sequence[str], file: str | None) -> list[str]:
-    """From the flags, or else the environment. An empty key is refused, lest an unset variable open the server."""
-    sources = {"--api-key": [key for item in given for key in item.split(",")]} if given else {}
-    if file is not None:
-        from ..engine.text_files import read_text_file
+    """From the flags, or else our variable, or else llama.cpp's.
 
-        lines = map(str.strip, read_text_file(file, "--api-key-file").splitlines())
-        sources[f"The file {file}"] = [line for line in lines if line and not line.startswith("#")]
+    A source without a key is refused, lest an unset variable open the server.
+    """
+    sources = {"--api-key": [key for item in given for key in _listed_keys(item)]} if given else {}
+    if file is not None:
+        sources[f"The file {file}"] = _keys_in_file(file, "--api-key-file")
     if not sources and KEY_VARIABLE in os.environ:
         sources[KEY_VARIABLE] = os.environ[KEY_VARIABLE].split(",")
+    variables = {name: os.environ[name] for name in LLAMA_KEY_VARIABLES if name in os.environ}
+    if sources and variables:
+        message = f"Keys from {' and '.join(variables)} are not accepted, since the server was given others."
+        warnings.warn(message, SeamlineWarning, stacklevel=2)
+    else:
+        for name, value in variables.items():
+            is_file = name == _KEY_FILE_VARIABLE and value
+            sources[name] = _keys_in_file(value, name) if is_file else [key for key in _listed_keys(value) if key]
     for source, keys in sources.items():
         if not keys or not all(re.fullmatch("[!-~]+", key.strip()) for key in keys):
             raise OptionError(f"{source} gives no usable key. A key is one or more ASCII characters, without spaces.")
     return [key.strip() for keys in sources.values() for key in keys]
+
+
+def _listed_keys(text: str) -> list[str]:
+    """A key in double quotes may hold commas. Unlike in CSV, a quote that is never closed is part of the key."""
+    return [plain or quoted.replace('""', '"') for quoted, plain in _LISTED_KEY.findall(text)]
+
+
+def _keys_in_file(path: str, source: str) -> list[str]:
+    from ..engine.text_files import read_text_file
+
+    lines = map(str.strip, read_text_file(path, source).splitlines())
+    return [line for line in lines if line and not line.startswith("#")]

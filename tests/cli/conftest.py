@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -16,6 +18,15 @@ class Outcome(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    """Without the user's settings, and put back afterwards: some flags export variables."""
+    for name in [name for name in os.environ if name.startswith(("LLAMA_", "SEAMLINE_API_KEY"))]:
+        monkeypatch.delenv(name)
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -70,6 +70,14 @@ def test_turns_reuse_the_cache_until_the_oldest_are_dropped(converse):
     assert terminal.end() == 0
 
 
+def test_a_prompt_opens_a_conversation_when_one_is_asked_for(converse):
+    terminal = converse("-cnv", "-e", "-n", 2, "--devices", "reference", "one")
+    assert terminal.reply()[0] == len("<u>one\n<a>")
+    terminal.type(r"t\two")
+    assert terminal.reply()[0] == len("<u>one\n<a>aa\n<u>t\two\n<a>")
+    assert terminal.end() == 0
+
+
 def test_ctrl_c_stops_only_the_reply(converse):
     terminal = converse("-c", 200_000)
     terminal.type("one")

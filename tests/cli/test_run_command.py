@@ -67,6 +67,11 @@ def test_files_and_pipes_read_alike_however_they_were_saved(
     assert cli("run", tiny, "--raw", "-f", prompt, *GREEDY).out == continuation(TEXT)
     assert cli("run", tiny, "--raw", *GREEDY, piped=prompt.read_bytes()).out == continuation(TEXT)
     assert cli("run", tiny, "-p", "Hi", "--chat-template-file", chat, *GREEDY).out == continuation("<u>Hi\n<a>")
+    system = ("--chat-template-file", chat, "-sysf", prompt)
+    assert cli("run", tiny, "Hi", *system, *GREEDY).out == continuation(f"<s>{TEXT}\n<u>Hi\n<a>")
+    grammar, schema = saved("g.gbnf", '# two rules\nroot ::= "a" b\nb ::= "b"'), saved("s.json", '{\n"const": [7]\n}')
+    assert cli("run", tiny, "--raw", "x", "--grammar-file", grammar).out == "ab\n"
+    assert cli("run", tiny, "--raw", "x", "-jf", schema).json == [7]
 
 
 def test_sampling_flags_reach_the_sampler(cli, tiny):

@@ -2,16 +2,12 @@ import socket
 import sys
 
 import pytest
+from server_support import started
 
-from seamline import OptionError
+from seamline import OptionError, SeamlineWarning
 from seamline.benchmarks.shapes import write_shape
 from seamline.engine.chat_turn import SAMPLING_KEYWORDS
 from seamline.server.settings import api_keys
-
-
-@pytest.fixture(autouse=True)
-def no_key_in_the_environment(monkeypatch):
-    monkeypatch.delenv("SEAMLINE_API_KEY", raising=False)
 
 
 def test_a_port_in_use_is_refused_before_the_model_is_opened(cli):
@@ -40,6 +36,9 @@ def test_a_missing_extra_is_named_with_its_install_command(cli, tiny, monkeypatc
         ("--api-key-file", "./absent", "Cannot read"),
         ("--cors-origins", "localhost:3000", "like http://localhost:3000"),
         ("--host", "", "--host is empty"),
+        ("--host", "127.0.0.1,::1", "one TCP address"),
+        ("--ssl-key-file", "key.pem", "reverse proxy with TLS"),
+        ("--alias", "--api-key-file=keys", "--alias needs a value"),
         ("--max-queue", -1, "--max-queue is -1"),
         ("-j", "schema.json", "is not JSON"),
         ("--temp", -1, "temperature is -1"),
@@ -63,6 +62,27 @@ def test_keys_come_from_flags_and_a_file_or_else_the_environment(tmp_path, monke
     for source in (str(file), None):
         with pytest.raises(OptionError, match="no usable key"):
             api_keys([], source)
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_each_of_llama_cpps_variables_gives_keys_or_stops_the_server(cli, tmp_path, monkeypatch, variable):
+    (file := tmp_path / "keys").write_text("a\r\nb,c\r\n", "utf-16")
+    monkeypatch.setenv(variable, str(file) if variable.endswith("FILE") else 'a,"b,c"')
+    assert api_keys([], None) == ["a", "b,c"]
+    with pytest.warns(SeamlineWarning, match=f"{variable} are not accepted"):
+        assert api_keys(["d"], None) == ["d"]
+    for unusable in ("", " ", ",", '""', "clé"):
+        monkeypatch.setenv(variable, unusable)
+        status, _, error = cli("serve", "./absent.gguf", "--port", 0)
+        assert status == 1 and variable in error and "absent" not in error
+
+
+def test_a_server_that_is_set_up_by_llama_cpps_variables_is_closed(tiny):
+    variables = {"LLAMA_ARG_MODEL": str(tiny), "LLAMA_ARG_ALIAS": "small", "LLAMA_API_KEY": "secret"}
+    with started("--devices", "reference", environment=variables) as server:
+        assert server.http.get("/v1/models").status_code == 401
+        assert [model.id for model in server.openai("secret").models.list()] == ["small"]
+        assert "secret" not in server.log
 
 
 def test_every_sampling_keyword_has_a_flag(cli, tiny):

@@ -18,7 +18,6 @@ from prometheus_client.parser import text_string_to_metric_families
 import seamline
 import seamline.graph
 import seamline.models
-from seamline.cli import spellings
 from seamline.cli.main import execute
 from seamline.engine.chat_turn import TURN_KEYWORDS
 from seamline.options import Options
@@ -44,6 +43,19 @@ MEMBERS = {
 }
 """Of these classes only some members are public. Of the others, all that have no leading underscore."""
 CONSTRUCTED_BY_USERS = {"Builder", "Checkpoint", "Rotary", "Source", "Symbol", "TensorType"}
+UNLISTED_FLAGS = (
+    "-m",
+    "--model",
+    "-hf",
+    "--hf-repo",
+    "-cb",
+    "--cont-batching",
+    "-kvu",
+    "--kv-unified",
+    "--jinja",
+    "--metrics",
+)
+"""--help does not show them."""
 KEYED_BY_TOKENS = ".choices[].logprobs.top_logprobs[]"
 REQUESTS = {
     "/v1/chat/completions": schemas.ChatFields,
@@ -110,7 +122,7 @@ def printed(*arguments):
 
 def flag_lines(**_):
     yield from re.findall(r"--\w+", printed("--help").partition("Commands:")[0])
-    yield from (f"any command {flag}" for flag in (*spellings._MODEL_FLAGS, *spellings._ALWAYS_ON))
+    yield from (f"any command {flag}" for flag in UNLISTED_FLAGS if printed("run", flag, "x", "--help"))
     for command in re.findall(r"^  (\w+)", printed("--help").partition("Commands:")[2], re.MULTILINE):
         yield command
         for names in re.findall(r"^  (-\S.*?)(?:  |$)", printed(command, "--help"), re.MULTILINE):

@@ -1,0 +1,1 @@
+"""Command lines and variables that were written for llama.cpp."""
