@@ -45,8 +45,12 @@ class Sampling:
     # Not keywords: a chat turn sets these.
     lark: str | None = None
     """The grammar of the whole reply, which includes `json_schema` or `grammar`."""
+    strict_schema: bool = True
+    """Whether a keyword of `json_schema` that cannot be enforced is an error, and not a warning."""
     shown_tokens: tuple[int, ...] = ()
     """The control tokens that the reply's parser must see."""
+    said: str = ""
+    """The start of the grammar's text, which the prompt holds already."""
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"logit_bias": _checked_bias(self.logit_bias), "stop": checked_stops(self.stop)}
@@ -105,7 +109,8 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in ("lark", "shown_tokens"))
+_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said")
+SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in _SET_BY_A_TURN)
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.
 _RECOMMENDED_NAMES = {
