@@ -46,6 +46,8 @@ class Model:
         refuse_other_contents(file)
         if not file.tensors:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
+        if is_only_mtp_block(file):
+            raise ModelFileError(f"{file.name} holds only an MTP block. Name the model beside it, with --draft mtp.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
         stored, beside = read_as(file, self.architecture), draft_file and is_only_mtp_block(draft_file)

@@ -83,21 +83,22 @@ def settings(config: Settings) -> dict[str, Any]:
     return keys
 
 
+OTHER_TOWERS = r"^(vision_|sound_|mlp1\.|multi_modal_projector|audio_tower|embed_audio)"
 CHECKPOINT = Checkpoint(
     ["nemotron_h", "nemotron_h_omni"],
     NAMES,
     settings,
     prefixes=["language_model.backbone.", "language_model.model.", "language_model.", "backbone.", "model."],
-    ignored=[r"(^|\.)mtp\.", r"^(vision_|sound_|mlp1\.|multi_modal_projector|audio_tower|embed_audio)"],
+    ignored=[r"(^|\.)mtp\.", OTHER_TOWERS],
 )
 
 
 @architecture("nemotron_h", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
-    return decoder(g, p, w, step, feed_forward)
+    return head(g, p, w, step, layers(g, p, w, step, feed_forward))
 
 
-def decoder(
+def layers(
     g: Builder, p: Params, w: Weights, step: Step, feed_forward: Callable[[Builder, Weights, Node], Node]
 ) -> Node:
     x = embed(g, p, w, step)
@@ -105,13 +106,18 @@ def decoder(
         h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
         if p.integer("feed_forward_length", layer=block.index, lowest=0):
             x = x + feed_forward(g, block, h)
-        elif p.attends(block.index):
-            attended = cached_attention(g, step, *query_key_value(g, p, block, h), scale=p.head_size**-0.5)
-            x = x + linear(g, block, "attn_output", attended, p.width)
         else:
-            x = x + mamba2(g, p, block, step, h)
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
-    return output_logits(g, w, x)
+            x = x + (attention if p.attends(block.index) else mamba2)(g, p, block, step, h)
+    return x
+
+
+def head(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
+    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+
+
+def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
+    attended = cached_attention(g, step, *query_key_value(g, p, w, x), scale=p.head_size**-0.5)
+    return linear(g, w, "attn_output", attended, p.width)
 
 
 def feed_forward(g: Builder, w: Weights, x: Node, suffix: str = "", inner: int | None = None) -> Node:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph import Builder, Node
-from . import Names, Params, Settings, Step, Weights, architecture, linear, nemotron_h
+from . import Names, Params, Settings, Step, Weights, architecture, linear, multi_token_prediction, nemotron_h
 
 MIXER = nemotron_h.MIXER
 IN_A_MIXER = {
@@ -20,7 +20,12 @@ NAMES: Names = {
     **{"blk.{layer}." + ours: f"{MIXER}.{theirs}" for ours, theirs in IN_A_MIXER.items()},
     "blk.{layer}.ffn_up_exps": [MIXER + ".experts.{expert}.up_proj", MIXER + ".experts.up_proj"],
     "blk.{layer}.ffn_down_exps": [MIXER + ".experts.{expert}.down_proj", MIXER + ".experts.down_proj"],
+    **{"blk.{layer}.nextn." + name: "layers.{layer}." + name for name in ("enorm", "hnorm", "eh_proj")},
+    "blk.{layer}.post_attention_norm": "layers.{layer}.second_norm",
+    "blk.{layer}.nextn.shared_head_norm": "layers.{layer}.final_layernorm",
 }
+MTP_PREFIXES = {"mtp.layers.1.norm.": "second_norm.", "mtp.layers.0.": "", "mtp.layers.1.": "", "mtp.": "mtp."}
+"""A checkpoint has the block as two layers: attention, then experts."""
 SIGMOID = 2
 
 
@@ -44,11 +49,26 @@ def has_experts(config: Settings) -> bool:
     return "E" in nemotron_h.pattern_of(nemotron_h.text_part(config))
 
 
-@architecture(
-    "nemotron_h_moe", checkpoint=replace(nemotron_h.CHECKPOINT, names=NAMES, settings=settings, when=has_experts)
+CHECKPOINT = replace(
+    nemotron_h.CHECKPOINT,
+    names=NAMES,
+    settings=settings,
+    ignored=[nemotron_h.OTHER_TOWERS],
+    mtp_prefixes=MTP_PREFIXES,
+    when=has_experts,
 )
+
+
+@architecture("nemotron_h_moe", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
-    return nemotron_h.decoder(g, p, w, step, experts)
+    x = nemotron_h.layers(g, p, w, step, experts)
+    multi_token_prediction(g, p, w, step, x, mtp_layer)
+    return nemotron_h.head(g, p, w, step, x)
+
+
+def mtp_layer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
+    x = x + nemotron_h.attention(g, p, w, step, g.rms_norm(x, w["attn_norm"], p.norm_eps))
+    return x + experts(g, w, g.rms_norm(x, w["post_attention_norm"], p.norm_eps))
 
 
 def experts(g: Builder, w: Weights, x: Node) -> Node:

@@ -120,7 +120,8 @@ def settings(config: Settings) -> dict[str, Any]:
 
 PREFIXES = ["model.language_model.", "model."]
 """Not MLX's `language_model.model.`: its conversions have had 1 added to their norms."""
-CHECKPOINT = Checkpoint(["qwen3_5", "qwen3_5_text"], NAMES, settings, PREFIXES, [r"\bvisual\."], mtp_prefix="mtp.")
+MTP_PREFIXES = {"mtp.layers.0.": "", "mtp.": "mtp."}
+CHECKPOINT = Checkpoint(["qwen3_5", "qwen3_5_text"], NAMES, settings, PREFIXES, [r"\bvisual\."], MTP_PREFIXES)
 
 
 @architecture("qwen35", checkpoint=CHECKPOINT)

@@ -10,6 +10,7 @@ from . import Checkpoint, Names, Params, Settings, Source, Step, Weights, archit
 from .qwen35 import (
     DELTA,
     FAMILY_NAMES,
+    MTP_PREFIXES,
     channels_by_taps,
     decoder,
     delta_sizes,
@@ -54,7 +55,7 @@ def settings(config: Settings) -> dict[str, Any]:
     )
 
 
-@architecture("qwen3next", checkpoint=Checkpoint(["qwen3_next"], NAMES, settings, mtp_prefix="mtp."))
+@architecture("qwen3next", checkpoint=Checkpoint(["qwen3_next"], NAMES, settings, mtp_prefixes=MTP_PREFIXES))
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     return decoder(g, p, w, step, layer)
 

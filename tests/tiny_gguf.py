@@ -28,6 +28,16 @@ def with_mtp(shape):
     return replace(shape, extra_keys={**shape.extra_keys, "nextn_predict_layers": 1})
 
 
+def with_a_good_guesser(name, data):
+    """An `edit`. The next token then depends mostly on the last, which is all that the MTP block looks at."""
+    if name.endswith("eh_proj.weight"):
+        data[:] = np.eye(*data.shape)
+    elif name.endswith(("_out.weight", "attn_output.weight", "ffn_down.weight")):
+        data *= 0.15
+    elif "nextn" in name or name == "output_norm.weight":
+        data[:] = 1
+
+
 def write_tiny(path, shape=LLAMA, edit=None):
     """`edit(name, array)` may change each tensor in place."""
     write_shape(shape, "F32", path)

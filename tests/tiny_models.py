@@ -235,26 +235,40 @@ def _checkpoint(config_text: str, fresh: bool, dtype: str) -> Path:
     if not fresh:
         published = {"architectures": [type(model).__name__], **json.loads(config_text)}
         (folder / "config.json").write_text(json.dumps(published), "utf-8")
-    if getattr(model.config, "mtp_num_hidden_layers", 0):
+    if getattr(model.config, "mtp_num_hidden_layers", 0) or getattr(model.config, "num_nextn_predict_layers", 0):
         add_mtp_block(folder, model.config)
     write_tokenizer(folder)
     return folder
 
 
 def add_mtp_block(folder: Path, config: Any) -> None:
-    """Qwen's, which transformers does not save: the last layer of attention with its values reversed, and a way in."""
+    """transformers saves none. It is made of the model's own layers with their values reversed, and a way in."""
     import torch
     from safetensors.torch import load_file, save_file
 
     tensors, width = load_file(folder / "model.safetensors"), config.hidden_size
-    layer = f".layers.{max(i for i, kind in enumerate(config.layer_types) if kind == 'full_attention')}."
-    block = {f"layers.0.{name.partition(layer)[2]}": each.flip(-1) for name, each in tensors.items() if layer in name}
+    layers, names = mtp_parts(config)
+    block = {
+        f"layers.{number}.{name.partition(f'.layers.{layer}.')[2]}": each.flip(-1)
+        for number, layer in enumerate(layers)
+        for name, each in tensors.items()
+        if f".layers.{layer}." in name
+    }
     generator = torch.Generator().manual_seed(1)
-    block["fc.weight"] = torch.randn(width, 2 * width, generator=generator) / width**0.5
-    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3
+    block[f"{names[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) / width**0.5
+    for norm in names[1:]:
+        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3 + (len(layers) > 1)
     tensors |= {f"mtp.{name}": each for name, each in block.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def mtp_parts(config: Any) -> tuple[list[int], list[str]]:
+    """The layers that the block is like. Its matrix, and its norms of the result, the token and the hidden state."""
+    last = {kind: index for index, kind in enumerate(config.layer_types)}
+    if config.model_type == "nemotron_h":
+        names = ["layers.0.eh_proj", "layers.1.final_layernorm", "layers.0.enorm", "layers.0.hnorm"]
+        return [last["full_attention"], last["moe"]], names
+    return [last["full_attention"]], ["fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]
 
 
 @cache

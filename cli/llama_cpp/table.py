@@ -6,7 +6,7 @@
 import re
 from collections.abc import Mapping
 
-from ...options import LOOKUP, MOST_DRAFT_TOKENS
+from ...options import LOOKUP, MOST_DRAFT_TOKENS, MTP
 from .rows import AUTO, FALSE, TRUE, Exports, Idle, Means, Outcome, Refused, Row, ValueRule, read_rows
 
 Rules = Mapping[str, ValueRule]
@@ -49,6 +49,7 @@ _MODEL = [
     _works("""--parallel -np N $N_PARALLEL, --yarn-attn-factor N $YARN_ATTN_FACTOR, --yarn-beta-slow N $YARN_BETA_SLOW,
         --yarn-beta-fast N $YARN_BETA_FAST""", {_NEGATIVE: None}),
     _works("--gpu-layers -ngl --n-gpu-layers N $N_GPU_LAYERS", {"auto": None, r"all|-\d+": "-1"}),
+    _works("--snapshots -ctxcp --ctx-checkpoints --swa-checkpoints N $CTX_CHECKPOINTS"),
     _works("--tensor-split -ts N $TENSOR_SPLIT", {"0": None}),
     _works("--split-mode -sm N $SPLIT_MODE", {"row|tensor": Idle("cards share a model by whole layers")}),
     _works("--devices -dev --device N $DEVICE", {
@@ -78,7 +79,7 @@ _MODEL = [
     _idle("one cache for all sequences is always on",
         "-kvu --kv-unified -no-kvu --no-kv-unified $KV_UNIFIED $NO_KV_UNIFIED"),
     _idle("the cache is paged, and reuses prefixes by itself", """--swa-full $SWA_FULL, -cram --cache-ram N $CACHE_RAM,
-        -ctxcp --ctx-checkpoints --swa-checkpoints N $CTX_CHECKPOINTS, -dt --defrag-thold N $DEFRAG_THOLD,
+        -dt --defrag-thold N $DEFRAG_THOLD,
         -cms --checkpoint-min-step N $CHECKPOINT_MIN_SPACING_NT, --cache-reuse N $CACHE_REUSE,
         --cache-idle-slots --no-cache-idle-slots $CACHE_IDLE_SLOTS $NO_CACHE_IDLE_SLOTS,
         --cache-prompt --no-cache-prompt $CACHE_PROMPT $NO_CACHE_PROMPT, -sps --slot-prompt-similarity N"""),
@@ -142,8 +143,9 @@ _REPLIES = [
         {r"1[6-9]|[2-9]\d|[1-9]\d\d+": Idle(f"a draft has at most {MOST_DRAFT_TOKENS} tokens, so the default holds")}),
     _works("--spec-type N $SPEC_TYPE, --spec-default", {
         "|ngram[\\w-]*(,ngram[\\w-]*)*": LOOKUP,
+        "(draft-)?mtp(,ngram[\\w-]*)*|(ngram[\\w-]*,)+draft-mtp": MTP,
         "none|draft|draft-simple": Idle("-md alone decides whether a model drafts"),
-        ".*": Refused(f"there is no such drafter. Use --draft {LOOKUP}, or -md with a smaller model"),
+        ".*": Refused(f"there is no such drafter. Use --draft {LOOKUP} or {MTP}, or -md with a smaller model"),
     }, means="--draft"),
     _idle("drafts never change a reply, and only --draft and --draft-tokens tune them", """
         -lcs --lookup-cache-static -lcd --lookup-cache-dynamic N, -devd --device-draft --spec-draft-device N,
@@ -290,7 +292,7 @@ _OTHER_PROGRAMS = [
     _refused("it is llama-fit-params's. Use `seamline plan`", "-fitp --fit-print [on] $FIT_ESTIMATE"),
     _refused("it is for llama.cpp's debugging tools. Use `seamline check`, or `LLM.logits` and `LLM.read`",
         "--check --save-logits, --logits-output-dir --tensor-filter N"),
-    _refused(f"no such drafter is downloaded. Use --draft {LOOKUP}, or -md", "--mtp --dflash --eagle3"),
+    _refused(f"it only downloads a drafter. Use --draft {MTP} or {LOOKUP}, or -md", "--mtp --dflash --eagle3"),
     _refused("it is for one of llama.cpp's examples. Use `seamline run`, or `LLM.generate_many` for many prompts",
         "--context-file --chunk-size --chunk-separator --junk --pos -ns --sequences N"),
     _refused("Seamline does not train, speak or diffuse. `seamline run` generates text, token by token", """

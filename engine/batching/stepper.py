@@ -155,6 +155,8 @@ class Stepper:
             self._generated += token is not None
             if not generation.tokens_left:
                 self._end(generation)
+            elif token is not None:
+                self._session.cache.follow_reply(work.slot.sequence, token)
 
     def _follow_draft(self, work: Work, logits: Logits, token: int | None) -> int | None:
         """Sample row by row, for as long as the draft foresaw what was sampled. Gives the last token."""

@@ -103,8 +103,12 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
         f"{name}.weight": ArrayWeight(TensorType(F32, array.shape), array.astype(np.float32).view(np.uint8))
         for name, array in implied.items()
     }
-    tensors, mtp_blocks = _with_mtp_as_blocks(tensors, checkpoint.mtp_prefix, params.integer("block_count"))
-    weights |= _renamed(tensors, checkpoint.names, params, mtp_blocks.stop)
+    layers = params.integer("block_count")
+    moved = _mtp_tensors(tensors, checkpoint.mtp_prefixes, layers)
+    mtp_blocks, keys = range(layers, layers + bool(moved)), _with_one_more_layer(keys, layers) if moved else keys
+    tensors = {moved.get(name, name): tensor for name, tensor in tensors.items()}
+    renamed, further = _renamed(tensors, checkpoint.names, params, mtp_blocks.stop), set(moved.values())
+    weights |= {name: weight for name, weight in renamed.items() if name not in further}  # only one block drafts
     if config.get("tie_word_embeddings") is False and "output" in checkpoint.names and "output.weight" not in weights:
         raise ModelFileError(
             f"{file.name} lacks the tensor output.weight (lm_head in most checkpoints), though tie_word_embeddings is "
@@ -115,19 +119,19 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
     return Translated(keys, weights, warnings, MOST_LAYERS, mtp_blocks)  # a config may leave blocks out
 
 
-def _with_mtp_as_blocks(
-    tensors: Mapping[str, WeightData], prefix: str | None, layers: int
-) -> tuple[Mapping[str, WeightData], range]:
-    """A config that leaves blocks out gets none: they were trained on the output of the true last one."""
-    names = [name for name in tensors if prefix and name.startswith(prefix)]
-    if not prefix or not names or any(name.startswith(f"layers.{layers}.") for name in tensors):
-        return tensors, range(layers, layers)
-    moved, last = dict(tensors), layers
-    for name in names:
-        in_block = re.fullmatch(r"layers\.([0-9]{1,3})\.(.*)", name.removeprefix(prefix))
-        block, rest = (layers + int(in_block[1]), in_block[2]) if in_block else (layers, name)
-        moved[f"layers.{block}.{rest}"], last = moved.pop(name), max(last, block)
-    return moved, range(layers, last + 1)
+def _mtp_tensors(tensors: Mapping[str, WeightData], prefixes: Mapping[str, str], layers: int) -> dict[str, str]:
+    """Their names as those of one more layer. It was trained on the true last one, which a config may leave out."""
+    if any(name.startswith(f"layers.{layers}.") for name in tensors):
+        return {}
+    found = ((name, prefix) for prefix in reversed(list(prefixes)) for name in tensors if name.startswith(prefix))
+    return {name: f"layers.{layers}.{prefixes[prefix]}{name.removeprefix(prefix)}" for name, prefix in found}
+
+
+def _with_one_more_layer(keys: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Each list by layer gets an entry for the MTP block, which attends and is not recurrent."""
+    lists = {key: value for key, value in keys.items() if isinstance(value, list) and len(value) == layers}
+    by_layer = {key: value for key, value in lists.items() if not key.startswith("rope.")}
+    return {**keys, **{key: [*each, False if type(each[0]) is bool else max(each)] for key, each in by_layer.items()}}
 
 
 def _language_model_tensors(file: ModelFile, checkpoint: Checkpoint) -> dict[str, FileWeight]:

@@ -87,12 +87,10 @@ def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict
 
 
 def _architecture_keys(model: Model) -> dict[str, Any]:
-    """GGUF counts the blocks that guess further tokens among the others. None of them is recurrent."""
+    """GGUF counts the blocks that guess further tokens among the others."""
     keys, further = dict(model.params.values), len(model.stored.mtp_blocks)
     if further:
         keys |= {"block_count": model.params.layers + further, "nextn_predict_layers": further}
-        if "attention.recurrent_layers" in keys:
-            keys["attention.recurrent_layers"] = [*keys["attention.recurrent_layers"], *[False] * further]
     return keys
 
 

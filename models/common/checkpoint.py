@@ -91,9 +91,9 @@ class Checkpoint:
     """Taken off the checkpoint's names."""
     ignored: Sequence[str] = ("rotary_emb.inv_freq",)
     """Patterns for tensors that are no weights of the language model."""
-    mtp_prefix: str | None = None
-    """Of the blocks that guess further tokens. For `names`, their `layers.N` follow the model's own, and their other
-    tensors lie in the first of them, as `layers.{layer}.PREFIX`."""
+    mtp_prefixes: Mapping[str, str] = field(default_factory=dict)
+    """Of the block that guesses further tokens. For `names` it is one more layer: the first prefix that matches gives
+    way to `layers.{layer}.` and its value here."""
     when: Callable[[Settings], bool] | None = None
     """Where GGUF divides a `model_type`: whether a config is of this kind. The last registered that suits counts."""
 

@@ -78,5 +78,4 @@ def mamba2_settings(
             return keys | ({_SHORTEST_STEP: float(low)} if low else {})
         case [int() | float() as low, int() | float() as high] if 0 <= low < high:
             return keys | {_SHORTEST_STEP: float(low), _LONGEST_STEP: float(high)}
-        case _:
-            config.refuse("time_step_limit", "two numbers that rise, from 0 or more")
+    config.refuse("time_step_limit", "two numbers that rise, from 0 or more")

@@ -12,7 +12,7 @@ from ...graph.ops import PAGE_CELLS
 from ...graph.state_ops import FROM_ZERO, NO_SLOT
 from .page_pool import Block, PagePool, Window, pages_for
 from .prefix_tree import PrefixTree, matches, path_to, shared_length
-from .snapshots import Kind, Markers, Snapshot, wanted_snapshots
+from .snapshots import Kind, Markers, ReplySnapshots, Snapshot, wanted_snapshots
 from .state_pool import StatePool
 
 CopyPage = Callable[[Window, int, int], object]
@@ -47,6 +47,7 @@ class PagedCache:
         self._chains: list[list[Block]] = [[] for _ in range(sequences)]
         self._marks: list[dict[int, Kind]] = [{} for _ in range(sequences)]
         """The lengths at which each sequence is to leave snapshots."""
+        self._replies: dict[int, ReplySnapshots] = {}
         self._requests, self._seen_before = [0] * sequences, [0] * sequences
 
     def release_all(self, *, keep: bool = True) -> None:
@@ -124,6 +125,16 @@ class PagedCache:
         """After `resume`. They are taken as the prompt is read."""
         wanted = wanted_snapshots(prompt, len(self.tokens[sequence]), self._seen_before[sequence], markers)
         self._marks[sequence] = dict(islice(wanted.items(), self._most_marks))
+        if self.states:
+            self._replies[sequence] = ReplySnapshots(len(prompt), markers)
+
+    def follow_reply(self, sequence: int, next_token: int) -> None:
+        """Between the steps of a reply."""
+        reply = self._replies.get(sequence)
+        if reply and reply.is_due(len(self.tokens[sequence]), next_token):
+            snapshot = self.take_snapshot(sequence, Kind.PLAIN)
+            if snapshot and (older := reply.add(snapshot, next_token)) and older in older.block.snapshots:
+                self.tree.evict_snapshot([older])
 
     def next_shareable(self, sequence: int) -> int:
         """The next length of this sequence from which another could resume, or one that it will never have."""
@@ -131,12 +142,13 @@ class PagedCache:
             return min(self._marks[sequence], default=sys.maxsize)
         return (len(self.tokens[sequence]) // PAGE_CELLS + 1) * PAGE_CELLS
 
-    def take_snapshot(self, sequence: int, kind: Kind = Kind.END) -> None:
+    def take_snapshot(self, sequence: int, kind: Kind = Kind.END) -> Snapshot | None:
         """Of where the sequence is now. Nothing is copied."""
         states, length = self.states, len(self.tokens[sequence])
         if self.takes_snapshots and length and (not states or states.is_intact(sequence)):
             slot = states.current[sequence] if states else NO_SLOT
-            self.tree.hang(self._chains[sequence], length, slot, kind, self._requests[sequence])
+            return self.tree.hang(self._chains[sequence], length, slot, kind, self._requests[sequence])
+        return None
 
     def keep_prefix(self, sequence: int, tokens: Sequence[int]) -> int:
         """Cut a sequence to what it shares with `tokens`. Gives its new length."""
@@ -162,6 +174,7 @@ class PagedCache:
         if keep:
             self.take_snapshot(sequence)
         self._marks[sequence] = {}
+        self._replies.pop(sequence, None)
         self.cut(sequence, 0)
         while not keep and chain and not chain[-1].users and not chain[-1].children:
             self.tree.drop(chain.pop())

@@ -60,11 +60,11 @@ class PrefixTree:
                 pinning = (s for s, pins in self._pins.items() if any(p is pool and b in p.idle for p, b in pins))
                 self.evict_snapshot(pinning)
 
-    def hang(self, chain: Sequence[Block], length: int, slot: int, kind: Kind, request: int) -> None:
+    def hang(self, chain: Sequence[Block], length: int, slot: int, kind: Kind, request: int) -> Snapshot | None:
         """Add a snapshot of a sequence that holds its windows there, unless that place or slot has one."""
         block = chain[(length - 1) // PAGE_CELLS]
         if slot in self.snapshot_in or any(each.length == length for each in block.snapshots):
-            return
+            return None
         block.snapshots.append(snapshot := Snapshot(block, length, slot, kind, request))
         if slot != NO_SLOT:
             self.snapshot_in[slot] = snapshot
@@ -72,6 +72,7 @@ class PrefixTree:
         self._pins[snapshot] = [(pool, chain[entry]) for pool in windows for entry in pool.entries(length, length)]
         for pool, seen in self._pins[snapshot]:
             pool.pins[seen] += 1
+        return snapshot
 
     def evict_snapshot(self, candidates: Iterable[Snapshot]) -> Snapshot | None:
         victim = min(candidates, key=lambda each: each.worth(self._requests), default=None)

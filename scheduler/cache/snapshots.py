@@ -17,6 +17,7 @@ _MARKER_GAP = 2
 """Control tokens that are this close, such as one turn's end and the next one's start, make one boundary."""
 _LATE_BOUNDARIES = 4
 _SHORTEST_INTERVAL, _MOST_INTERVALS = 128, 6
+_LEAST_GAIN, _LATEST_IN_REPLY = 16, 2
 
 
 class Kind(Enum):
@@ -77,3 +78,29 @@ def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, marke
     for kind, lengths in wishes:
         wanted |= {length: kind for length in lengths if length > cached and length not in wanted}
     return wanted
+
+
+class ReplySnapshots:
+    """A reply may come back changed: cut at a stop string, or with its calls written anew by the template.
+
+    So it keeps a snapshot at its first marker, such as the end of thinking, and a few that follow its end.
+    """
+
+    def __init__(self, start: int, markers: Markers) -> None:
+        self._last_length, self._markers, self._saw_marker = start, markers, False
+        self._latest: list[Snapshot] = []
+
+    def is_due(self, length: int, next_token: int) -> bool:
+        return length - self._last_length >= (_LEAST_GAIN if self._is_marker(next_token) else _SHORTEST_INTERVAL)
+
+    def add(self, snapshot: Snapshot, next_token: int) -> Snapshot | None:
+        """Gives the one that it replaces."""
+        self._last_length = snapshot.length
+        if self._is_marker(next_token) and not self._saw_marker:
+            self._saw_marker = True
+        else:
+            self._latest.append(snapshot)
+        return self._latest.pop(0) if len(self._latest) > _LATEST_IN_REPLY else None
+
+    def _is_marker(self, token: int) -> bool:
+        return token in self._markers.control or token in self._markers.others

@@ -45,6 +45,8 @@ def main(cases_file):
             most = {phase: max(count for each, count in seen if each == phase) for phase, _ in seen}
             facts = {"plan": llm.plan.to_dict(), "memory": llm.memory(), "replies": replies, "in_flight": most}
             facts["card_links"] = list(llm._session.loaded._relay._links)
+            again = llm.generate(case["prompts"][-1], max_tokens=case["reply"], temperature=0, ignore_eos=True)
+            facts["repeated"] = {"cached": again.cached_tokens, "tokens": again.tokens}  # from a copy of its page
             try:
                 llm.read(case["tokens"][:2], "output_norm")
             except seamline.SeamlineError as error:

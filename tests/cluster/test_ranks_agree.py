@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from launching import torchrun
 from rank_script import observe
-from tiny_gguf import EXPERTS, LLAMA, WINDOWED, relative_error, some_tokens, write_tiny
+from tiny_gguf import EXPERTS, HYBRID, LLAMA, WINDOWED, relative_error, some_tokens, write_tiny
 from tiny_models import checkpoint
 
 import seamline
@@ -51,11 +51,13 @@ def launched(tmp_path_factory):
     write_shape(
         replace(LLAMA, layers=6, width=96, ffn=160, kv_heads=1, head_size=24, vocab=323), "Q8_0", quantized, True
     )
+    hybrid = write_tiny(folder / "hybrid.gguf", replace(HYBRID, layers=8))
     small = write_tiny(folder / "small.gguf", replace(LLAMA, layers=2))
     launches = {
         2: {
             "two": case(dense, share_of(dense, 0.7)),
             "two quantized": case(quantized, share_of(quantized, 0.75), draft="lookup"),
+            "two hybrid": case(hybrid, share_of(hybrid, 0.7), draft="lookup", snapshots=12),
             "unlike": case(quantized, "cpu", isas=("", "portable"), threads=(1, 3), tensor_split="1,1"),
             "sim": case(dense, share_of(dense, 0.7, "sim")),
             "experts": case(experts, "rank0/sim,rank1/sim/no-attention", tensor_split="1,1", cpu_moe=3),
@@ -97,7 +99,9 @@ def layers(facts):
     return {device["name"]: device["layers"] for device in facts["plan"]["devices"] if device["layers"]}
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("two", 2), ("two quantized", 2), ("three", 3), ("three windowed", 3)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("two", 2), ("two quantized", 2), ("two hybrid", 2), ("three", 3), ("three windowed", 3)]
+)
 def test_ranks_that_are_each_too_small_give_the_very_logits_of_one_process(launched, name, ranks):
     each, logits, facts = launched[name]
     assert not seamline.plan(each["model"], **each["options"], threads=1).fits
@@ -106,6 +110,7 @@ def test_ranks_that_are_each_too_small_give_the_very_logits_of_one_process(launc
     assert logits.tobytes() == expected.tobytes()
     assert facts["replies"] == replies
     assert facts["in_flight"] == {"prefill": ranks, "decode": ranks}
+    assert facts["repeated"] == {"cached": len(each["prompts"][-1]) - 1, "tokens": replies[-1]}
 
 
 @pytest.mark.parametrize(("name", "options"), [("checkpoint", {"quantize": "q8_0"}), ("gpt2", {"context": 128})])

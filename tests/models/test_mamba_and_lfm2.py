@@ -55,19 +55,7 @@ def test_nemotron_omni_runs_its_text_part(section, tmp_path):
 
 @pytest.mark.parametrize("container", ["safetensors", pytest.param("gguf", marks=pytest.mark.programs)])
 def test_nemotrons_mtp_block_costs_nothing_and_raises_no_warning(container, tmp_path):
-    def add_block(tensors):
-        for name in list(tensors):
-            for ours, theirs in (("mtp.layers.0.", "backbone.layers.2."), ("mtp.layers.1.", "backbone.layers.4.")):
-                if name.startswith(theirs):
-                    tensors[name.replace(theirs, ours)] = tensors[name]
-        norms = (f"mtp.layers.{name}.weight" for name in ("0.enorm", "0.hnorm", "1.final_layernorm"))
-        tensors.update(dict.fromkeys(norms, np.ones(64, np.float32)))
-        tensors["mtp.layers.0.eh_proj.weight"] = np.ones((64, 128), np.float32)
-
-    source = checkpoint("nemotron_h_moe")
-    model = edited_checkpoint(
-        source, tmp_path / "mtp", config=lambda keys: keys.update(num_nextn_predict_layers=1), tensors=add_block
-    )
+    source, model = checkpoint("nemotron_h_moe"), checkpoint("nemotron_h_moe", num_nextn_predict_layers=1)
     model = gguf_of(model) if container == "gguf" else model
     assert not seamline.plan(model, devices="cpu").warnings
     assert weight_bytes(model) == weight_bytes(source)

@@ -184,7 +184,7 @@ def test_a_config_that_is_not_defined_is_refused(key, value, tmp_path):
 @pytest.mark.parametrize("value", [3, 7, 2**31 - 1])
 def test_sizes_that_do_not_suit_the_tensors_are_refused(name, key, value, tmp_path):
     folder = edited_checkpoint(checkpoint(name), tmp_path / "odd", config=lambda c: c.update({f"linear_{key}": value}))
-    with pytest.raises(seamline.ModelFileError, match="tensor|ssm.inner_size"):
+    with pytest.raises(seamline.ModelFileError, match=r"tensor|ssm\.inner_size"):
         seamline.plan(folder, devices="cpu")
 
 

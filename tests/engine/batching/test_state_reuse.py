@@ -6,13 +6,13 @@ import pytest
 from batching_support import Client, drive, is_at_rest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_gguf import HYBRID, WINDOWED, planned_memory, some_tokens, with_mtp, write_tiny
+from tiny_gguf import HYBRID, WINDOWED, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
 
 import seamline
 from seamline.engine.llm import batcher_of
 from seamline.graph.state_ops import FROM_ZERO
 
-SEEDED = {"seed": 7, "temperature": 0.4, "ignore_eos": True}
+SEEDED = {"seed": 7, "temperature": 0.2, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -21,11 +21,12 @@ def paths(tmp_path_factory):
         data *= 0.1 if name == "token_embd.weight" else 1
 
     def blur(name, data):
+        with_a_good_guesser(name, data)
         data *= 0.9 if "ffn_down" in name else 1
 
     folder, hybrid = tmp_path_factory.mktemp("state"), replace(HYBRID, context=8192)
     return {
-        "state": write_tiny(folder / "state.gguf", with_mtp(hybrid)),
+        "state": write_tiny(folder / "state.gguf", with_mtp(hybrid), with_a_good_guesser),
         "blurred": write_tiny(folder / "blurred.gguf", with_mtp(hybrid), blur),
         "window": write_tiny(folder / "window.gguf", replace(WINDOWED, context=8192), quieten),
     }
@@ -40,7 +41,7 @@ ACTIONS = st.tuples(
     st.sampled_from(["append", "append", "edit", "repeat", "new", "cancel"]),
     st.integers(0, 7),  # which earlier request
     st.integers(1, 70),  # how many tokens
-    st.integers(0, 12),  # how many steps follow
+    st.integers(0, 24),  # how many steps follow
 )
 
 
@@ -86,7 +87,7 @@ def test_any_history_of_requests_gives_the_replies_of_a_cold_start(paths, model,
         run()
         counts = batcher.counts()
         assert counts.cached_tokens and llm.memory() == planned_memory(llm.plan)
-        assert "draft" not in options or counts.accepted_tokens < counts.drafted_tokens
+        assert "draft" not in options or (model == "state") <= counts.accepted_tokens < counts.drafted_tokens
 
 
 @pytest.mark.parametrize("model", ["state", "window"])
@@ -109,3 +110,20 @@ def test_a_prompt_that_shares_400_of_the_last_900_tokens_reuses_them(paths, mode
         llm.generate(first, max_tokens=8, **SEEDED)
         reply = llm.generate(second, max_tokens=8, **SEEDED)
         assert reply.cached_tokens == least and reply.tokens == cold(llm, second, 8).tokens
+
+
+def test_a_reply_that_comes_back_cut_is_not_read_again(paths):
+    with seamline.load(paths["state"]) as llm:
+        prompt = some_tokens(40)
+        reply = llm.generate(prompt, max_tokens=600, **SEEDED)
+        later = prompt + reply.tokens[:-5] + some_tokens(9, 1)
+        second = llm.generate(later, max_tokens=8, **SEEDED)
+        assert second.cached_tokens == 40 + 512 and second.tokens == cold(llm, later, 8).tokens
+
+
+def test_prompt_lookup_rolls_the_state_back(paths):
+    with seamline.load(paths["state"], draft="lookup") as llm, seamline.load(paths["state"]) as plain:
+        prompt, greedy = some_tokens(12) * 4, {"max_tokens": 300, "temperature": 0, "ignore_eos": True}
+        assert llm.generate(prompt, **greedy) == plain.generate(prompt, **greedy)
+        counts = batcher_of(llm).counts()
+        assert 0 < counts.accepted_tokens < counts.drafted_tokens
