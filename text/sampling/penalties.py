@@ -12,15 +12,13 @@ from .keywords import Sampling
 
 
 class Penalties:
-    def __init__(
-        self, sampling: Sampling, vocab_size: int, end_ids: Iterable[int], history: Sequence[int], bans: Iterable[int]
-    ) -> None:
+    def __init__(self, sampling: Sampling, vocab_size: int, end_ids: Iterable[int], history: Sequence[int]) -> None:
         self._sampling = sampling
         bias = dict(sampling.logit_bias)
         if bias and max(bias) >= vocab_size:
             raise OptionError(f"logit_bias names token {max(bias)}; this model's ids run from 0 to {vocab_size - 1}.")
-        never = [*bans, *(end_ids if sampling.ignore_eos else ())]
-        bias |= {token: -math.inf for token in never if token < vocab_size}
+        if sampling.ignore_eos:
+            bias |= {token: -math.inf for token in end_ids if token < vocab_size}
         self._banned = np.array([token for token, value in bias.items() if value == -math.inf], np.intp)
         self._biased = np.array([token for token, value in bias.items() if value != -math.inf], np.intp)
         self._biases = np.array([bias[token] for token in self._biased], np.float64)

@@ -1,7 +1,7 @@
 """The sampler chain: bias, penalties, grammar, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -26,18 +26,11 @@ class Kernel(Protocol):
     def sample(self, logits: Logits, uniform: float) -> int: ...
 
 
-class Padding(NamedTuple):
-    """The ids that have a logit, but stand for no token."""
-
-    first: int
-    """This one and all after it."""
-    gaps: Sequence[int] = ()
-
-
 class Sampler:
     """Draws the tokens of one reply. `history` is the prompt, which the penalties count too.
 
     `new_kernel` is called by the first `sample`, so that only the thread that samples compiles anything.
+    Logits after the first `known_tokens` are padding, and are never drawn.
     """
 
     def __init__(
@@ -48,12 +41,11 @@ class Sampler:
         history: Sequence[int],
         constraint: Constraint | None = None,
         new_kernel: Callable[..., Kernel] | None = None,
-        padding: Padding | None = None,
+        known_tokens: int | None = None,
     ) -> None:
-        padding = padding or Padding(vocab_size)
         self._sampling, self._constraint, self._new_kernel = sampling, constraint, new_kernel
-        self._vocab_size, self._drawable = vocab_size, min(vocab_size, padding.first)
-        self._penalties = penalties = Penalties(sampling, vocab_size, end_ids, history, padding.gaps)
+        self._vocab_size, self._drawable = vocab_size, min(vocab_size, known_tokens or vocab_size)
+        self._penalties = penalties = Penalties(sampling, vocab_size, end_ids, history)
         self._drawer = Drawer(sampling)
         self._uniforms = self._drawer.uniforms
         self._adjusts = bool(constraint or penalties.bans or not penalties.only_bans)
