@@ -20,8 +20,8 @@ from ..graph.node import Graph
 from ..graph.ops import CacheRead, Input, Weight
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
-from ..models.common.step import OUTPUT_ROWS, StepLimits
-from ..options import Options
+from ..models.common.step import OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
+from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 OUTPUT_LIMIT = 16
 """Logits for a whole batch would outweigh the arena, so callers that want them run the head in slices."""
+_LONG_WINDOW = 1024
 
 
 class Model:
@@ -113,7 +114,15 @@ class Model:
             trained,
             frozenset(name for name, weight in self.weights.items() if weight.mapped),
             OUTPUT_ROWS,
+            self._default_snapshots,
         )
+
+    def _default_snapshots(self, context: int, batch: int) -> int:
+        """Those of a long window would undo what it saves, so they get one more window for each 8 in the context."""
+        built = self.graph(DECODE, context, batch) if self.params.get("attention.sliding_window") else None
+        window = max(each or 0 for each in (0, *built.pools)) if built and not built.state_slots else 0
+        affordable = SNAPSHOTS_IN_A_WINDOW * (context // (8 * window)) if window >= _LONG_WINDOW else DEFAULT_SNAPSHOTS
+        return min(affordable, DEFAULT_SNAPSHOTS)
 
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..graph.ops import TakeRows, Weight
-from ..options import DEFAULT_BATCH, DEFAULT_SNAPSHOTS, MOST_CONTEXT
+from ..options import DEFAULT_BATCH, MOST_CONTEXT
 from .layer_split import share_out
 from .rank_split import spread_out
 from .trials import Arrangement, Trial, Trials, expert_weights
@@ -26,8 +26,9 @@ def wanted_arrangement(trials: Trials) -> Arrangement:
     options, workload = trials.options, trials.workload
     context = workload.default_context if options.context is None else options.context or workload.trained_context
     batch = max(options.batch or DEFAULT_BATCH, options.parallel)
-    snapshots = DEFAULT_SNAPSHOTS if options.snapshots is None else options.snapshots
-    return Arrangement(min(context, MOST_CONTEXT), batch, (), options.cpu_moe or 0, snapshots=snapshots)
+    context = min(context, MOST_CONTEXT)
+    snapshots = workload.default_snapshots(context, batch) if options.snapshots is None else options.snapshots
+    return Arrangement(context, batch, (), options.cpu_moe or 0, snapshots=snapshots)
 
 
 def wanted_units(trials: Trials) -> int:

@@ -41,6 +41,7 @@ class Workload:
     mapped: frozenset[str] = frozenset()
     """The weights that could run from their file."""
     repeat_input: str | None = None
+    default_snapshots: Callable[[int, int], int] = lambda context, batch: 0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
+from ...text.tool_calls.call_forms import THINK
 from ..session import Logits
 from .samplers import new_sampler
 
@@ -99,7 +100,10 @@ class Generation:
 
     @property
     def markers(self) -> Markers:
-        return Markers(*self._tokenizer._vocabulary.marker_ids())
+        vocabulary = self._tokenizer._vocabulary
+        ids = vocabulary.markers()
+        control = set(filter(vocabulary.is_control, ids.values()))
+        return Markers(control, set(ids.values()) - control, *map(ids.get, THINK))
 
     def advance(self, logits: Logits) -> int | None:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""

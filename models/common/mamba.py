@@ -75,7 +75,9 @@ def mamba2_settings(
     }
     match config.get("time_step_limit", [0, math.inf]):
         case [int() | float() as low, high] if high in _UNLIMITED and low >= 0:
-            return keys | ({_SHORTEST_STEP: float(low)} if low else {})
+            keys |= {_SHORTEST_STEP: float(low)} if low else {}
         case [int() | float() as low, int() | float() as high] if 0 <= low < high:
-            return keys | {_SHORTEST_STEP: float(low), _LONGEST_STEP: float(high)}
-    config.refuse("time_step_limit", "two numbers that rise, from 0 or more")
+            keys |= {_SHORTEST_STEP: float(low), _LONGEST_STEP: float(high)}
+        case _:
+            config.refuse("time_step_limit", "two numbers that rise, from 0 or more")
+    return keys

@@ -18,6 +18,8 @@ TOKENS, OUTPUTS = "T", "R"
 OUTPUT_ROWS, STATE_LOADS, STATE_STORES = "output_rows", "state_loads", "state_stores"
 HIDDEN = "hidden"
 """For multi-token prediction: an output of the model, and both an input and an output of its further block."""
+SNAPSHOTS_IN_A_WINDOW = 4
+"""Those that lie close together share most of a long window's pages, though few of a short one's."""
 
 ScoreMod = Callable[[Node, Node], Node]
 """From scores, and each key's distance from its query, to scores."""
@@ -50,8 +52,7 @@ class StepLimits:
         if window is None:
             return whole
         live = self.parallel * (_pages(window) + 2) + self.batch // PAGE_CELLS
-        # Snapshots that lie close together share most of a long window's pages, and few of a short one's.
-        spare = max(-(-self.snapshots // 4) * (_pages(window) + 1), 3 * self.snapshots)
+        spare = max(-(-self.snapshots // SNAPSHOTS_IN_A_WINDOW) * (_pages(window) + 1), 3 * self.snapshots)
         return min(whole, live + spare * with_snapshots)
 
 

@@ -12,7 +12,7 @@ from ...graph.ops import PAGE_CELLS
 from ...graph.state_ops import FROM_ZERO, NO_SLOT
 from .page_pool import Block, PagePool, Window, pages_for
 from .prefix_tree import PrefixTree, matches, path_to, shared_length
-from .snapshots import Kind, Markers, ReplySnapshots, Snapshot, wanted_snapshots
+from .snapshots import Kind, Markers, ReplySnapshots, Snapshot, first_thinking, wanted_snapshots
 from .state_pool import StatePool
 
 CopyPage = Callable[[Window, int, int], object]
@@ -125,6 +125,7 @@ class PagedCache:
         """After `resume`. They are taken as the prompt is read."""
         wanted = wanted_snapshots(prompt, len(self.tokens[sequence]), self._seen_before[sequence], markers)
         self._marks[sequence] = dict(islice(wanted.items(), self._most_marks))
+        self.tree.note_thinking(self._chains[sequence], first_thinking(prompt, markers), self._requests[sequence])
         if self.states:
             self._replies[sequence] = ReplySnapshots(len(prompt), markers)
 
@@ -132,7 +133,7 @@ class PagedCache:
         """Between the steps of a reply."""
         reply = self._replies.get(sequence)
         if reply and reply.is_due(len(self.tokens[sequence]), next_token):
-            snapshot = self.take_snapshot(sequence, Kind.PLAIN)
+            snapshot = self.take_snapshot(sequence)
             if snapshot and (older := reply.add(snapshot, next_token)) and older in older.block.snapshots:
                 self.tree.evict_snapshot([older])
 

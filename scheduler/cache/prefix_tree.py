@@ -96,6 +96,15 @@ class PrefixTree:
                         pool.refresh(block)
         return self._requests
 
+    def note_thinking(self, chain: Sequence[Block], position: int, request: int) -> None:
+        """Of a sequence's snapshots, the last that does not lie beyond this position is the one before thinking."""
+        snapshots = [each for block in chain for each in block.snapshots if each.kind is not Kind.OPENING]
+        for each in snapshots:
+            each.kind = Kind.BOUNDARY if each.kind is Kind.THINKING else each.kind
+        near = [each for each in snapshots if position - PAGE_CELLS < each.length <= position]
+        if last := max(near, key=lambda each: each.length, default=None):
+            last.kind, last.request = Kind.THINKING, request
+
     def _forget(self, snapshot: Snapshot) -> None:
         snapshot.block.snapshots.remove(snapshot)
         self.snapshot_in.pop(snapshot.slot, None)

@@ -15,19 +15,20 @@ _TAIL_TOKENS = 8
 """The start of a reply's turn, part of which a template may leave out once that turn is history."""
 _MARKER_GAP = 2
 """Control tokens that are this close, such as one turn's end and the next one's start, make one boundary."""
-_LATE_BOUNDARIES = 4
+_LATE_BOUNDARIES, _EMPTY_THINKING = 4, 4
 _SHORTEST_INTERVAL, _MOST_INTERVALS = 128, 6
 _LEAST_GAIN, _LATEST_IN_REPLY = 16, 2
 
 
 class Kind(Enum):
     OPENING = "the end of the first message, which other conversations may share"
+    THINKING = "before the first thinking, which a template may drop, with all that follows, once the user speaks again"
     BOUNDARY = "between messages, or where prompts have parted before"
-    END = "at the end of a prompt or a reply"
+    END = "at the end of a prompt, or late in a reply"
     PLAIN = "at an interval, or at an end from which the conversation has moved on"
 
 
-_EXTRA_TOKENS = {Kind.OPENING: 4096, Kind.BOUNDARY: 256, Kind.END: 256, Kind.PLAIN: 0}
+_EXTRA_TOKENS = {Kind.OPENING: 4096, Kind.THINKING: 4096, Kind.BOUNDARY: 256, Kind.END: 256, Kind.PLAIN: 0}
 """What a snapshot is worth beyond the tokens that it saves, since prompts tend to part just there."""
 
 
@@ -36,7 +37,9 @@ class Markers(NamedTuple):
 
     control: Set[int] = frozenset()
     others: Set[int] = frozenset()
-    """Such as the one that opens thinking."""
+    """Such as those around a tool call."""
+    opens_thinking: int | None = None
+    closes_thinking: int | None = None
 
 
 @dataclass(eq=False)
@@ -57,6 +60,12 @@ class Snapshot:
         return (self.length - max(before, default=0) + _EXTRA_TOKENS[self.kind]) / (now - self.request + 1)
 
 
+def first_thinking(prompt: Sequence[int], markers: Markers) -> int:
+    """The position of the first that is not empty, or else 0."""
+    openers = (position for position, token in enumerate(prompt) if token == markers.opens_thinking)
+    return next((each for each in openers if markers.closes_thinking not in prompt[each : each + _EMPTY_THINKING]), 0)
+
+
 def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, markers: Markers) -> dict[int, Kind]:
     """By length, the most useful first. `seen_before` is how far an earlier text was the same."""
     end = len(prompt)
@@ -70,6 +79,7 @@ def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, marke
     wishes = (
         (Kind.END, [end]),
         (Kind.OPENING, boundaries[:1]),
+        (Kind.THINKING, [first_thinking(prompt, markers)]),
         (Kind.END, [*tail[:1], end - 1]),  # to repeat a prompt, its last token is read again
         (Kind.BOUNDARY, [seen_before, *reversed(boundaries[-_LATE_BOUNDARIES:])]),
         (Kind.PLAIN, range(interval, end, interval)),

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from guide import EXAMPLE, GUIDE, MYARCH, ROOT, WITH_OWN_OP
+from gguf import GGUFReader
+from guide import EXAMPLE, GUIDE, MYARCH, ROOT, RUNNING_MEAN, WITH_OWN_OP
 from model_edits import exact_logits, logits_of
 from tiny_gguf import LLAMA, write_tiny
 from tiny_models import KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, worst_kl
@@ -278,3 +279,24 @@ def test_an_absent_plugin_is_reported_before_the_model_is_looked_for(tmp_path):
     for path in (tmp_path / "absent.py", tmp_path):
         with pytest.raises(seamline.OptionError, match=r"The plugin .* cannot be read"):
             seamline.load(tmp_path / "absent.gguf", plugin=path)
+
+
+@pytest.mark.parametrize("devices", ["reference", "cpu", "sim"])
+def test_a_plugin_declares_state_and_gets_its_reuse(devices, plugin, tmp_path):
+    """The guide's running mean, against the same sums in float64."""
+    source = MYARCH.replace('"myarch"', '"llama"').replace(
+        "embed(g, p, w, step)", "mean(g, step, embed(g, p, w, step))"
+    )
+    path, tokens = write_tiny(tmp_path / "a.gguf"), list(range(40))
+    table = next(each.data for each in GGUFReader(path).tensors if each.name == "token_embd.weight").astype(np.float64)
+
+    def averaged(name, data):
+        if name == "token_embd.weight":
+            data[:40] = [sum(0.1 * 0.9 ** (t - s) * table[s] for s in range(t + 1)) for t in tokens]
+
+    plain = plugin(MYARCH.replace('"myarch"', '"llama"'))
+    expected = exact_logits(write_tiny(tmp_path / "b.gguf", edit=averaged), tokens, plugin=plain)
+    with seamline.load(path, plugin=plugin(source + RUNNING_MEAN), devices=devices, batch=16, strict=True) as llm:
+        assert worst_kl(expected, llm.logits(tokens)) < KL_LIMIT
+        assert sum(device["state"] for device in llm.plan.to_dict()["devices"]) == 64 * 4
+        assert llm.generate([*tokens, 7], max_tokens=1).cached_tokens == 40

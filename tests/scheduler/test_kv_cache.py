@@ -219,6 +219,6 @@ def test_a_long_conversation_resumes_at_its_end_at_late_messages_and_at_its_open
 def test_a_text_without_messages_resumes_at_an_interval_and_then_where_prompts_part(kind):
     cache, text = new_cache(None, *[WINDOW] * (not kind), snapshots=16, context=16384, **kind), list(range(10, 3010))
     request(cache, text)
-    assert request(cache, text[:1300] + [1] * 900) == 1024
+    assert request(cache, text[:1300] + [1] * 900) >= 1024  # a window may still have its pages
     assert request(cache, text[:1300] + [2] * 900) == 1300
     assert request(cache, text) == len(text) - 1

@@ -1,10 +1,12 @@
 """State and snapshots in plans, from files of the real models' shapes."""
 
+from dataclasses import replace
+
 import pytest
 from tiny_gguf import MiB
 
 import seamline
-from seamline.benchmarks.shapes import write_shape
+from seamline.benchmarks.shapes import SHAPES, write_shape
 from seamline.cli.main import execute
 
 
@@ -42,3 +44,10 @@ def test_snapshots_cost_a_model_without_state_or_windows_nothing(tiny):
     plan = seamline.plan(tiny, devices="cpu", snapshots=8)
     assert [plan.to_dict()["devices"][0][part] for part in ("state", "snapshots")] == [0, 0]
     assert any("snapshots has no effect" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize(("context", "asked", "windows"), [(4500, None, 0), (16384, None, 2), (4500, 4, 1)])
+def test_a_long_window_gets_room_for_snapshots_in_a_long_context_or_when_asked(context, asked, windows, tmp_path):
+    write_shape(replace(SHAPES["gemma-3-12b"], layers=6, vocab=512), "Q4_K_M", tmp_path / "a.gguf")
+    plan = seamline.plan(tmp_path / "a.gguf", devices="cpu@8GiB", context=context, snapshots=asked)
+    assert plan.to_dict()["devices"][0]["snapshots"] == windows * (1024 + 32) * 5 * 2 * 8 * 256 * 2

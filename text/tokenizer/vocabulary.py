@@ -84,11 +84,10 @@ class Vocabulary:
         """For `str.translate`. If it turns a normal token into ASCII, that is the token's text."""
         return _ASCII_OF_CHARACTER if self.byte_level else _ASCII_OF_SENTENCEPIECE
 
-    def marker_ids(self) -> tuple[set[int], set[int]]:
-        """The control tokens, and the others that were added to the vocabulary."""
+    def markers(self) -> dict[str, int]:
+        """The ids of the control tokens, and of the others that were added to the vocabulary."""
         kinds = TokenType.CONTROL, TokenType.USER_DEFINED
-        control, added = ({token for token, own in self.types.items() if own == kind} for kind in kinds)
-        return control, added
+        return {self.tokens[token]: token for token, kind in self.types.items() if kind in kinds}
 
     def is_control(self, token: int) -> bool:
         return self.types.get(token) in CONTROL_TYPES

@@ -23,10 +23,11 @@ MARKERS = {
 FORGETFUL = """{% set asked = namespace(last=0) %}
 {% for m in messages %}{% if m.role == 'user' %}{% set asked.last = loop.index %}{% endif %}{% endfor %}
 {% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if loop.first %}{{ tools | tojson }}{% endif %}
-{% if m.role == 'assistant' and loop.index > asked.last %}{{ '<think>\n' + m.reasoning_content + '</think>' }}{% endif %}
+{% if m.reasoning_content and loop.index > asked.last %}{{ '<think>\n' + m.reasoning_content + '</think>' }}{% endif %}
 {{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}"""
 PUBLISHED = ["Qwen3.5-4B", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "ibm-granite-granite-4.0", "LFM2.5-8B-A1B"]
+OTHER_FORM = pytest.mark.filterwarnings("ignore:.*no form of tool call")
 
 
 def words(count, seed):
@@ -51,7 +52,7 @@ class Conversation:
         tokenizer = self.llm.tokenizer
         asked, whole = (tokenizer.render_chat(self.messages + more, TOOLS) for more in ([], [message]))
         said = whole[shared_length(asked, whole) :]
-        said = tokenizer.encode(said.replace("city", " city") if respelled else said, special=True)
+        said = tokenizer.encode(said.replace("<tool_call>{", "<tool_call> {") if respelled else said, special=True)
         self.script = list(takewhile(lambda token: token not in tokenizer.end_ids, said))
         reply = self.llm.chat(self.messages, tools=TOOLS, max_tokens=len(self.script))
         self.messages.append(message)
@@ -62,7 +63,7 @@ class Conversation:
         return computed - new
 
     def ask(self, seed, calls, respelled=False):
-        self.messages.append({"role": "user", "content": words(80, seed)})
+        self.messages.append({"role": "user", "content": chr(65 + seed % 26) + words(80, seed)})
         for number in range(calls):
             function = {"name": "weather", "arguments": {"city": words(20, seed + number)}}
             call = {"id": f"call{seed + number}", "type": "function", "function": function}
@@ -89,7 +90,10 @@ def conversation(request, tmp_path, monkeypatch):
         ((None, HYBRID), [3, 0, 5, 1, 6], False),
         ((None, HYBRID), [17, 1], True),
         ((None, WINDOWED), [3, 0, 5, 1, 6], False),
-        *(pytest.param((name, HYBRID), [3, 0, 9, 4], False, marks=pytest.mark.programs) for name in PUBLISHED),
+        *(
+            pytest.param((name, HYBRID), [3, 0, 9, 4], False, marks=[pytest.mark.programs, OTHER_FORM])
+            for name in PUBLISHED
+        ),
     ],
     indirect=["conversation"],
 )
@@ -98,6 +102,13 @@ def test_twenty_turns_with_tools_compute_little_more_than_is_new(conversation, c
         conversation.ask(100 * number + 1, count, respelled)
     assert len(conversation.texts) == 20
     assert conversation.computed <= 1.05 * conversation.new
+
+
+def test_dropping_the_thinking_of_many_turns_recomputes_only_those(conversation):
+    for seed in range(1, 5):
+        conversation.ask(seed, 0)
+    conversation.ask(10, 12)
+    assert conversation.ask(30, 0) == 0
 
 
 def test_an_edit_or_a_second_conversation_resumes_from_the_boundary_before_the_change(conversation):
