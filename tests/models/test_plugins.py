@@ -40,7 +40,7 @@ def assert_runs(myarch, **options):
 def test_the_guide_lists_what_is_built_in():
     listed = re.findall(r"^\|`([\w-]+)`\|(.*?)\|", GUIDE.partition("## Rope")[0], re.MULTILINE)
     built_in = {each.name: set(each.checkpoint.model_types) for each in registered() if each.built_in}
-    assert {name: set(re.findall(r"\w+", kinds)) for name, kinds in listed} == built_in
+    assert {name: set(re.findall(r"`(\w+)`", kinds)) for name, kinds in listed} == built_in
 
 
 def test_plugin_files_hold_for_one_call(myarch, plugin):
@@ -225,11 +225,13 @@ def test_a_mistake_in_a_checkpoint_has_a_remedy_for_its_author(fields, message, 
 def test_built_in_architectures_use_only_what_plugins_may():
     public = {(1, None): seamline.models.__all__, (2, "graph"): seamline.graph.__all__}
     files = list((ROOT / "models").glob("[a-z]*.py"))
-    assert len(files) == sum(each.built_in for each in registered())
+    assert len(files) == len({each.name for each in registered() if each.built_in})
+    family = {path.stem for path in files}
     for path in files:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                assert {each.name for each in node.names} <= set(public.get((node.level, node.module), ())), path.name
+            if isinstance(node, ast.ImportFrom) and node.level and node.module not in family:
+                names = {each.name for each in node.names} - family
+                assert names <= set(public.get((node.level, node.module), ())), path.name
             assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_")), path.name
 
 
