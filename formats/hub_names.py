@@ -20,7 +20,7 @@ _LINK = re.compile(
 )
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)\w*)(?=[-./]|$)", re.IGNORECASE)
-_PREFERRED = "Q4_K_M Q8_0 Q4_K Q4_[01]$ IQ4 MXFP4 Q5 Q6 Q8 B?FP?16 I?Q3 FP?32 I?Q2"
+_PREFERRED = "Q4_K_M Q8_0 Q4_K Q4([_01]{,2}$|K) IQ4 MXFP4 Q5 Q6 Q8 B?FP?16 I?Q3 FP?32 I?Q2"
 """Where no tag is given: llama.cpp's two, then the nearest to four bits that lose little."""
 
 
