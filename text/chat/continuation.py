@@ -13,7 +13,7 @@ from .quoting import Quoted
 _END = f"END_{secrets.token_hex(8)}"
 """As in transformers, a mark follows the unfinished text through the template, and the prompt ends at it."""
 _START = f"START_{secrets.token_hex(8)}"
-"""Before thinking that is passed as content, since the template prints no `reasoning_content`."""
+"""Before unfinished thinking that is passed as content, where a template may print tags of its own."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,10 @@ def _in_content(last: Message, abilities: Abilities) -> Continuation:
         space, opened, rest = "", "", last["content"]
     # The prompt that it answered may have opened the tag.
     thought, closed, answer = rest.partition(closer) if opened or abilities.thinks else (rest, "", "")
+    is_thinking = bool(opened and not closed)
     trusted = [index for index, tag in ((1, opened), (3, closed)) if tag]
-    content = Quoted.join_trusting([space, opened, thought, closed, f"{answer}{_END} "], trusted)
+    content = Quoted.join_trusting(
+        [_START if is_thinking else space, opened, thought, closed, f"{answer}{_END} "], trusted
+    )
     said = answer.lstrip() if closed else thought
-    return Continuation(last | {"content": content}, tags, bool(opened and not closed), said)
+    return Continuation(last | {"content": content}, tags, is_thinking, said)

@@ -40,6 +40,8 @@ def test_the_prompt_is_what_transformers_renders(family, content):
         (HERMES, after("<think>\nSo"), "<think>\nSo"),
         (HERMES, after(reasoning_content="So"), "<think>\nSo"),
         (SKIPS_THINKING, after(reasoning_content="So"), "<think>\nSo"),
+        (SKIPS_THINKING, after("<think>\nSo"), "<think>\nSo"),
+        (SKIPS_THINKING.replace("<think></think>", "</think>"), after("\n<think>So"), "<think>So"),
         (WITH_REASONING, after(reasoning_content="So "), "<think>So"),
     ],
 )
