@@ -11,6 +11,7 @@ from .template import Messages, Tools
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "b", "parameters": _PARAMETERS}}
 _QUESTION = {"role": "user", "content": "c"}
+_ANSWER = {"role": "assistant", "content": "d"}
 _SYSTEM = {"role": "system", "content": "probe_system"}
 _RESULT_ROLES = ("tool", "tool_response")
 
@@ -27,7 +28,8 @@ _RESULT = {"tool_call_id": "probe0000", "name": "probe_tool", "content": "probe_
 _PROBES: dict[str, tuple[Messages, Tools | None]] = {
     "user": ([{"role": "user", "content": "probe_user"}], None),
     "first system": ([_SYSTEM, _QUESTION], None),
-    "later system": ([_QUESTION, {"role": "assistant", "content": "d"}, _SYSTEM, _QUESTION], None),
+    "later system": ([_QUESTION, _ANSWER, _SYSTEM, _QUESTION], None),
+    "two systems": ([_SYSTEM, _QUESTION, _ANSWER, {"role": "system", "content": "probe_later"}, _QUESTION], None),
     "reasoning": ([_QUESTION, {"role": "assistant", "content": "", "reasoning_content": "probe_thought"}], None),
     "offer": ([_QUESTION], [_TOOL]),
     "call": ([_QUESTION, _calling("probe_value")], [_TOOL]),
@@ -76,6 +78,12 @@ class Abilities:
     @property
     def prints_system(self) -> bool:
         return "probe_system" in self._printed("first system")
+
+    @property
+    def keeps_one_system(self) -> bool:
+        """It takes a system message anywhere, but a later one displaces an earlier one."""
+        printed = self._printed("two systems")
+        return self.prints_system and "probe_later" in printed and "probe_system" not in printed
 
     @property
     def prints_reasoning(self) -> bool:

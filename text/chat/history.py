@@ -41,6 +41,7 @@ def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
     """A system message that the template refuses joins the user's next words, or else those before it."""
     fitted: list[Message] = []
     waiting: list[str] = []
+    has_system = False
 
     def join_earlier() -> None:
         if waiting and fitted and fitted[-1]["role"] == "user":
@@ -50,9 +51,12 @@ def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
 
     for index, message in enumerate(messages):
         role = message["role"]
-        if role == "system" and abilities.refuses_system(is_first=not index):
+        if role == "system" and (
+            abilities.refuses_system(is_first=not index) or (has_system and abilities.keeps_one_system)
+        ):
             waiting.append(message["content"])
             continue
+        has_system |= role == "system"
         if role == "user" and waiting:
             message = message | {"content": "\n\n".join([*waiting, message["content"]])}
         else:

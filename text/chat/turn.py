@@ -97,11 +97,7 @@ def prepare_turn(
     history, offered = fit_history(plain, abilities), toolbox.tools or None
     conversation = fit_system(history, abilities)
     if conversation != history:
-        _warn(
-            f"The chat template of {tokenizer._name} takes no system message "
-            f"{'at all' if abilities.refuses_system(is_first=True) else 'after the first message'}, "
-            "so its text is joined to the user's message."
-        )
+        _warn(f"The chat template of {tokenizer._name} takes {_system_limit(abilities)} joined to the user's message.")
     if offered and abilities.form is None:
         _warn(
             f"The chat template of {tokenizer._name} has no form of tool call that Seamline reads, so the tools are "
@@ -150,6 +146,13 @@ def _continuing(
     if sampling.json_schema is not None or sampling.grammar is not None:
         sampling = replace(sampling, said=said if sampling.grammar else said.lstrip())
     return replace(reply, is_thinking=False, may_think=False, is_begun=True), sampling
+
+
+def _system_limit(abilities: Abilities) -> str:
+    if abilities.keeps_one_system:
+        return "only one system message, so the text of any other is"
+    place = "at all" if abilities.refuses_system(is_first=True) else "after the first message"
+    return f"no system message {place}, so its text is"
 
 
 def _warn(message: str) -> None:

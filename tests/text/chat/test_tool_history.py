@@ -132,6 +132,18 @@ def test_a_system_message_stays_where_the_template_takes_it():
     assert text == tokenizer_of("no tools").render_chat(messages[:3] + user("B\n\nSo?"))
 
 
+def test_a_template_that_keeps_only_its_last_system_message_loses_none():
+    """As DeepSeek-R1's does."""
+    last_only = "{{ (messages | selectattr('role', '==', 'system') | list or [{}])[-1].content }}"
+    last_only += CHATML.replace("in messages", "in messages if m.role != 'system'")
+    render, later = tokenizer_of("no tools", last_only).render_chat, user("Hi") + ANSWER + system("B") + user("So?")
+    with warnings.catch_warnings(action="error"):
+        assert prompt("no tools", later, last_only, tools=None) == render(later)
+    with pytest.warns(SeamlineWarning, match="only one system message"):
+        text = prompt("no tools", system("A") + later, last_only, tools=None)
+    assert text == render(system("A") + later[:2] + user("B\n\nSo?"))
+
+
 def test_parts_are_joined_and_template_keywords_arrive():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert prompt("qwen", user(parts)) == prompt("qwen", user("a\nb"))
