@@ -4,12 +4,14 @@ An object can be closed only when all its properties are known. So the schemas t
 `allOf` and a branch of each `anyOf`, are first merged into one.
 """
 
+import copy
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import OptionError
+from .mistakes import remove_mistakes
 from .references import References
 from .schema_keywords import CONDITIONAL, CONSTRAINING, OF_ARRAYS, OF_OBJECTS, Keyword, Sieve, assemble
 
@@ -31,9 +33,9 @@ Terms = dict[int, _Term]
 """By the identity of their values."""
 
 
-def closed_schema(schema: Schema) -> tuple[Schema, dict[str, str]]:
-    """Also the keywords that were dropped, each with its place and the reason."""
-    rewriter = _Rewriter(schema)
+def closed_schema(schema: Schema, forgiving: bool) -> tuple[Schema, dict[str, str]]:
+    """Also the keywords that were dropped, each with its place and the reason. If `forgiving`, invalid ones are too."""
+    rewriter = _Rewriter(copy.deepcopy(schema) if forgiving else schema, forgiving)
     try:
         return rewriter.whole(), rewriter.sieve.dropped
     except RecursionError:
@@ -41,8 +43,8 @@ def closed_schema(schema: Schema) -> tuple[Schema, dict[str, str]]:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema) -> None:
-        self.sieve = Sieve()
+    def __init__(self, root: Schema, forgiving: bool) -> None:
+        self.sieve, self._forgiving = Sieve(), forgiving
         self._root, self._references = root, References(root)
         self._names: dict[tuple[int, ...], str] = {}
         self._pending: list[tuple[str, Terms, str]] = []
@@ -62,6 +64,9 @@ class _Rewriter:
             if self._parts > MAX_PARTS:
                 raise _too_complex()
             part = pending.pop()
+            if self._forgiving and isinstance(part, dict):
+                for keyword in remove_mistakes(part, self._references):
+                    self.sieve.drop(keyword, place)
             has_leaf |= not (isinstance(part, dict) and part.keys() & {"$ref", "allOf"})
             if part is False:
                 return False

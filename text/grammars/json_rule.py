@@ -16,9 +16,12 @@ MAX_REFERENCE_DEPTH = 1000
 _WHITE_SPACE = r"( |\n[ \t]{0,20})"
 
 
-def json_rule(schema: Mapping[str, Any], owner: str, strict: bool) -> str:
-    """A rule's body that matches JSON of this schema. What cannot be enforced is skipped, unless it is `strict`."""
-    closed, dropped = closed_schema(dict(schema))
+def json_rule(schema: Mapping[str, Any], owner: str, strict: bool, forgiving: bool = False) -> str:
+    """A rule's body that matches JSON of this schema. What cannot be enforced is skipped, unless it is `strict`.
+
+    If `forgiving`, so is what is invalid.
+    """
+    closed, dropped = closed_schema(dict(schema), forgiving)
     _check_size(closed)
     for keyword, place in dropped.items():
         if strict:

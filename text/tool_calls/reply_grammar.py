@@ -66,7 +66,9 @@ def _call_rules(reply: ReplyFormat) -> Iterator[str]:
 
     for index, (name, function) in enumerate(toolbox.callable.items()):
         parameters, strict = {"type": "object", **function["parameters"]}, function.get("strict", False)
-        yield f"arguments_{index}: {json_rule(parameters, f'The schema of the tool {name}', strict)}"
+        # An agent passes on tools that others wrote, and their mistakes do no harm until a call needs a grammar.
+        rule = json_rule(parameters, f"The schema of the tool {name}", strict, forgiving=not strict)
+        yield f"arguments_{index}: {rule}"
         if form.body == "named":
             identity = f"({_marker(reply, CALL_ID)} /[A-Za-z0-9]{{9}}/)?" if CALL_ID in reply.control_ids else ""
             yield f"call_{index}: {json.dumps(name)} {identity} {_marker(reply, ARGS)} arguments_{index}"

@@ -154,6 +154,37 @@ def test_a_keyword_that_cannot_be_enforced_is_skipped_unless_strict(keyword, par
             turn_of(TOKENIZER, **strict)
 
 
+@pytest.mark.parametrize(
+    ("keyword", "part"),
+    [
+        ("type", {"type": "any"}),
+        ("type", {"type": ["string", None]}),
+        ("properties", {"type": "object", "properties": None}),
+        ("properties", {"properties": {"a": INTEGER, "required": ["a"]}}),
+        ("items", {"type": "array", "items": "string"}),
+        ("additionalProperties", {"additionalProperties": "false"}),
+        ("anyOf", {"anyOf": ["string", "null"]}),
+        ("$ref", {"$ref": "#/$defs/left_out"}),
+    ],
+)
+def test_a_mistake_in_the_schema_of_a_tool_is_skipped_unless_strict(keyword, part):
+    properties = {"n": {"const": 7}, "odd": part}
+    parameters = {"type": "object", "properties": properties, "required": ["n"]}
+    given = json.dumps(parameters)
+
+    def call(**more):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]
+        return answer(TOKENIZER, turn_of(TOKENIZER, tools=tools, tool_choice=named("f"), chat_template_kwargs=SILENT))
+
+    with pytest.warns(SeamlineWarning, match=re.escape(f"`{keyword}` cannot be enforced")):
+        [(name, arguments)] = call()[2]
+    assert (name, arguments["n"], json.dumps(parameters)) == ("f", 7, given)
+    with pytest.raises(OptionError, match="schema"):
+        call(strict=True)
+    with pytest.raises(OptionError, match="schema"):
+        grammar_of(TOKENIZER, loosely(parameters))
+
+
 def test_the_keywords_beside_a_skipped_one_are_still_enforced():
     with pytest.warns(SeamlineWarning, match="pattern"):
         assert accepted(STRING | {"pattern": "(?=a)", "maxLength": 1}, ["b", "aa"]) == ["b"]
