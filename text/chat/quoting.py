@@ -70,7 +70,8 @@ def strings_of(data: Any) -> list[str]:
 
 def _unused_flag(text: str) -> tuple[str, str]:
     """A character that `text` lacks, and its spelling after `tojson(ensure_ascii=true)`."""
-    characters, escapes = set(text), set(re.findall(r"\\ud8..\\ud...", text))
+    characters = set("".join(re.findall(f"[{_FIRST_FLAG:c}-{_LAST_FLAG:c}]+", text)))
+    escapes = set(re.findall(r"\\ud8..\\ud...", text))
     for flag in map(chr, range(_FIRST_FLAG, _LAST_FLAG)):
         escaped = json.dumps(flag).strip('"')
         if flag not in characters and escaped not in escapes:
