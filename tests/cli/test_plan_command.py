@@ -86,10 +86,10 @@ def test_the_page_never_replaces_a_model(cli, tmp_path):
 
 def test_names_cannot_steer_the_terminal(cli, tiny, tmp_path):
     model = tmp_path / "\x1b[2J.gguf"
-    model.write_bytes(tiny.read_bytes().replace(b"\r\0\0\0\0\0\0\0output.weight", b"\r\0\0\0\0\0\0\0\x1b[31mx.weight"))
+    model.write_bytes(tiny.read_bytes().replace(b"\r\0\0\0\0\0\0\0output.weight", b"\r\0\0\0\0\0\0\0v.\x1b[31mweight"))
     table, graph = cli("plan", model), cli("graph", model)
-    assert table.out.startswith(r"\x1b[2J.gguf fits") and r"\x1b[31mx.weight" in table.out
-    assert r"\x1b[31mx.weight" in graph.err
+    assert table.out.startswith(r"\x1b[2J.gguf fits") and r"v.\x1b[31mweight" in table.out
+    assert r"v.\x1b[31mweight" in graph.err
     assert "\x1b" not in table.out + graph.err
 
 

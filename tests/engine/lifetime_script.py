@@ -194,7 +194,7 @@ def closed_without_the_collector():
         llm = load()
         llm.generate("a", **GREEDY), next(llm.stream("b", ignore_eos=True)), llm.logits(PROMPT)
         session = llm._session
-        held = [session, session.model, session.model.file, session.plan, llm.tokenizer]
+        held = [session, session.model, session.model.file, session.plan, llm.tokenizer, llm.tokenizer._vocabulary]
         held = [weakref.ref(each) for each in (*held, *session.plan.trial.devices.values())]
         memory = [weakref.ref(buffer.memory) for buffer in session.plan.trial.devices["cpu"].buffers]
         ending(llm)

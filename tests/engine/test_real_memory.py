@@ -98,7 +98,7 @@ def test_an_idle_models_threads_sleep_and_close_ends_them(tmp_path):
     before = set(threading.enumerate())
     with seamline.load(write_tiny(tmp_path / "model.gguf"), threads=3) as llm:
         workers = set(threading.enumerate()) - before
-        assert len(workers) == 2
+        assert len(workers) == 3  # two of them help the one that runs the steps
         for _ in range(2):  # they wake for the second round, and sleep again
             llm.logits(some_tokens(40))
             assert _eventually(lambda: all(psutil.Process(w.native_id).status() == "sleeping" for w in workers))

@@ -88,8 +88,9 @@ def test_python_runs(text, files, monkeypatch, capsys, request):
 def test_commands_run(text, run):
     for line in text.replace("\\\n", "").splitlines():
         if not line.startswith(OTHER_PROGRAMS + NOT_RUN):
-            assert line.startswith("seamline ")
-            status, _, errors = run(line)
+            command = re.sub(r"^cat \S+ \| ", "", line)  # every command gets some piped text
+            assert command.startswith("seamline ")
+            status, _, errors = run(command)
             assert status == 0, f"{line}\n{errors}"
 
 

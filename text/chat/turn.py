@@ -119,6 +119,8 @@ def prepare_turn(
 
 def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Messages], object], context: int) -> None:
     """Reading very many messages is slow, and needless if their last ones overflow the context already."""
+    if isinstance(messages, list | tuple) and _least_tokens_of_calls(messages) > context:
+        raise context_full(f"at least {context + 1}", context)
     count = _MESSAGES_READ_AT_ONCE
     while isinstance(messages, list | tuple) and 2 * count < len(messages):
         ending = messages[-count:]
@@ -129,6 +131,15 @@ def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Mes
         except ContextFullError:
             raise context_full(f"at least {context + 1}", context) from None
         count *= 3
+
+
+def _least_tokens_of_calls(messages: Messages) -> int:
+    """A call takes four tokens at least, and no token spans eight lists or objects. Parsing them would be slow."""
+    lists = (message.get("tool_calls") for message in messages if isinstance(message, Mapping))
+    calls = [call for each in lists if isinstance(each, list | tuple) for call in each if isinstance(call, Mapping)]
+    functions = (call.get("function", call) for call in calls)
+    arguments = (each.get("arguments") for each in functions if isinstance(each, Mapping))
+    return 4 * len(calls) + sum(each.count("],") + each.count("},") for each in arguments if isinstance(each, str)) // 8
 
 
 def _continuing(

@@ -91,3 +91,13 @@ def test_a_prompt_that_overflows_is_not_read_to_its_end(messages, monkeypatch):
     with pytest.raises(ContextFullError, match="at least 4097 tokens, but the context holds 4096"):
         prepare_turn(hub_tokenizer(SMOLLM2), messages(), Sampling(), context=4096)
     assert 0 < sum(lengths) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("calls", "arguments"), [(200_000, "{}"), (1, '{"a": [' + "[]," * 500_000 + "[]]}")], ids=["calls", "lists"]
+)
+def test_calls_that_overflow_are_not_parsed(calls, arguments, monkeypatch):
+    monkeypatch.setattr("seamline.text.chat.turn.plain_messages", None)
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * calls}]
+    with pytest.raises(ContextFullError, match="at least 4097 tokens"):
+        prepare_turn(hub_tokenizer(SMOLLM2), [*messages, *user("b")], Sampling(), context=4096)
