@@ -97,11 +97,7 @@ def prepare_turn(
     history, offered = fit_history(plain, abilities), toolbox.tools or None
     conversation = fit_system(history, abilities)
     if conversation != history:
-        _warn(
-            f"The chat template of {tokenizer._name} takes no system message "
-            f"{'at all' if abilities.refuses_system(is_first=True) else 'after the first message'}, "
-            "so its text is joined to the user's message."
-        )
+        _warn(f"The chat template of {tokenizer._name} takes {_system_limit(abilities)} joined to the user's message.")
     if offered and abilities.form is None:
         _warn(
             f"The chat template of {tokenizer._name} has no form of tool call that Seamline reads, so the tools are "
@@ -123,6 +119,8 @@ def prepare_turn(
 
 def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Messages], object], context: int) -> None:
     """Reading very many messages is slow, and needless if their last ones overflow the context already."""
+    if isinstance(messages, list | tuple) and _least_tokens_of_calls(messages) > context:
+        raise context_full(f"at least {context + 1}", context)
     count = _MESSAGES_READ_AT_ONCE
     while isinstance(messages, list | tuple) and 2 * count < len(messages):
         ending = messages[-count:]
@@ -133,6 +131,15 @@ def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Mes
         except ContextFullError:
             raise context_full(f"at least {context + 1}", context) from None
         count *= 3
+
+
+def _least_tokens_of_calls(messages: Messages) -> int:
+    """A call takes four tokens at least, and no token spans eight lists or objects. Parsing them would be slow."""
+    lists = (message.get("tool_calls") for message in messages if isinstance(message, Mapping))
+    calls = [call for each in lists if isinstance(each, list | tuple) for call in each if isinstance(call, Mapping)]
+    functions = (call.get("function", call) for call in calls)
+    arguments = (each.get("arguments") for each in functions if isinstance(each, Mapping))
+    return 4 * len(calls) + sum(each.count("],") + each.count("},") for each in arguments if isinstance(each, str)) // 8
 
 
 def _continuing(
@@ -150,6 +157,13 @@ def _continuing(
     if sampling.json_schema is not None or sampling.grammar is not None:
         sampling = replace(sampling, said=said if sampling.grammar else said.lstrip())
     return replace(reply, is_thinking=False, may_think=False, is_begun=True), sampling
+
+
+def _system_limit(abilities: Abilities) -> str:
+    if abilities.keeps_one_system:
+        return "only one system message, so the text of any other is"
+    place = "at all" if abilities.refuses_system(is_first=True) else "after the first message"
+    return f"no system message {place}, so its text is"
 
 
 def _warn(message: str) -> None:
