@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import op_cases
-from op_cases import INT8, Case, attention, experts, linear
+from op_cases import INT8, RUNS, Case, attention, convolve, experts, linear, recur
 
 from seamline.formats.codec import decode
 from seamline.formats.quants import BLOCK_FORMATS, PACKED_FORMATS
@@ -109,6 +109,14 @@ def _own_cases():
     for keys, values in ((k, v) for k in ("f16", "f32", "q8_0", "q4_0") for v in ("f16", "f32", "q8_0", "q4_0")):
         build = partial(attention, new=(6,), lengths=(40,), size=96, heads=(2, 1), types=(keys, values))
         yield Case(f"attention-pairing-{keys}-{values}", build, op_cases.ROUNDED_CACHE, "attention")
+    for delta in (True, False):
+        build = partial(recur, runs=RUNS["prefill"], delta=delta, heads=(1, 2))
+        yield Case(f"recur-exact-{'delta' if delta else 'plain'}", build, options={"precision": "high"})
+    yield Case("recur-wide-keys", partial(recur, runs=RUNS["draft"], delta=True, heads=(1, 1), sizes=(200, 9)))
+    # Further apart than a kernel searches at a time.
+    runs = [(0, 300, {150: 0, 299: 4}), (1, 5, {2: 1})]
+    yield Case("convolve-long", partial(convolve, runs=runs))
+    yield Case("recur-long", partial(recur, runs=runs, delta=True, heads=(1, 1), sizes=(16, 16)))
 
 
 CASES = [*op_cases.CASES, *_own_cases()]

@@ -36,11 +36,12 @@ def _within_step(
     loads: tensor, x: tensor, weight: tensor, y: tensor, token: tensor, tokens: tensor, inside: tensor, C: constexpr
 ) -> None:
     """The tokens that see nothing from before their run."""
+    TAPS: constexpr = C.taps
     present = token < tokens
-    for back in tl.static_range(C.taps - 1):
+    for back in tl.static_range(TAPS - 1):
         present &= ~starts_run(loads, token - back, present)
     total = tl.full((C.rows, C.columns), 0.0, tl.float32)
-    for tap in tl.static_range(C.taps):
+    for tap in tl.static_range(TAPS):
         seen = tl.load(x + (token + (tap + 1 - C.taps)).to(tl.int64) * C.x_row, present & inside, 0.0)
         total += seen * tl.load(weight + tap * C.weight_column, inside, 0.0).to(tl.float32)
     tl.store(y + token.to(tl.int64) * C.channels, total, present & inside)

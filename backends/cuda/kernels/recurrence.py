@@ -7,7 +7,8 @@ other. For a piece that starts from the state S, with a token in each row:
     Y  = from_start ⊙ Q·S + mix · U
     S ← from_start[last] · S + Kᵀ · (to_end ⊙ U)
 
-`prepare_chunks` finds what does not depend on S, for all chunks side by side.
+`prepare_chunks` finds what does not depend on S, for all chunks side by side. A slot and a program hold Sᵀ, whose
+rows lie as q and k do, and so every product here is transposed.
 """
 
 import triton
@@ -25,10 +26,9 @@ def recur(
 ) -> None:  # fmt: skip
     """A program holds some columns of one head's state in registers. The grid's third axis shares out the runs."""
     head, tokens = tl.program_id(1), tl.load(count)
-    column = tl.program_id(0) * R.columns + tl.arange(0, R.columns)
-    row = tl.arange(0, R.rows)[:, None]
-    cells = state + (head * R.key_size + row) * R.value_size + column[None, :]
-    inside = (row < R.key_size) & (column < R.value_size)[None, :]
+    column, row = tl.program_id(0) * R.columns + tl.arange(0, R.columns)[:, None], tl.arange(0, R.rows)[None, :]
+    cells = state + (head * R.value_size + column) * R.key_size + row
+    inside = (column < R.value_size) & (row < R.key_size)
     SIZE: constexpr = R.heads * R.key_size * R.value_size
     token = next_run(loads, tl.program_id(2), tokens, R.shares)
     while token < tokens:
@@ -50,17 +50,17 @@ def _by_tokens(
     matrix: tensor, operands: tl.tuple, y: tensor, start: tensor, stop: tensor, head: tensor, column: tensor,
     R: constexpr,
 ) -> tensor:  # fmt: skip
-    row, column = tl.arange(0, R.rows)[:, None], column[None, :]
+    row = tl.arange(0, R.rows)[None, :]
     for index in range(0, loop_bound(stop - start)):
         token = start + index
         q, k = _query_and_key(operands, token, head, row, row < R.key_size, R)
         u = _read(operands, 2, token, head, column, column < R.value_size, R)
         matrix *= tl.exp(_read(operands, 3, token, head, 0, token < stop, R))
         if R.delta:
-            u -= tl.sum(k * matrix, 0)[None, :]
+            u -= tl.sum(matrix * k, 1)[:, None]
         matrix += k * (u * _read(operands, 4, token, head, 0, token < stop, R))
         target = y + (token.to(tl.int64) * R.heads + head) * R.value_size + column
-        tl.store(target, tl.sum(q * matrix, 0)[None, :], column < R.value_size)
+        tl.store(target, tl.sum(matrix * q, 1)[:, None], column < R.value_size)
     return matrix
 
 
@@ -69,21 +69,25 @@ def _by_chunks(
     matrix: tensor, operands: tl.tuple, prepared: tl.tuple, y: tensor, start: tensor, stop: tensor, head: tensor,
     column: tensor, R: constexpr,
 ) -> tensor:  # fmt: skip
-    place, row, column = tl.arange(0, R.chunk), tl.arange(0, R.rows)[None, :], column[None, :]
+    place, row = tl.arange(0, R.chunk), tl.arange(0, R.rows)
+    from_starts, to_ends, mixes, solves = prepared
     for chunk in range(loop_bound(start // R.chunk), loop_bound(tl.cdiv(stop, R.chunk))):
-        token, first = (chunk * R.chunk + place)[:, None], (chunk * R.heads + head) * R.chunk
-        present, entry = (token >= start) & (token < stop), first + place[:, None]
-        pair = entry.to(tl.int64) * R.chunk + place[None, :]
-        q, k = _query_and_key(operands, token, head, row, present & (row < R.key_size), R)
-        u = _read(operands, 2, token, head, column, present & (column < R.value_size), R)
-        from_start, to_end = tl.load(prepared[0] + entry, present, 0.0), tl.load(prepared[1] + entry, present, 0.0)
+        token, first = chunk * R.chunk + place, (chunk * R.heads + head) * R.chunk
+        present, entry = (token >= start) & (token < stop), first + place[None, :]
+        own, pair = present[None, :], entry.to(tl.int64) * R.chunk + place[:, None]
+        q, k = _query_and_key(operands, token[None, :], head, row[:, None], own & (row < R.key_size)[:, None], R)
+        u = _read(operands, 2, token[None, :], head, column, own & (column < R.value_size), R)
+        from_start, rounded = tl.load(from_starts + entry, own, 0.0), round_to_tf32(matrix)
         if R.delta:
-            u = _dot(tl.load(prepared[3] + pair, present, 0.0), u - from_start * _dot(k, matrix))
-        result = from_start * _dot(q, matrix) + _dot(tl.load(prepared[2] + pair, present, 0.0), u)
-        target = y + (token.to(tl.int64) * R.heads + head) * R.value_size + column
-        tl.store(target, result, present & (column < R.value_size))
-        kept = tl.load(prepared[0] + first + tl.minimum(stop - chunk * R.chunk, R.chunk) - 1)
-        matrix = kept * matrix + _dot(tl.trans(k), to_end * u)
+            u = _dot(round_to_tf32(u - from_start * _dot(rounded, k)), tl.load(solves + pair, own, 0.0))
+        result = from_start * _dot(rounded, q) + _dot(round_to_tf32(u), tl.load(mixes + pair, own, 0.0))
+        target = y + (token[None, :].to(tl.int64) * R.heads + head) * R.value_size + column
+        tl.store(target, result, own & (column < R.value_size))
+        # Triton would not fetch the keys ahead if they were transposed in registers.
+        held = present[:, None] & (row < R.key_size)[None, :]
+        _, keys = _query_and_key(operands, token[:, None], head, row[None, :], held, R)
+        matrix *= tl.load(from_starts + first + tl.minimum(stop - chunk * R.chunk, R.chunk) - 1)
+        matrix += _dot(round_to_tf32(u * tl.load(to_ends + entry, own, 0.0)), keys)
     return matrix
 
 
@@ -97,7 +101,7 @@ def prepare_chunks(
     """
     chunk, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
     if chunk * R.chunk < tokens:
-        place, row = tl.arange(0, R.chunk), tl.arange(0, R.rows)[None, :]
+        place = tl.arange(0, R.chunk)
         token, late, early = chunk * R.chunk + place, place[:, None], place[None, :]
         present = token < tokens
         after_store = is_slot(tl.load(stores + token - 1, present & (token > 0), -1), R.slots)
@@ -106,26 +110,40 @@ def prepare_chunks(
         reaches, before = together & (early <= late), together & (early < late)
 
         # Each span has a sum of its own: a difference of running sums would lose a slow decay after a fast one.
-        log_decay, beta = (
-            _read(operands, 3, token, head, 0, present, R),
-            _read(operands, 4, token, head, 0, present, R),
-        )
+        log_decay = _read(operands, 3, token, head, 0, present, R)
         spans = tl.where(before, log_decay[:, None], 0.0)
         decays, to_end = tl.exp(tl.cumsum(spans, 0)), tl.exp(tl.sum(spans, 0))
         from_start = tl.exp(tl.sum(tl.where(reaches, log_decay[None, :], 0.0), 1))
 
-        q, k = _query_and_key(operands, token[:, None], head, row, present[:, None] & (row < R.key_size), R)
-        mix = decays * _dot(q, tl.trans(k))
+        mix, overlaps = _dot_products(operands, token[:, None], present[:, None], head, R)
+        mix, beta = mix * decays, _read(operands, 4, token, head, 0, present, R)
+        from_starts, to_ends, mixes, solves = prepared
         entry = (chunk * R.heads + head) * R.chunk + place
         pair = entry[:, None].to(tl.int64) * R.chunk + early
         if R.delta:
-            overlaps = tl.where(before, beta[:, None] * decays * _dot(k, tl.trans(k)), 0.0)
-            tl.store(prepared[3] + pair, tl.where(reaches, _inverse(overlaps, together, R) * beta[None, :], 0.0))
+            overlaps = tl.where(before, beta[:, None] * decays * overlaps, 0.0)
+            solve = _inverse(round_to_tf32(overlaps), together, R) * beta[None, :]
+            tl.store(solves + pair, tl.where(reaches, round_to_tf32(solve), 0.0))
         else:
             mix, to_end = mix * beta[None, :], to_end * beta
-        tl.store(prepared[0] + entry, from_start)
-        tl.store(prepared[1] + entry, to_end)
-        tl.store(prepared[2] + pair, tl.where(reaches, mix, 0.0))
+        tl.store(from_starts + entry, from_start)
+        tl.store(to_ends + entry, to_end)
+        tl.store(mixes + pair, tl.where(reaches, round_to_tf32(mix), 0.0))
+
+
+@triton.jit
+def _dot_products(
+    operands: tl.tuple, token: tensor, present: tensor, head: tensor, R: constexpr
+) -> tuple[tensor, tensor]:
+    """Q·Kᵀ and K·Kᵀ."""
+    with_queries = tl.full((R.chunk, R.chunk), 0.0, tl.float32)
+    with_keys = tl.full((R.chunk, R.chunk), 0.0, tl.float32)
+    for first in range(0, R.key_size, R.depth):
+        row = first + tl.arange(0, R.depth)[None, :]
+        q, k = _query_and_key(operands, token, head, row, present & (row < R.key_size), R)
+        with_queries += _dot(q, tl.trans(k))
+        with_keys += _dot(k, tl.trans(k))
+    return with_queries, with_keys
 
 
 @triton.jit
@@ -135,14 +153,14 @@ def _inverse(lower: tensor, together: tensor, R: constexpr) -> tensor:
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for doubling in range(1, R.doublings):
         corners = tl.where(together, _dot(tl.where(apart >> doubling == 1, lower, 0.0), inverse), 0.0)
-        inverse -= tl.where(together, _dot(inverse, corners), 0.0)
+        inverse -= tl.where(together, round_to_tf32(_dot(inverse, round_to_tf32(corners))), 0.0)
     return inverse
 
 
 @triton.jit
 def _dot(a: tensor, b: tensor) -> tensor:
-    """As precise as f16, with the range of f32."""
-    return tl.dot(round_to_tf32(a), round_to_tf32(b), input_precision="tf32")
+    """TF32 has the bits of f16 and the range of f32. Only q and k come unrounded, straight from memory."""
+    return tl.dot(a, b, input_precision="tf32")
 
 
 @triton.jit

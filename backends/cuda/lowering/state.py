@@ -1,11 +1,12 @@
 """The convolution and the recurrence, which update a state in place."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, cast
 
 from ....graph.state_ops import Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
-from .tiles import TENSOR_CORES
+from .tiles import ENOUGH_PROGRAMS, TENSOR_CORES
 
 _MOST_TAPS = 32
 _LARGEST_KEY = 512
@@ -14,7 +15,7 @@ _CHUNK = 32
 _SHORT_STEP = 16
 """Up to here a step is likely to be drafts or several sequences, whose runs are short and want a program each."""
 _SHARES = 7
-"""Programs that take the runs of a longer step, by the remainder of their start. A prime spreads runs of one length."""
+"""Programs that take a step's runs, by the remainder of their start. A prime spreads runs of one length."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Recurrence:
     columns: int
     chunk: int = 1
     doublings: int = 0
+    """From one token to a chunk."""
+    depth: int = 0
+    """How much of a key `prepare_chunks` takes at a time."""
 
 
 def _addressing(call: Call) -> dict[str, Any]:
@@ -74,12 +78,31 @@ def convolve(call: Call, context: Context) -> list[Work]:
 
 
 def recur(call: Call, context: Context) -> list[Work]:
-    op, (state, _, _, *operands), (_, y) = cast(Recur, call.op), call.operands, call.results
+    (state, _, _, *operands), (_, y) = call.operands, call.results
+    tokens, shape = context.most(y.type.shape[0]), _token_by_token(call, context)
+    arguments = _addressing(call) | {"operands": tuple(x.pointer for x in operands), "prepared": None}
+    launches: list[Work] = []
+    warps, stages = 1, 1  # within one warp, a token's sums need no shared memory
+    may_round = call.precision.activation_bits <= 8 and context.capability >= TENSOR_CORES
+    if may_round and tokens > _SHORT_STEP and shape.key_size <= _LARGEST_CHUNKED_KEY:
+        shape, warps, stages = _in_chunks(shape, context), 4, 2
+        grid = (tiles(tokens, _CHUNK), shape.heads)
+        vectors = [context.scratch(prod(grid) * _CHUNK, "float32") for _ in range(2)]
+        matrices = [context.scratch(prod(grid) * _CHUNK**2, "float32") for _ in range(1 + shape.delta)]
+        arguments["prepared"] = (*vectors, matrices[0], matrices[-1])
+        launches.append(Launch("recurrence.prepare_chunks", grid, arguments | {"R": shape}, 2))
+    arguments |= {"state": state.dense, "y": y.dense, "R": shape}
+    programs = (tiles(shape.value_size, shape.columns), shape.heads, shape.shares)
+    return [*launches, Launch("recurrence.recur", programs, arguments, warps, stages)]
+
+
+def _token_by_token(call: Call, context: Context) -> Recurrence:
+    op, (state, loads, _, *operands) = cast(Recur, call.op), call.operands
     (slots, heads, key_size, value_size), key_heads = state.type.bounds, operands[0].type.bounds[1]
     if key_size > _LARGEST_KEY:
         raise DeclinedError(f"it takes keys of at most {_LARGEST_KEY} values, and these have {key_size}")
-    tokens, rows = context.most(y.type.shape[0]), power_of_two(key_size)
-    shape = Recurrence(
+    rows = power_of_two(key_size)
+    return Recurrence(
         op.delta,
         slots,
         heads,
@@ -88,21 +111,15 @@ def recur(call: Call, context: Context) -> list[Work]:
         key_size,
         value_size,
         tuple((*x.strides, 0)[:3] for x in operands),
-        min(tokens, 2) if context.tall else 1 if tokens == 1 else _SHARES,
+        1 if context.most(loads.type.shape[0]) == 1 else 2 if context.tall else _SHARES,
         rows,
-        min(power_of_two(value_size), 128 if context.tall else min(2048 // rows, 16)),
+        min(power_of_two(value_size), 128 if context.tall else min(1024 // rows, 32)),
     )
-    arguments = _addressing(call) | {"operands": tuple(x.pointer for x in operands), "prepared": None}
-    launches: list[Work] = []
-    may_round = call.precision.activation_bits <= 8 and context.capability >= TENSOR_CORES
-    if may_round and tokens > _SHORT_STEP and key_size <= _LARGEST_CHUNKED_KEY:
-        columns = max(shape.columns, 32)
-        shape = replace(shape, rows=max(rows, 16), columns=columns, chunk=_CHUNK, doublings=_CHUNK.bit_length() - 1)
-        chunks, widths = tiles(tokens, _CHUNK), (1, 1, _CHUNK, _CHUNK)[: 3 + op.delta]
-        arguments["prepared"] = tuple(context.scratch(chunks * heads * _CHUNK * width, "float32") for width in widths)
-        launches.append(Launch("recurrence.prepare_chunks", (chunks, heads), arguments | {"R": shape}))
-    # Within one warp, a token's sums need no shared memory and no barrier.
-    warps, stages = (4, 2) if launches else (1, 1)
-    grid = (tiles(value_size, shape.columns), heads, shape.shares)
-    arguments |= {"state": state.dense, "y": y.dense, "R": shape}
-    return [*launches, Launch("recurrence.recur", grid, arguments, warps, stages)]
+
+
+def _in_chunks(shape: Recurrence, context: Context) -> Recurrence:
+    """A multiprocessor holds only one or two of these programs, so idle ones would wait in line."""
+    rows, columns = max(shape.rows, 16), max(shape.columns, 32)
+    shares = min(tiles(ENOUGH_PROGRAMS, shape.heads * tiles(shape.value_size, columns)), shape.shares)
+    doublings, depth = _CHUNK.bit_length() - 1, min(rows, 64 if context.tall else 32)
+    return replace(shape, shares=shares, rows=rows, columns=columns, chunk=_CHUNK, doublings=doublings, depth=depth)
