@@ -20,6 +20,7 @@ from .peer_cache import cached, whole_or_absent
 from .processes import BenchmarkError
 
 Dims = tuple[int, ...]
+Keys = Mapping[str, int | float | str | list[int]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,38 @@ class Shape:
     rope_base: float
     tied: bool = False
     norm_eps: float = 1e-5
-    extra_keys: Mapping[str, int | float | str] = field(default_factory=dict)
+    extra_keys: Keys = field(default_factory=dict)
+    """`layers` leaves out the blocks that `nextn_predict_layers` adds."""
+
+    def count(self, key: str) -> int:
+        value = self.extra_keys.get(key, 0)
+        assert isinstance(value, int)
+        return value
+
+    def attends(self, layer: int) -> bool:
+        if self.architecture == "granitehybrid":
+            return layer % 10 == 5
+        return layer >= self.layers or (layer + 1) % (self.count("full_attention_interval") or 1) == 0
+
+
+def _state_keys(key_heads: int, key_size: int, value_heads: int, value_size: int) -> Keys:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": key_size,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * value_size,
+    }
+
+
+def delta_keys(key_heads: int, value_heads: int, size: int = 128, rope_dims: int = 64) -> Keys:
+    """Of Qwen3.5's gated delta rule."""
+    return {
+        **_state_keys(key_heads, size, value_heads, size),
+        "full_attention_interval": 4,
+        "rope.dimension_count": rope_dims,
+        "rope.dimension_sections": [11, 11, 10, 0],
+    }
 
 
 _PHI3_KEYS = {"rope.scaling.original_context_length": 4096, "attention.sliding_window": 2047}
@@ -62,10 +94,28 @@ _GPT_OSS_KEYS: dict[str, int | float | str] = {
     "rope.scaling.factor": 32.0,
     "rope.scaling.original_context_length": 4096,
 }
+_A3B_KEYS = {
+    **delta_keys(16, 32),
+    "expert_count": 256,
+    "expert_used_count": 8,
+    "expert_feed_forward_length": 512,
+    "expert_shared_feed_forward_length": 512,
+}
+_GRANITE_H_KEYS = {
+    **_state_keys(1, 128, 48, 64),
+    "attention.scale": 0.0078125,
+    "embedding_scale": 12.0,
+    "residual_scale": 0.22,
+    "logit_scale": 6.0,
+    "rope.scaling.finetuned": False,
+}
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6, norm_eps=1e-6),
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, 1e6, tied=True, norm_eps=1e-6),
+    "qwen3.5-0.8b": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, 262144, 1e7, True, 1e-6, delta_keys(16, 16)),
+    "qwen3.5-4b": Shape("qwen35", 32, 2560, 9216, 16, 4, 256, 248320, 262144, 1e7, True, 1e-6, delta_keys(16, 32)),
+    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 262144, 1e7, False, 1e-6, _A3B_KEYS),
     "phi-3-mini": Shape("phi3", 32, 3072, 8192, 32, 32, 96, 32064, 4096, 1e4, extra_keys=_PHI3_KEYS),
     "gemma-3-12b": Shape(
         "gemma3", 48, 3840, 15360, 16, 8, 256, 262208, 131072, 1e6, tied=True, norm_eps=1e-6, extra_keys=_GEMMA_KEYS
@@ -74,6 +124,9 @@ SHAPES = {
     "llama-3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, tied=True),
     "granite-1b-a400m": Shape(
         "granitemoe", 24, 1024, 512, 16, 8, 64, 49155, 4096, 1e4, tied=True, norm_eps=1e-6, extra_keys=_GRANITE_KEYS
+    ),
+    "granite-4.0-h-1b": Shape(
+        "granitehybrid", 40, 1536, 4096, 12, 4, 128, 100352, 131072, 1e4, tied=True, extra_keys=_GRANITE_H_KEYS
     ),
     # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
     "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
@@ -90,6 +143,9 @@ MIXES = {
 """The type of most matrices. MXFP4 is for experts only."""
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
+_QWEN35 = ("qwen35", "qwen35moe")
+_SMALL_TENSORS = {"norm": (1, 1), "ssm_a": (-0.2, -0.01), "ssm_d": (1, 1), "ssm_conv1d": (-0.5, 0.5)}
+"""The ranges of values, by the end of the name. With these a state lasts for some tens of tokens."""
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
 _POOL_RUNS = 1 << 14
@@ -133,16 +189,43 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
     yield "output_norm.weight", (shape.width,)
     if not shape.tied:
         yield "output.weight", (shape.vocab, shape.width)
-    block = _attention_dims(shape) | _feed_forward_dims(shape)
-    for layer in range(shape.layers):
-        for name, dims in block.items():
+    for layer in range(shape.layers + shape.count("nextn_predict_layers")):
+        for name, dims in _block_dims(shape, layer).items():
             yield f"blk.{layer}.{name}", dims
+
+
+def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
+    width = shape.width
+    dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
+    if layer >= shape.layers:
+        dims |= {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
+        dims["nextn.eh_proj.weight"] = (width, 2 * width)
+    return dims
+
+
+def _recurrent_dims(shape: Shape) -> dict[str, Dims]:
+    inner, heads, groups = (shape.count(f"ssm.{key}") for key in ("inner_size", "time_step_rank", "group_count"))
+    width, channels = shape.width, inner + 2 * groups * shape.count("ssm.state_size")
+    dims: dict[str, Dims] = {
+        "attn_norm.weight": (width,),
+        "ssm_conv1d.weight": (channels, shape.count("ssm.conv_kernel")),
+        "ssm_dt.bias": (heads,),
+        "ssm_out.weight": (width, inner),
+    }
+    if shape.architecture in _QWEN35:
+        rows = {"attn_qkv": channels, "attn_gate": inner, "ssm_beta": heads, "ssm_alpha": heads}
+        dims |= {f"{name}.weight": (count, width) for name, count in rows.items()}
+        return dims | {"ssm_a": (heads,), "ssm_norm.weight": (inner // heads,)}
+    dims |= {"ssm_in.weight": (inner + channels + heads, width), "ssm_conv1d.bias": (channels,)}
+    return dims | {"ssm_a": (heads, 1), "ssm_d": (heads, 1), "ssm_norm.weight": (groups, inner // groups)}
 
 
 def _attention_dims(shape: Shape) -> dict[str, Dims]:
     width, kv_rows = shape.width, shape.kv_heads * shape.head_size
     rows = {"q": shape.heads * shape.head_size, "k": kv_rows, "v": kv_rows}
     dims: dict[str, Dims] = {"attn_norm.weight": (width,), "attn_output.weight": (width, rows["q"])}
+    if shape.architecture in _QWEN35:  # each query has a gate
+        rows["q"] *= 2
     if shape.architecture == "phi3":
         dims["attn_qkv.weight"] = (sum(rows.values()), width)
     else:
@@ -151,7 +234,7 @@ def _attention_dims(shape: Shape) -> dict[str, Dims]:
         dims |= {f"attn_{part}.bias": (count,) for part, count in rows.items()}
     if shape.architecture == "gpt-oss":
         dims |= {"attn_output.bias": (width,), "attn_sinks.weight": (shape.heads,)}
-    if shape.architecture in ("qwen3", "gemma3"):
+    if shape.architecture in ("qwen3", "gemma3", *_QWEN35):
         dims |= {"attn_q_norm.weight": (shape.head_size,), "attn_k_norm.weight": (shape.head_size,)}
     if shape.architecture == "gemma3":
         dims["post_attention_norm.weight"] = (width,)
@@ -163,13 +246,16 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
     if shape.architecture == "phi3":
         matrices = {"up": (2 * ffn, width), "down": (width, ffn)}
-    norm = "post_attention_norm" if shape.architecture == "gpt-oss" else "ffn_norm"
+    norm = "post_attention_norm" if shape.architecture in ("gpt-oss", *_QWEN35) else "ffn_norm"
     dims: dict[str, Dims] = {f"{norm}.weight": (width,)}
-    if experts := int(shape.extra_keys.get("expert_count", 0)):
+    if experts := shape.count("expert_count"):
         dims["ffn_gate_inp.weight"] = (experts, width)
         dims |= {f"ffn_{part}_exps.weight": (experts, *matrix) for part, matrix in matrices.items()}
     else:
         dims |= {f"ffn_{part}.weight": matrix for part, matrix in matrices.items()}
+    if shape.architecture == "qwen35moe":
+        dims["ffn_gate_inp_shexp.weight"] = (width,)
+        dims |= {f"ffn_{part}_shexp.weight": matrix for part, matrix in matrices.items()}
     if shape.architecture == "gpt-oss":  # the router and every expert have a bias
         dims |= {name.replace(".weight", ".bias"): each[:-1] for name, each in dims.items() if len(each) > 1}
     if shape.architecture == "gemma3":
@@ -177,19 +263,27 @@ def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     return dims
 
 
+def _range_of_small(name: str, dims: Dims) -> tuple[float, float] | None:
+    """None for a matrix to multiply by."""
+    zeros = (0, 0) if len(dims) == 1 or name.endswith(".bias") else None
+    return next((bounds for end, bounds in _SMALL_TENSORS.items() if name.removesuffix(".weight").endswith(end)), zeros)
+
+
 def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
     """The type that this tensor has in published files of this mix."""
-    if len(dims) == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
+    if _range_of_small(name, dims) or "ffn_gate_inp" in name:
         return Type.F32
     if mix == "MXFP4" and "_exps" in name:
         return Type.MXFP4
     if mix.startswith("Q4") and name == ("token_embd.weight" if shape.tied else "output.weight"):
         return Type.Q6_K
-    if mix == "Q4_K_M" and "attn_qkv" in name:
+    if mix == "Q4_K_M" and "attn_qkv" in name and shape.architecture == "phi3":
         return Type.Q5_K
-    if mix == "Q4_K_M" and ("attn_v" in name or "ffn_down" in name):
-        layer, eighth = int(name.split(".")[1]), shape.layers // 8
-        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
+    if mix == "Q4_K_M" and any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")):
+        place, count = int(name.split(".")[1]), shape.layers
+        if shape.architecture == "granitehybrid" and "attn_v" in name:  # only layers with such a tensor count
+            place, count = (sum(map(shape.attends, range(stop))) for stop in (place, count))
+        if place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2:
             return Type.Q6_K
     return MIXES[mix]
 
@@ -208,13 +302,14 @@ def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) ->
 
 
 def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
-    keys: dict[str, int | float | str] = {
-        "block_count": shape.layers,
+    kv_heads = [shape.kv_heads * shape.attends(layer) for layer in range(shape.layers)]
+    keys: Keys = {
+        "block_count": shape.layers + shape.count("nextn_predict_layers"),
         "context_length": shape.context,
         "embedding_length": shape.width,
         "feed_forward_length": shape.ffn,
         "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
+        "attention.head_count_kv": kv_heads if shape.architecture == "granitehybrid" else shape.kv_heads,
         "attention.key_length": shape.head_size,
         "attention.value_length": shape.head_size,
         "attention.layer_norm_rms_epsilon": shape.norm_eps,
@@ -223,12 +318,16 @@ def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
     }
     for key, value in keys.items():
         match value:
+            case bool():
+                writer.add_bool(f"{shape.architecture}.{key}", value)
             case int():
                 writer.add_uint32(f"{shape.architecture}.{key}", value)
             case float():
                 writer.add_float32(f"{shape.architecture}.{key}", value)
             case str():
                 writer.add_string(f"{shape.architecture}.{key}", value)
+            case list():
+                writer.add_array(f"{shape.architecture}.{key}", value)
 
 
 def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
@@ -248,14 +347,14 @@ def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
 
 
 def _write_data(path: Path, tensors: list[_Tensor], fill: bool) -> None:
-    rng = np.random.default_rng(0)
+    rng, small_rng = np.random.default_rng(0), np.random.default_rng(1)
     pools = {kind: _run_pool(kind, rng) for kind in sorted({tensor.kind for tensor in tensors})} if fill else {}
     with path.open("r+b") as file:
         end = file.seek(0, os.SEEK_END)
         for tensor in tensors:
             end = file.seek(_aligned(end)) + tensor.nbytes
-            if fill and (len(tensor.dims) == 1 or tensor.name.endswith(".bias")):
-                file.write(np.full(tensor.dims, "norm" in tensor.name, np.float32).tobytes())
+            if fill and (bounds := _range_of_small(tensor.name, tensor.dims)):
+                file.write(small_rng.uniform(*bounds, tensor.dims).astype(np.float32).tobytes())
             elif fill:
                 file.write(pools[tensor.kind][rng.integers(0, _POOL_RUNS, prod(tensor.dims) // _RUN)].data)
         file.truncate(_aligned(end))

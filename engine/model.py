@@ -23,10 +23,12 @@ from ..models.common.registry import ModelGraph
 from ..models.common.step import OUTPUT_ROWS, StepLimits
 from ..options import Options
 from ..passes.plugin_rewrites import apply_rewrites
-from ..scheduler.trials import DECODE, DRAFT, PREFILL, SHORT_PREFILL, Workload
+from ..scheduler.plan import Plan
+from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
+from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .weights.checkpoint_mapping import read_as, stored_names_shown
 from .weights.leftovers import leftover_warnings, refuse_other_contents
 from .weights.weight_data import converted
@@ -46,7 +48,10 @@ class Model:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
-        self._stored = stored = read_as(file, self.architecture)
+        stored, beside = read_as(file, self.architecture), draft_file and is_only_mtp_block(draft_file)
+        if draft_file and beside:
+            stored = with_mtp_block(stored, read_as(draft_file, self.architecture), draft_file.name)
+        self.stored, self.drafts_itself = stored, bool(beside) or options.draft == MTP
         self.stored_weights = stored.weights
         adjacent = self.architecture.adjacent_rope and file.container == "gguf"
         self.params = with_rope_options(Params(stored.settings, file.name, adjacent), options)
@@ -57,7 +62,10 @@ class Model:
             )
         self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
-        self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file else None
+        self.most_drafted = options.most_drafted if options.draft else 0
+        self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
+        if self.draft:
+            self.draft.most_drafted = self.most_drafted
 
     @property
     def all_weights(self) -> dict[str, WeightData]:
@@ -68,12 +76,15 @@ class Model:
     def check(self) -> None:
         """Raise whatever the headers rule out on any device."""
         self.graph(DECODE, 1, 1)
+        if self.drafts_itself:
+            self.graph(MTP, 1, 1)
         if self.draft:
             self.draft.check()
 
     def weights_as(self, label: str) -> dict[str, WeightData]:
         experts = self.params.integer("expert_count", 0, lowest=0)
-        mix = Mix(label, self.params.layers, "output.weight" not in self.stored_weights, experts)
+        blocks = self.params.layers + len(self.stored.mtp_blocks)
+        mix = Mix(label, blocks, "output.weight" not in self.stored_weights, experts)
         weights = self.stored_weights.items()
         return {name: converted(w, mix.type_of(name, w.type), self.encoder.convert) for name, w in weights}
 
@@ -93,7 +104,7 @@ class Model:
         default = self.params.original_context if "rope_factors_long.weight" in self.weights else trained
         return Workload(
             self.architecture.name,
-            (PREFILL, DECODE, *((DRAFT + PREFILL, DRAFT + DECODE) if self.draft else ())),
+            (PREFILL, DECODE, *((DRAFT + PREFILL, DRAFT + DECODE) if self.draft else ()), *[MTP] * self.drafts_itself),
             self._phase_graph,
             range(self.params.layers),
             default,
@@ -102,26 +113,27 @@ class Model:
             OUTPUT_ROWS,
         )
 
-    def _phase_graph(self, phase: str, context: int, batch: int) -> Graph:
+    def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):
-            return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch).graph)
-        return self.graph(phase, context, batch).graph
+            return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch, snapshots).graph)
+        return self.graph(phase, context, batch, snapshots).graph
 
-    def graph(self, phase: str, context: int, batch: int, tokens: int | None = None) -> ModelGraph:
+    def graph(self, phase: str, context: int, batch: int, snapshots: int = 0, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
-        return self._graphs(phase, context, batch, tokens)
+        return self._graphs(phase, context, batch, snapshots, tokens)
 
-    def _graph(self, phase: str, context: int, batch: int, tokens: int | None) -> ModelGraph:
+    def _graph(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> ModelGraph:
         options = self.options
-        most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1}[phase]
+        most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1, MTP: 1}[phase]
         tokens = tokens or max(most, options.parallel)
         outputs = min(tokens, max(OUTPUT_LIMIT, options.parallel))
         types = DTYPES[options.cache_type_k], DTYPES[options.cache_type_v]
-        limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types)
+        limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types, snapshots, self.most_drafted)
+        limits = replace(limits, mtp="drafts" if phase == MTP else "follows") if self.drafts_itself else limits
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
-        warnings = leftover_warnings(self.file, self._stored, self.architecture, built)
+        warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
@@ -153,20 +165,24 @@ class Model:
                     "Use a version of the model in another type, such as Q4_K_M or bf16."
                 )
 
-    def notes(self, context: int, batch: int) -> tuple[str, ...]:
-        drafts = self.draft_file.notes if self.draft_file else ()
-        return (*self.file.notes, *drafts, *self.graph(DECODE, context, batch).notes)
+    def planned_graph(self, plan: Plan, phase: str = DECODE, tokens: int | None = None) -> ModelGraph:
+        return self.graph(phase, plan.context, plan.batch, plan.snapshots, tokens)
 
-    def warnings(self, context: int, batch: int) -> Iterator[str]:
-        yield from self.graph(DECODE, context, batch).warnings
-        yield from self._stored.warnings
+    def notes(self, plan: Plan) -> tuple[str, ...]:
+        drafts = self.draft_file.notes if self.draft_file else ()
+        return (*self.file.notes, *drafts, *self.planned_graph(plan).notes)
+
+    def warnings(self, plan: Plan) -> Iterator[str]:
+        built, context = self.planned_graph(plan), plan.context
+        yield from built.warnings
+        yield from self.stored.warnings
         if context > (trained := self.params.trained_context):
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
         if self.quantizes_again(self.weights):
             yield "the file is quantized already: quantizing it again loses more than starting from f16 or bf16"
         if self.options.draft and self.options.parallel >= OUTPUT_LIMIT:
             yield f"draft has no effect while {self.options.parallel} replies run: they take every row of logits"
-        yield from rope_warnings(self.params, self.options, self.graph(DECODE, context, batch).graph)
+        yield from rope_warnings(self.params, self.options, built.graph)
         yield from plugin_warnings(self.options.plugin, self.architecture)
 
 

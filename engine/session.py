@@ -2,9 +2,12 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
+from weakref import proxy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +15,13 @@ from numpy.typing import NDArray
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
-from ..models.common.step import OUTPUT_ROWS, OUTPUTS, TOKENS, for_window
-from ..scheduler.kv_cache import PagedCache
+from ..models.common.step import OUTPUT_ROWS, OUTPUTS, STATE_LOADS, STATE_STORES, TOKENS, for_window
+from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
-from ..scheduler.trials import DECODE, DRAFT
+from ..scheduler.trials import DRAFT, MTP
+from ..text.tokenizer.tokenizer import context_full
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 
@@ -37,11 +41,12 @@ class Session:
     def __init__(self, model: Model, plan: Plan, target: "Session | None" = None) -> None:
         """That of a draft model runs on what its `target` has loaded."""
         self.model, self.plan = model, plan
-        built = model.graph(DECODE, plan.context, plan.batch)
+        built = model.planned_graph(plan)
         self.vocab_size = built.graph.outputs["logits"].type.bounds[-1]
         self.embedded_tokens = rows_indexed_by(built.graph, "tokens") or self.vocab_size
-        self.cache = PagedCache(built.pools, model.options.parallel, plan.context)
-        own = {name: phase.graph for name, phase in plan.phases.items() if name.startswith(DRAFT) == bool(target)}
+        sizes = built.pools, model.options.parallel, plan.context
+        self.cache = PagedCache(*sizes, partial(Session._copy_page, proxy(self)), built.state_slots, plan.snapshots)
+        own = {n: phase.graph for n, phase in plan.phases.items() if n.startswith(DRAFT) == bool(target) and n != MTP}
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())
         self.batch = self._phases[-1][0]
@@ -71,39 +76,51 @@ class Session:
         """`submit` and `collect` for one token, in few calls: after a step's weights, Python runs on cold caches."""
         cache, position = self.cache, len(self.cache.tokens[sequence])
         entry, cell = divmod(position, PAGE_CELLS)
-        if not cell and not cache.reserve(sequence, 1):
+        if (not cell or cache.states) and not cache.reserve(sequence, 1):
             raise _context_full()
         inputs: dict[str, Any] = {"tokens": [token], "positions": [position], "sequences": [sequence], OUTPUT_ROWS: [0]}
         sizes = {TOKENS: 1, OUTPUTS: 1}
         for pool, (slots, table, visible) in zip(cache.pools, self._names, strict=True):
             inputs[slots], inputs[table] = [pool.table.item(sequence, entry) * PAGE_CELLS + cell], pool.table
             sizes[visible] = min(position + 1, pool.window or position + 1)
+        if cache.states:
+            inputs[STATE_LOADS], inputs[STATE_STORES] = cache.state_addressing(sequence, 1)
         runner = self.loaded.runners[self._phases[0][1]]
         runner.run(inputs, sizes)
         cache.append(sequence, (token,))
         return runner.output("logits", sizes)
 
+    def _copy_page(self, window: int | None, source: int, target: int) -> None:
+        self._runner_for(1).copy_page(window, source, target)
+
     def _runner_for(self, tokens: int) -> Runner:
         return self.loaded.runners[next(name for most, name in self._phases if tokens <= most)]
 
     def prepare(self, feeds: Sequence[Feed], rows: Sequence[int]) -> tuple[dict[str, Any], dict[str, int]]:
-        """Reserve a step's pages. Gives its inputs, and the values of its symbols."""
-        cache, longest = self.cache, 0
-        spans, tokens, positions, sequences = [], list[int](), list[int](), list[int]()
-        for sequence, fed in feeds:
-            if not cache.reserve(sequence, len(fed)):
-                raise _context_full()
-            start = len(cache.tokens[sequence])
-            stop = start + len(fed)
-            spans.append((sequence, start, stop))
+        """Reserve a step's pages and slots. Gives its inputs, and the values of its symbols."""
+        cache = self.cache
+        if not all(cache.reserve(sequence, len(fed)) for sequence, fed in feeds):
+            raise _context_full()
+        inputs, sizes = self.addressing([(each, len(cache.tokens[each]), fed) for each, fed in feeds], rows)
+        if cache.states:
+            addressing = [cache.state_addressing(sequence, len(fed)) for sequence, fed in feeds]
+            inputs[STATE_LOADS] = [slot for loads, _ in addressing for slot in loads]
+            inputs[STATE_STORES] = [slot for _, stores in addressing for slot in stores]
+        return inputs, sizes
+
+    def addressing(
+        self, spans: Sequence[tuple[int, int, Sequence[int]]], rows: Sequence[int]
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """For each sequence, some tokens that start at a position whose pages it holds."""
+        tokens, positions, sequences = list[int](), list[int](), list[int]()
+        for sequence, start, fed in spans:
             tokens += fed
-            positions += range(start, stop)
+            positions += range(start, start + len(fed))
             sequences += [sequence] * len(fed)
-            longest = max(longest, stop)
         inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "sequences": sequences, OUTPUT_ROWS: rows}
-        sizes = {TOKENS: len(tokens), OUTPUTS: len(rows)}
-        for pool, (slots, table, visible) in zip(cache.pools, self._names, strict=True):
-            inputs[slots] = [slot for span in spans for slot in pool.slots(*span)]
+        sizes, longest = {TOKENS: len(tokens), OUTPUTS: len(rows)}, max(start + len(fed) for _, start, fed in spans)
+        for pool, (slots, table, visible) in zip(self.cache.pools, self._names, strict=True):
+            inputs[slots] = [slot for each, start, fed in spans for slot in pool.slots(each, start, start + len(fed))]
             inputs[table] = pool.table
             sizes[visible] = min(longest, pool.window or longest)
         return inputs, sizes
@@ -134,14 +151,12 @@ class Session:
         """Kernels trust these."""
         if isinstance(tokens, (str, bytes)) or not isinstance(tokens, Iterable) or getattr(tokens, "ndim", 1) != 1:
             raise OptionError(f"The tokens are {reprlib.repr(tokens)}; they must be a list of token ids.")
-        ids, limit = list(tokens), self.embedded_tokens
+        context, limit = self.plan.context, self.embedded_tokens
+        ids = list(islice(tokens, context + 1))
         if not ids:
             raise OptionError("The prompt is empty. Give at least one token.")
-        if len(ids) > self.plan.context:
-            raise ContextFullError(
-                f"The prompt has {len(ids)} tokens, but the context holds {self.plan.context}. "
-                "Shorten the prompt, or raise `context` (-c)."
-            )
+        if len(ids) > context:
+            raise context_full(len(tokens) if isinstance(tokens, Sized) else f"at least {len(ids)}", context)
         for token in ids:
             whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
             if not whole or not 0 <= int(token) < limit:

@@ -13,6 +13,8 @@ from .common.layers import (
     rotate,
     self_attention,
 )
+from .common.mamba import mamba2, mamba2_names, mamba2_settings
+from .common.mtp import multi_token_prediction
 from .common.params import Params
 from .common.registry import architecture
 from .common.settings import Settings
@@ -34,7 +36,11 @@ __all__ = [
     "embed",
     "gated_feed_forward",
     "linear",
+    "mamba2",
+    "mamba2_names",
+    "mamba2_settings",
     "mixture_of_experts",
+    "multi_token_prediction",
     "output_logits",
     "query_key_value",
     "rotate",

@@ -56,6 +56,66 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.75,
 }
+_GRANITE_HYBRID = {
+    **_GRANITE,
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "mamba_expand": 2,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 32,
+    "mamba_d_conv": 4,
+    "mamba_chunk_size": 32,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 96,
+}
+_NEMOTRON_H = {
+    **_IDS,
+    "model_type": "nemotron_h",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M-*M-",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "layer_norm_epsilon": 1e-3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "conv_kernel": 4,
+    "chunk_size": 32,
+}
+_LFM2 = {
+    **{key: value for key, value in _DECODER.items() if key != "rms_norm_eps"},
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "norm_eps": 1e-3,
+    "conv_L_cache": 3,
+}
+_DELTA_RULE = {
+    **_WIDE_HEADS,
+    "num_hidden_layers": 4,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+}
+_SHARED_EXPERT = {
+    "num_experts": 12,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -79,6 +139,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
+    "qwen35": {**_DELTA_RULE, "model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen35moe": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_5_moe_text"},
+    "qwen3next": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_next"},
     "phi3": {**_DECODER, "model_type": "phi3", "sliding_window": 19, "original_max_position_embeddings": 256},
     "gemma3": {
         **_WIDE_HEADS,
@@ -113,6 +176,38 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
     "granite": {**_GRANITE, "model_type": "granite"},
     "granitemoe": {**_GRANITE, **_EXPERTS, "model_type": "granitemoe", "tie_word_embeddings": True},
+    "granitehybrid": _GRANITE_HYBRID,
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": {
+        **_NEMOTRON_H,
+        "hybrid_override_pattern": "ME*ME",
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 96,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
+    "lfm2": {
+        **_LFM2,
+        "model_type": "lfm2",
+        "block_ff_dim": 200,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 32,
+        "tie_word_embeddings": True,
+    },
+    "lfm2moe": {
+        **_LFM2,
+        "model_type": "lfm2_moe",
+        "num_dense_layers": 1,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
     "olmo2": {**_DECODER, "model_type": "olmo2"},
 }
@@ -140,8 +235,26 @@ def _checkpoint(config_text: str, fresh: bool, dtype: str) -> Path:
     if not fresh:
         published = {"architectures": [type(model).__name__], **json.loads(config_text)}
         (folder / "config.json").write_text(json.dumps(published), "utf-8")
+    if getattr(model.config, "mtp_num_hidden_layers", 0):
+        add_mtp_block(folder, model.config)
     write_tokenizer(folder)
     return folder
+
+
+def add_mtp_block(folder: Path, config: Any) -> None:
+    """Qwen's, which transformers does not save: the last layer of attention with its values reversed, and a way in."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, width = load_file(folder / "model.safetensors"), config.hidden_size
+    layer = f".layers.{max(i for i, kind in enumerate(config.layer_types) if kind == 'full_attention')}."
+    block = {f"layers.0.{name.partition(layer)[2]}": each.flip(-1) for name, each in tensors.items() if layer in name}
+    generator = torch.Generator().manual_seed(1)
+    block["fc.weight"] = torch.randn(width, 2 * width, generator=generator) / width**0.5
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3
+    tensors |= {f"mtp.{name}": each for name, each in block.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @cache
@@ -183,7 +296,7 @@ def expected_logits(model: Path | str, tokens: tuple[int, ...] = TOKENS) -> np.n
     )
     assert not report["missing_keys"]
     with torch.no_grad():
-        return loaded(torch.tensor([tokens])).logits[0].numpy()
+        return loaded(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -8,11 +8,13 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from ...scheduler.runner import Pending
 from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Session
 from .draft_model import DraftModel
 from .lookup import Lookup
+from .mtp import MultiTokenPrediction
 
 _FIRST_LENGTH = 2
 _LONGEST_REST = 128
@@ -42,6 +44,7 @@ class Speculation:
     def __init__(self, session: Session, drafter: Drafter) -> None:
         self._session, self.drafter = session, drafter
         self._most = session.model.options.most_drafted
+        self._has_state = bool(session.plan.trial.cache_bytes("state"))
         self._paces: WeakKeyDictionary[Generation, _Pace] = WeakKeyDictionary()
         self.drafted = self.accepted = 0
 
@@ -51,6 +54,7 @@ class Speculation:
         eager = [work for work in step if work.rows == len(work.tokens) == 1 and self._is_due(work.slot.generation)]
         tokens, rows = sum(len(work.tokens) for work in step), sum(work.rows for work in step)
         room = min(session.batch - tokens, session.most_rows - rows)
+        room = min(room, self._most) if self._has_state else room  # each guess needs a slot to return to
         del eager[room:]
         if not eager:
             return
@@ -59,9 +63,14 @@ class Speculation:
         lengths = [min(share, self._paces[reply].length, reply.tokens_left - 1) for reply in replies]
         drafts = self.drafter.draft([(work.slot, n) for work, n in zip(eager, lengths, strict=True)], running)
         for work, draft in zip(eager, drafts, strict=True):
-            if draft and session.cache.reserve(work.slot.sequence, 1 + len(draft)):
+            if draft and session.cache.reserve(work.slot.sequence, 1 + len(draft), tentative=len(draft)):
                 work.tokens += draft
                 work.rows += len(draft)
+
+    def observe(self, step: Sequence[Work], pending: Pending) -> None:
+        """Before the step's logits are read, since reading another output may displace them."""
+        if isinstance(self.drafter, MultiTokenPrediction):
+            self.drafter.observe(step, pending)
 
     def record(self, work: Work, accepted: int) -> None:
         """Takes the rest of the draft out of the cache."""
@@ -78,6 +87,8 @@ class Speculation:
 
 
 def speculation_for(session: Session, vocab_size: int) -> Speculation | None:
+    if session.model.drafts_itself:
+        return Speculation(session, MultiTokenPrediction(session, vocab_size))
     if draft := session.model.draft:
         return Speculation(session, DraftModel(Session(draft, session.plan, session), vocab_size))
     return Speculation(session, Lookup()) if session.model.options.draft else None

@@ -37,6 +37,7 @@ class ModelGraph:
     unused: tuple[str, ...]
     read_keys: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
+    state_slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,12 @@ class Architecture:
             self._check_result(logits, step)
             if "attention.sliding_window" not in keys.read and not self.built_in:
                 _check_window(params, step)
-            graph = g.finish(logits=logits)
+            if limits.mtp and not step.outputs:
+                raise OptionError(f"Seamline cannot draft with the MTP block of {self.name}. Use --draft lookup.")
+            graph = g.finish(**{"logits": logits, **step.outputs})
         g._forget_nodes()
-        return ModelGraph(graph, step.pools, tuple(step.notes), weights.unused_by(graph), frozenset(keys.read))
+        notes, unused = tuple(step.notes), weights.unused_by(graph)
+        return ModelGraph(graph, step.pools, notes, unused, frozenset(keys.read), state_slots=step.state_slots)
 
     def _check_result(self, logits: object, step: Step) -> None:
         if not isinstance(logits, Node) or logits.type != f32(step.output_rows.shape[0], logits.type.bounds[-1]):
