@@ -1,6 +1,5 @@
 """The shared op table, and the cases that only a card's kernels and fused forms need."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,8 +21,6 @@ def tolerance_of(case):
 
 
 def check_on(device, case, **options):
-    if case.runs == "convolve epilogue":  # a card runs its parts
-        case = replace(case, runs="convolve")
     return op_cases.check_case(case, device, tolerance_of(case), **options)
 
 

@@ -20,7 +20,7 @@ from ..host_memory import ArrayWeight
 from ..interface import Backend, Bindings, Buffer, BufferKind, DeviceSettings, Executable, Staging, Tensor, WeightData
 from .described import Card
 from .hardware import Hardware
-from .layout import PIECE_BYTES, layout_of
+from .layout import PIECE_BYTES, cache_planes, layout_of
 from .lowering.call import Pointer
 from .repacking import restored
 from .split import CompiledSplit, Submit
@@ -109,9 +109,10 @@ class CudaBackend(Card):
             return _as_values(self._transfers.fetch(card_bytes(tensor, extent(tensor, sizes))), tensor, sizes)
 
     def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
-        pages = card_bytes(tensor, tensor.type.nbytes).view(tensor.type.bounds[0], -1)
-        with self.failures():
-            self.hardware.copy(pages[target], pages[source])
+        with self.failures(), self.hardware.current():
+            for plane in card_bytes(tensor, tensor.type.nbytes).split_with_sizes(cache_planes(tensor.type)):
+                pages = plane.view(tensor.type.bounds[0], -1)
+                self.hardware.copy(pages[target], pages[source])
 
     def receive(self, tensor: Tensor, sender: Backend, source: Tensor, sizes: Sizes) -> None:
         if not isinstance(sender, CudaBackend) or source.strides != tensor.strides:

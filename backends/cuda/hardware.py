@@ -77,7 +77,7 @@ class Hardware:
                 empty_host_cache()
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """One side is pinned, and must be left alone until a later mark is reached."""
+        """A side on the host is pinned, and must be left alone until a later mark is reached."""
         target.copy_(source, non_blocking=True)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:

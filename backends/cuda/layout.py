@@ -102,6 +102,14 @@ def planes_of(dtype: DType) -> dict[str, list[Bit | None]]:
     return planes
 
 
+def cache_planes(kind: TensorType) -> list[int]:
+    """Their bytes. A quantized cache keeps all its codes first, and its f16 scales after them."""
+    if not kind.dtype.quantized:
+        return [kind.nbytes]
+    scales = 2 * prod(kind.bounds) // kind.dtype.block_values
+    return [kind.nbytes - scales, scales]
+
+
 def _group_bits(form: BlockFormat) -> int:
     paired = form.group < SLAB or form.group_minimums is not None
     return form.group_scales.bits if form.group_scales and paired else 8

@@ -1,3 +1,4 @@
+import pretend_cuda
 import pytest
 from guarded_interpreter import guard
 
@@ -16,3 +17,15 @@ def card(request):
     if request.param == "interpreted":
         request.getfixturevalue("interpreter")
     return "cuda:0"
+
+
+@pytest.fixture
+def cuda(interpreter, monkeypatch):
+    return pretend_cuda.install(monkeypatch)
+
+
+@pytest.fixture(
+    params=[pytest.param("double", marks=pytest.mark.interpreter), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def any_cuda(request):
+    return request.getfixturevalue("cuda") if request.param == "double" else None

@@ -25,16 +25,6 @@ def models(tmp_path_factory):
     return {name: write_tiny(tmp_path_factory.mktemp(name) / "model.gguf", shape) for name, shape in shapes.items()}
 
 
-@pytest.fixture
-def cuda(interpreter, monkeypatch):
-    return pretend_cuda.install(monkeypatch)
-
-
-@pytest.fixture(params=[pytest.param("double", marks=on_the_double), pytest.param("real", marks=pytest.mark.gpu)])
-def any_cuda(request):
-    return request.getfixturevalue("cuda") if request.param == "double" else None
-
-
 def conversation(llm, decoded):
     """A prompt, a reply, a rewind into that reply, a second prompt and more of a reply."""
     session, tokens = llm._session, some_tokens(20 + decoded)
@@ -95,6 +85,21 @@ def test_one_graph_serves_every_number_of_sequences_in_its_bucket(models, any_cu
 
     assert relative_error(steps("cuda:0"), steps("reference")) < 5e-3
     assert not any_cuda or (len(any_cuda.graphs), any_cuda.replays) == (3, 3)
+
+
+@pytest.mark.parametrize("types", [("f16", "f32"), ("q8_0", "q4_0")], ids="-".join)
+def test_a_branch_copies_its_page_between_the_replays_that_write_and_read_it(models, any_cuda, types):
+    def branches(devices):
+        options = dict(zip(("cache_type_k", "cache_type_v"), types, strict=True))
+        with seamline.load(models["one"], devices=devices, parallel=2, context=128, **options) as llm:
+            session, tokens = llm._session, some_tokens(8)
+            for part in (tokens[:4], tokens[4:]):  # nothing waits for these
+                session.submit([Feed(0, part)], [])
+            assert session.cache.resume(1, [*tokens[:7], 257]) == 7
+            return session.step([Feed(1, [257, 258]), Feed(0, [259])], range(3)).copy()
+
+    assert relative_error(branches("cuda:0"), branches("reference")) < 1e-2
+    assert not any_cuda or any_cuda.replays == 2
 
 
 @on_the_double

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from ....graph import fused_ops, ops
 from ....graph.expressions import Expression, operand
 from ....graph.rotary import Rotary
+from ..layout import cache_planes
 from .call import (
     Call,
     Context,
@@ -73,8 +73,7 @@ def _cache(cache: Operand) -> tuple[Pointer, Pointer | None]:
     """Its codes or floats, and its scales."""
     if not cache.type.dtype.quantized:
         return cache.pointer, None
-    scales = 2 * prod(cache.type.bounds) // cache.type.dtype.block_values
-    codes = cache.type.nbytes - scales
+    codes, scales = cache_planes(cache.type)
     return Pointer(cache.address, codes, "int8"), Pointer(cache.address + codes, scales, "float16")
 
 

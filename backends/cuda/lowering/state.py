@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, cast
 
+from ....graph.expressions import operand
 from ....graph.state_ops import Convolve, Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
+from .expressions import Formula
 from .tiles import ENOUGH_PROGRAMS, TENSOR_CORES
 
 _MOST_TAPS = 32
@@ -61,9 +63,7 @@ def _addressing(call: Call) -> dict[str, Any]:
 
 
 def convolve(call: Call, context: Context) -> list[Work]:
-    if cast(Convolve, call.op).epilogue:
-        raise DeclinedError("its convolution has no epilogue")
-    (state, _, _, x, weight), (_, y) = call.operands, call.results
+    op, (state, _, _, x, weight, *others), (_, y) = cast(Convolve, call.op), call.operands, call.results
     tokens, channels, taps = context.most(x.type.shape[0]), fixed_width(x), weight.width
     if taps > _MOST_TAPS:
         raise DeclinedError(f"it takes at most {_MOST_TAPS} taps, and these are {taps}")
@@ -74,9 +74,9 @@ def convolve(call: Call, context: Context) -> list[Work]:
     sizes = state.type.bounds[0], channels, taps, power_of_two(taps), min(tokens, taps), rows, columns
     shape = Convolution(*sizes, *x.strides, *weight.strides)
     arguments = _addressing(call) | {"state": state.dense, "x": x.pointer, "weight": weight.pointer, "y": y.dense}
-    return [
-        Launch("convolution.convolve", (tiles(tokens, rows), tiles(channels, columns)), arguments | {"C": shape}, 2)
-    ]
+    epilogue = Formula(op.epilogue or operand(0), tuple(others), y.type.shape, given=1).slot
+    arguments |= {"others": epilogue.operands, "C": shape, "E": epilogue.code}
+    return [Launch("convolution.convolve", (tiles(tokens, rows), tiles(channels, columns)), arguments, 2)]
 
 
 def recur(call: Call, context: Context) -> list[Work]:
