@@ -39,6 +39,8 @@ _ROOM_FOR_8B = 20 << 30
 _MOST_WORKERS = 8
 _WORKER_BYTES = 3 << 29
 _REPEATS = 5
+_FIRST_TESTS = ("replay", "convolve-", "recur-", "cuda_state", "cuda_ops")
+"""Words in the names of those that a slow machine must reach, in order."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def run_tests(selection: Sequence[str], workers: int, seconds: float) -> dict[st
     names = [line for line in listing.stdout.splitlines() if "::" in line]
     if listing.returncode or not names:
         raise BenchmarkError(f"The tests cannot be listed. Is the `test` extra installed?\n{listing.stdout[-2000:]}")
-    names.sort(key=lambda name: ("replay" not in name, "cuda_ops" not in name))  # what a slow machine must reach
+    names.sort(key=lambda name: [word not in name for word in _FIRST_TESTS])
     outcomes, deadline = dict.fromkeys(names, "not reached"), time.monotonic() + seconds
     with ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in names[:workers]]
@@ -152,7 +154,8 @@ def speed_report(workload: Workload, hardware: Hardware, llama_bench: Path | Non
         timings = [time_seamline(file, workload, graphs) for graphs in (True, False)]
         if llama_bench:
             timings.append(time_llama_cpp(llama_bench, file, workload, timings[0].weight_bytes))
-    timings.append(time_torch(workload, hardware))
+    if workload.shape.architecture == "llama":
+        timings.append(time_torch(workload, hardware))
     operations = 2 * sum(prod(dims) for name, dims in tensor_dims(workload.shape) if name.startswith("blk."))
     rows = [
         (
@@ -194,14 +197,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         card = open_devices(CARD)[0]
         assert isinstance(card, CudaBackend)
         free = card.hardware.free_bytes()
-        model = "llama-3.1-8b" if free >= _ROOM_FOR_8B else "llama-3.2-1b"
+        models = ("llama-3.1-8b", "qwen3.5-4b") if free >= _ROOM_FOR_8B else ("llama-3.2-1b", "qwen3.5-0.8b")
         print(
             f"{torch.cuda.get_device_name(0)}, sm_{card.capability}, {free >> 20} MiB free; torch {torch.__version__}"
         )
         workers = max(min(usable_cores(), _MOST_WORKERS, free // _WORKER_BYTES), 1)
         report, passed = summary(run_tests(["tests/cuda", "-m", "gpu"], workers, options.test_seconds))
-        print(f"{report}\n\nTiming {model} with random weights", flush=True)
-        print(speed_report(Workload(SHAPES[model]), card.hardware, options.llama_bench))
+        print(report)
+        for model in models:
+            print(f"\nTiming {model} with random weights", flush=True)
+            print(speed_report(Workload(SHAPES[model]), card.hardware, options.llama_bench))
     except (BenchmarkError, SeamlineError) as error:
         sys.exit(str(error))
     sys.exit(0 if passed else 1)

@@ -92,8 +92,9 @@ def kernel_of(launch: Launch) -> Any:
 
 def options_of(launch: Launch, capability: int) -> dict[str, int]:
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
-    # Left to itself, ptxas spills a few registers to reach a round number: in pipelined loops, and on Blackwell.
-    return options | {"maxnreg": 255} if launch.stages > 1 or capability >= BLACKWELL else options
+    # Left to itself, ptxas spills a few registers to reach a round number.
+    spills = launch.stages > 1 or capability >= BLACKWELL or launch.kernel in ("convolution.convolve", "matmul.prepare")
+    return options | {"maxnreg": 255} if spills else options
 
 
 def _submit(steps: Sequence[Submit]) -> None:

@@ -1,7 +1,8 @@
 """Compiles the real launch code for a card that is not there, and describes the machine code.
 
 Triton either interprets or compiles in one process, so this is a program: ahead_of_time.py CAPABILITY JOB...
-A job is a scenario's model, or `cases:REGEX` for op cases. It prints a JSON list with one entry for each kernel.
+A job is a scenario's model, `scans:MODEL` for its convolutions and recurrences alone, or `cases:REGEX` for op cases.
+It prints a JSON list with one entry for each kernel.
 """
 
 import json
@@ -24,7 +25,9 @@ from seamline.backends.cuda import discovery
 from seamline.backends.cuda.backend import CudaBackend
 from seamline.backends.cuda.hardware import Interpreter
 from seamline.benchmarks.shapes import SHAPES, write_shape
+from seamline.graph.node import Op
 from seamline.graph.splits import needs_kernel
+from seamline.graph.state_ops import Scan
 from seamline.scheduler.residence import Residence
 
 QUANTIZED_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
@@ -39,6 +42,8 @@ SCENARIOS = {
     "phi-bf16": ("phi-3-mini", "BF16", {"context": 4096, "cache_type_v": "q4_0"}),
     "gemma": ("gemma-3-12b", "Q4_K_M", {"context": 4500, **QUANTIZED_CACHE}),
     "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
+    "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
+    "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
 }
 _NO_RESERVE = 0x4000
@@ -80,7 +85,7 @@ def pretend(capability, hardware):
     discovery.open_card = lambda settings, _, graphs: CudaBackend(settings, capability, hardware, graphs)
 
 
-def compile_scenario(name, folder, batches):
+def compile_scenario(name, folder, batches, kind=Op):
     model, mix, options = SCENARIOS[name]
     write_shape(model, mix, path := Path(folder, f"{name}.gguf"))
     plan = seamline.plan(path, devices="cuda:0,cpu@64GiB", strict=True, **options)
@@ -88,7 +93,9 @@ def compile_scenario(name, folder, batches):
     residence = Residence({"cuda:0": card} | plan.trial.devices, plan.trial.footprints)
     for phase, counts in ((plan.phases["decode"], [1]), (plan.phases["prefill"], batches)):
         nodes = [node for node in phase.graph.nodes if needs_kernel(node) and node.device == card.name]
-        split = card.compile(nodes, residence.bind(phase, residence.arenas))
+        split = card.compile(
+            [node for node in nodes if isinstance(node.op, kind)], residence.bind(phase, residence.arenas)
+        )
         for count in counts:
             split({"T": count, "R": 1})
     card.close()
@@ -144,6 +151,8 @@ def main(capability, *jobs):
             hardware.job, (name, _, detail) = job, job.partition(":")
             if name == "cases":
                 compile_cases(detail, hardware)
+            elif name == "scans":
+                compile_scenario(detail, folder, [4, 512], Scan)
             else:
                 compile_scenario(name, folder, [int(batch) for batch in detail.split(",") if batch])
     print(json.dumps([describe(*kernel) for kernel in hardware.kernels.values()], default=repr))

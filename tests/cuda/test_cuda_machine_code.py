@@ -30,6 +30,15 @@ def count(kernel, *starts):
     return sum(number for name, number in kernel["instructions"].items() if name.startswith(starts))
 
 
+def check_kernels(kernels, capability):
+    for kernel in kernels:
+        try:
+            check_kernel(kernel, capability)
+        except AssertionError as error:
+            error.add_note(json.dumps(kernel))
+            raise
+
+
 def check_kernel(kernel, capability):
     assert kernel["shared"] <= SHARED_KIB[capability] << 10
     assert kernel["registers"] * 32 * kernel["warps"] <= 1 << 16
@@ -37,7 +46,8 @@ def check_kernel(kernel, capability):
         return
     # Sine and cosine index a local array for huge angles. Nothing else may touch local memory.
     assert kernel["name"] == "rotate_and_write" or not count(kernel, "STL", "LDL")
-    if kernel["name"] in ("matmul", "grouped_matmul", "attention"):
+    in_chunks = kernel["name"] == "recur" and kernel["constants"]["R"]["chunk"] > 1
+    if in_chunks or kernel["name"] in ("matmul", "grouped_matmul", "attention", "prepare_chunks"):
         assert count(kernel, "HMMA", "HGMMA")
     if kernel["name"] == "matvec":
         check_matvec(kernel, kernel["constants"])
@@ -80,12 +90,25 @@ def test_kernels_fit_the_card_and_use_it(capability, jobs):
         groups = pool.map(lambda group: output_of("ahead_of_time.py", capability, *group), jobs)
         kernels = [kernel for group in groups for kernel in group]
     assert {"matvec", "attention", "rotate_and_write"} <= {kernel["name"] for kernel in kernels}
-    for kernel in kernels:
-        try:
-            check_kernel(kernel, capability)
-        except AssertionError as error:
-            error.add_note(json.dumps(kernel))
-            raise
+    check_kernels(kernels, capability)
+
+
+@slow
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_scans_compile_and_take_a_long_step_in_chunks(capability):
+    kernels = output_of("ahead_of_time.py", capability, "scans:delta-rule", "scans:mamba")
+    chunked = {kernel["job"] for kernel in kernels if kernel["name"] == "prepare_chunks"}
+    assert len(chunked) == (2 if capability >= 80 else 0)
+    assert {"convolve", "recur"} <= {kernel["name"] for kernel in kernels}
+    check_kernels(kernels, capability)
+
+
+@slow
+def test_whole_hybrids_fit_the_card():
+    kernels = output_of("ahead_of_time.py", 90, "delta-rule:512", "mamba:512")
+    assert {"matmul", "attention", "recur"} <= {kernel["name"] for kernel in kernels}
+    # The mat-vec's budget of instructions is for larger matrices.
+    check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], 90)
 
 
 QUICK_CASES = "^(unrounded-(q4_k|iq4_xs)|linear-q4_k-71|attention-plain-few|heads-normed)$"

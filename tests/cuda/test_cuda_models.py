@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from seamline.backends.cuda.lowering import call_of, lower
 from seamline.backends.cuda.lowering.call import Context
 from seamline.cli.main import execute
 from seamline.graph.splits import needs_kernel
+from seamline.graph.state_ops import Convolve, Scan
+
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "granitehybrid", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe")
 
 
 def prefill_and_decode(llm, prompt=46, decoded=2):
@@ -19,8 +23,13 @@ def prefill_and_decode(llm, prompt=46, decoded=2):
     return np.array([llm._session.extend(0, part).copy() for part in parts]), slice(prompt - 1, prompt + decoded)
 
 
-@pytest.mark.parametrize("layers", [-1, 1, pytest.param(0, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", BUILT_IN)
+def placements():
+    for name, layers in product(BUILT_IN, (-1, 1, 0)):
+        quick = (name in ("granitehybrid", "lfm2") and layers == -1) if name in HYBRIDS else layers != 0
+        yield pytest.param(name, layers, marks=[] if quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("name", "layers"), list(placements()))
 def test_each_architecture_matches_transformers(name, layers, card):
     folder = checkpoint(name)
     with seamline.load(folder, devices=card, gpu_layers=layers + (layers == 1), batch=40, strict=True) as llm:
@@ -77,11 +86,24 @@ def test_scores_beyond_f16_give_the_references_logits(card, fused, dtype, tmp_pa
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 @pytest.mark.parametrize(
-    "name", [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss")]
+    "name", [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss", "qwen3next")]
 )
 def test_a_dense_layer_decodes_in_few_launches(name, quantize):
-    plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize)
+    plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize, strict=True)
     launches = Counter()
     for node in filter(needs_kernel, plan.phases["decode"].graph.nodes):
         launches[node.layer] += len(lower(call_of(node), Context(89, 1)))
-    assert {launches[layer] for layer in plan.layers} == {{"gemma2": 9, "gemma3": 9, "gpt2": 9, "phi3": 8}.get(name, 7)}
+    unusual = {"gemma2": {9}, "gemma3": {9}, "gpt2": {9}, "phi3": {8}}
+    unusual |= {"qwen35": {10, 8}, "granitehybrid": {10, 7}, "nemotron_h": {8, 5, 2}, "lfm2": {6, 7}}
+    assert {launches[layer] for layer in plan.layers} == unusual.get(name, {7})
+
+
+@pytest.mark.parametrize("device", ["cuda@1GiB", "cuda@1GiB/sm75"])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_plans_strictly_with_its_scans_on_the_card(name, device):
+    plan = seamline.plan(checkpoint(name), devices=device, quantize="q8_0", parallel=2, strict=True)
+    for phase in plan.phases.values():
+        scans = [node for node in phase.graph.nodes if isinstance(node.op, Scan)]
+        assert {node.device for node in scans} == {"cuda:0"}
+        # LFM2's gate is the prologue of the next matmul.
+        assert "lfm2" in name or all(node.op.epilogue for node in scans if isinstance(node.op, Convolve))

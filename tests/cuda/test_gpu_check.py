@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from tiny_gguf import LLAMA
+from tiny_gguf import HYBRID, LLAMA
 
 from seamline.backends.cuda.hardware import Interpreter
 from seamline.benchmarks import gpu_check
@@ -28,6 +28,15 @@ def test_the_speed_report_has_a_row_for_each_engine(interpreter, tmp_path, monke
         "torch, bf16",
     ]
     assert rows[2][1::2] == ["56.5", "1,234"]
+
+
+@pytest.mark.slow
+def test_a_hybrid_is_timed_without_the_llama_in_torch(interpreter, monkeypatch):
+    monkeypatch.setattr(gpu_check, "_REPEATS", 1)
+    shape = replace(HYBRID, layers=2, extra_keys={**HYBRID.extra_keys, "full_attention_interval": 2})
+    workload = gpu_check.Workload(shape, "F32", prompt=2, generate=1, probe_side=32)
+    lines = gpu_check.speed_report(workload, Interpreter()).splitlines()[4:]
+    assert [line.split("|")[1].strip() for line in lines] == ["Seamline, F32", "Seamline, F32, no CUDA graphs"]
 
 
 def test_failures_crashes_and_tests_that_time_did_not_reach_are_told_apart(tmp_path, monkeypatch):
