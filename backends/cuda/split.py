@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .backend import CudaBackend
 
 Submit = Callable[[], None]
+_GIVEN_ALL_REGISTERS = {"convolution.convolve": True, "matmul.prepare": True, "recurrence.prepare_chunks": False}
+"""The kernels that would spill under the rule in `options_of`."""
 
 
 class CompiledSplit:
@@ -92,9 +94,9 @@ def kernel_of(launch: Launch) -> Any:
 
 def options_of(launch: Launch, capability: int) -> dict[str, int]:
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
-    # Left to itself, ptxas spills a few registers to reach a round number.
-    spills = launch.stages > 1 or capability >= BLACKWELL or launch.kernel in ("convolution.convolve", "matmul.prepare")
-    return options | {"maxnreg": 255} if spills else options
+    # Left to itself, ptxas spills a few registers to reach a round number: in pipelined loops, and on Blackwell.
+    all_registers = _GIVEN_ALL_REGISTERS.get(launch.kernel, launch.stages > 1 or capability >= BLACKWELL)
+    return options | {"maxnreg": 255} if all_registers else options
 
 
 def _submit(steps: Sequence[Submit]) -> None:

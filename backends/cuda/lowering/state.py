@@ -8,7 +8,7 @@ from ....graph.expressions import operand
 from ....graph.state_ops import Convolve, Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
 from .expressions import Formula
-from .tiles import BLACKWELL, ENOUGH_PROGRAMS, TENSOR_CORES
+from .tiles import ENOUGH_PROGRAMS, TENSOR_CORES
 
 _MOST_TAPS = 32
 _LARGEST_KEY = 512
@@ -92,8 +92,7 @@ def recur(call: Call, context: Context) -> list[Work]:
         vectors = [context.scratch(prod(grid) * _CHUNK, "float32") for _ in range(2)]
         matrices = [context.scratch(prod(grid) * _CHUNK**2, "float32") for _ in range(1 + shape.delta)]
         arguments["prepared"] = (*vectors, matrices[0], matrices[-1])
-        preparing_warps = 4 if context.capability >= BLACKWELL else 2  # two would spill there
-        launches.append(Launch("recurrence.prepare_chunks", grid, arguments | {"R": shape}, preparing_warps))
+        launches.append(Launch("recurrence.prepare_chunks", grid, arguments | {"R": shape}, 2))
     arguments |= {"state": state.dense, "y": y.dense, "R": shape}
     programs = (tiles(shape.value_size, shape.columns), shape.heads, shape.shares)
     return [*launches, Launch("recurrence.recur", programs, arguments, warps, stages)]
