@@ -44,7 +44,7 @@ def test_one_graph_serves_any_slots_and_its_spare_rows_touch_none(small, any_cud
                 logits += list(llm._session.step(feeds, np.cumsum([*counts.values()]) - 1).copy())
         return logits
 
-    assert max(map(relative_error, steps("cuda:0"), steps("reference"))) < 5e-3
+    assert all(error < 5e-3 for error in map(relative_error, steps("cuda:0"), steps("reference")))
     assert not any_cuda or (len(any_cuda.graphs), any_cuda.replays) == (3, 3)
 
 
