@@ -180,13 +180,15 @@ def projections(g: Builder, w: Weights, x: Node, merged: str, **rows: int) -> tu
 def gated_delta_rule(
     g: Builder, p: Params, w: Weights, step: Step, qkv: Node, gate: Node, beta: Node, alpha: Node, *, tiled: bool
 ) -> Node:
+    """`beta` and `alpha` may come grouped by key head."""
     (channels, inner, heads), key_size = delta_sizes(p), p.integer("ssm.state_size")
     qkv = g.activation(step.convolve(qkv, w.shaped("ssm_conv1d", channels, p.integer("ssm.conv_kernel"))), "silu")
     q, k, v = g.split(qkv, (channels - inner) // 2, (channels - inner) // 2, inner)
     q, k = (x * g.rsqrt(g.sum(x * x) + L2_EPS) for x in (g.split_heads(q, key_size), g.split_heads(k, key_size)))
     v, gate = (g.split_heads(x, max(inner // heads, 1)) for x in (v, gate))
-    log_decay = w.shaped("ssm_a", heads) * g.softplus(alpha + w.shaped("ssm_dt.bias", heads))
-    y = step.recur(q * key_size**-0.5, k, v, log_decay=log_decay, beta=g.sigmoid(beta), delta=True, tiled=tiled)
+    a, bias = (g.reshape(w.shaped(name, heads), *alpha.shape[1:]) for name in ("ssm_a", "ssm_dt.bias"))
+    log_decay, beta = (g.reshape(x, x.shape[0], heads) for x in (a * g.softplus(alpha + bias), g.sigmoid(beta)))
+    y = step.recur(q * key_size**-0.5, k, v, log_decay=log_decay, beta=beta, delta=True, tiled=tiled)
     y = g.rms_norm(y, w["ssm_norm"], p.norm_eps) * g.activation(gate, "silu")
     return linear(g, w, "ssm_out", g.merge_heads(y), p.width)
 

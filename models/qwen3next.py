@@ -69,12 +69,11 @@ def layer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
 def delta_mixer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
     (channels, inner, heads), key_heads = delta_sizes(p), p.integer("ssm.group_count")
 
-    def grouped(name: str, *sizes: int) -> list[Node]:
-        groups = g.split_heads(linear(g, w, name, x, key_heads * sum(sizes)), sum(sizes))
-        return [g.merge_heads(part) for part in g.split(groups, *sizes)]
+    def grouped(name: str, *sizes: int) -> tuple[Node, ...]:
+        return g.split(g.split_heads(linear(g, w, name, x, key_heads * sum(sizes)), sum(sizes)), *sizes)
 
     if "ssm_in" in w:  # the first files kept the checkpoint's one matrix
-        *parts, gate = grouped("ssm_in", *group_sizes(p))
+        *parts, gate = map(g.merge_heads, grouped("ssm_in", *group_sizes(p)))
         qkv = g.concat(parts)
     else:
         qkv, gate = linear(g, w, "attn_qkv", x, channels), linear(g, w, "attn_gate", x, inner)

@@ -42,10 +42,13 @@ def mamba2(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
     y = step.recur(c, b, x, log_decay=dt * g.reshape(w.shaped("ssm_a", heads, 1), heads), beta=dt)
     y = (y + x * w.shaped("ssm_d", heads, 1)) * g.activation(g.split_heads(z, inner // heads), "silu")
 
-    by_group = g.split_heads(g.merge_heads(y), inner // groups)
+    y, norm = g.merge_heads(y), w.shaped("ssm_norm", groups, inner // groups)
     eps = p.number("ssm.norm_epsilon", 0) or p.norm_eps
-    y = g.rms_norm(by_group, w.shaped("ssm_norm", groups, inner // groups), eps)
-    return linear(g, w, "ssm_out", g.merge_heads(y), p.width)
+    if groups > 1:
+        y = g.merge_heads(g.rms_norm(g.split_heads(y, inner // groups), norm, eps))
+    else:  # with no reshape after it, the norm fuses into the projection
+        y = g.rms_norm(y, g.reshape(norm, inner), eps)
+    return linear(g, w, "ssm_out", y, p.width)
 
 
 def mamba2_names(module: str) -> Names:

@@ -13,8 +13,18 @@ from seamline.models.common.registry import registered
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 each_model = pytest.mark.parametrize("name", BUILT_IN)
-UNFUSED_EXPRESSIONS = {"gemma2": 2, "gemma3": 2, "granitemoe": 1, "mistral3": 1}
-"""In a layer: Gemma's norm before each addition, Granite's scale on the experts, and Mistral's on the queries."""
+UNFUSED_EXPRESSIONS = {
+    **dict.fromkeys(["gemma2", "gemma3"], 2),  # a norm before each addition
+    "granitemoe": 1,  # the scale on the experts
+    "mistral3": 1,  # the scale on the queries
+    **dict.fromkeys(["granitehybrid", "nemotron_h", "nemotron_h_moe"], 2),  # the time step, and the gate
+    "qwen35": 3,  # the norms of q and k, and the gate
+    "qwen35moe": 4,  # also the shared expert's gate
+    "qwen3next": 5,  # also the decay, whose matrix is interleaved with that of β
+}
+"""The most in a layer."""
+WIDE = {"gpt2": {"n_embd": 128}, "granitehybrid": {"hidden_size": 128, "mamba_d_head": 32}}
+"""Cards fuse no head below 32."""
 
 
 def test_every_built_in_architecture_has_a_tiny_model():
@@ -46,8 +56,7 @@ def test_decoding_token_by_token_equals_prefill_bit_for_bit(name, quantize):
 @each_model
 @pytest.mark.parametrize("devices", ["cpu", "sim", "cuda@1GiB"])
 def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
-    wide = {"n_embd" if name == "gpt2" else "hidden_size": 128}  # cards fuse no head below 32
-    plan = seamline.plan(checkpoint(name, **wide), devices=devices, strict=True)
+    plan = seamline.plan(checkpoint(name, **WIDE.get(name, {"hidden_size": 128})), devices=devices, strict=True)
     assert not plan.warnings
     for phase in plan.phases.values():
         assert not [node for node in phase.graph.nodes if node.placement and node.placement.fell_back]
@@ -55,9 +64,11 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
         for layer in plan.layers:
             nodes = [node for node in phase.graph.nodes if node.layer == layer]
             ops = Counter(node.op.name for node in nodes)
-            assert (ops["attention"], ops["scores"]) == (1, 0)
-            assert ops["map"] <= UNFUSED_EXPRESSIONS.get(name, 0)
-            assert any(node.op.prologue for node in nodes if node.op.name == "linear")
+            assert (ops["attention"], ops["scores"], ops["copy"]) == (ops["cache"] // 2, 0, 0)
+            after_convolution = ops["convolve"] * devices.startswith("cuda")  # a card's has no epilogue
+            assert ops["map"] <= UNFUSED_EXPRESSIONS.get(name, 0) + after_convolution
+            if ops["cache"] or ops["state"]:
+                assert next(node for node in nodes if node.op.name == "linear").op.prologue
 
 
 @each_model
