@@ -21,7 +21,7 @@ from ..processes import BenchmarkError
 from . import overhead_rows, speed_rows
 from .chart import chart
 from .contest import Figures
-from .files import EIGHT_FILES, SMOLLM2_Q4_K_M, SMOLLM2_Q8_0, title
+from .files import EIGHT_FILES, HYBRIDS, SMOLLM2_Q4_K_M, SMOLLM2_Q8_0, title
 from .further_peers import FURTHER_PEERS, PREPARATIONS
 from .markdown import markdown
 from .results import Machine, Results
@@ -38,6 +38,8 @@ ROWS = {
     "speed": Row(speed_rows.speed, list(EIGHT_FILES)),
     "depth-f16": Row(partial(speed_rows.at_depth, cache_type="f16"), _SMALL_AND_MIDDLING),
     "depth-q8_0": Row(partial(speed_rows.at_depth, cache_type="q8_0"), _SMALL_AND_MIDDLING),
+    "hybrid": Row(speed_rows.hybrid, list(HYBRIDS)),
+    "hybrid-depth": Row(partial(speed_rows.at_depth, usual_depth=speed_rows.HYBRID_DEPTH), list(HYBRIDS)),
     "busy": Row(speed_rows.beside_a_busy_process, _SMALL_AND_MIDDLING),
     "start": Row(overhead_rows.first_token, [SMOLLM2_Q8_0]),
     "memory": Row(overhead_rows.peak_memory, list(EIGHT_FILES)),
@@ -103,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-t", "--threads", type=positive, default=usable_cores(), help="threads of each engine")
     add("-p", "--prompt", type=positive, default=Settings.prompt, help="tokens of prefill")
     add("-n", "--generate", type=positive, default=Settings.generate, help="tokens of decode")
-    add("-d", "--depth", type=positive, default=Settings.depth, help="tokens in the cache, in the rows `depth`")
+    add("-d", "--depth", type=positive, help="tokens in the cache, instead of each row's own depth")
     add("--json", type=Path, default=cache_root() / "cpu-figures.json", metavar="FILE", help="where figures are kept")
     add("--redo", action="store_true", help="measure the chosen rows and files even if they are saved")
     add("--chart", type=Path, metavar="FILE", help="draw the row `speed` as an SVG")

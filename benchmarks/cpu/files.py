@@ -17,7 +17,12 @@ EIGHT_FILES = {
     "granite-1b-a400m:Q4_K_M": "Granite-1B MoE Q4_K_M",
     "llama-3.1-8b:Q4_K_M": "Llama-3.1-8B Q4_K_M",
 }
-_TITLES = {**EIGHT_FILES, SMOLLM2_Q4_K_M: "SmolLM2-135M Q4_K_M"}
+HYBRIDS = {
+    "qwen3.5-0.8b:Q4_K_M": "Qwen3.5-0.8B Q4_K_M",
+    "granite-4.0-h-1b:Q4_K_M": "Granite-4.0-H-1B Q4_K_M",
+    "qwen3.5-4b:Q4_K_M": "Qwen3.5-4B Q4_K_M",
+}
+_TITLES = {**EIGHT_FILES, SMOLLM2_Q4_K_M: "SmolLM2-135M Q4_K_M", **HYBRIDS}
 
 
 def title(name: str) -> str:

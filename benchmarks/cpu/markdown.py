@@ -12,6 +12,7 @@ from .results import Results
 from .targets import MiB, Row, kl_ratio, mebibytes_beyond_plan, ratio, share_left, share_of_bandwidth, verdicts
 
 _PHASES = ("prefill", "decode")
+_PROFILED_OPS = ("linear", "recur", "convolve", "attention")
 _OUTCOMES = {True: "met", False: "**missed**", None: "not measured"}
 Section = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 """A caption, a header and rows."""
@@ -47,6 +48,18 @@ def _others(results: Results) -> Iterator[Section]:
     ]
     duel = ("Tokens", OURS, LLAMA_CPP, "Ratio")
     yield "At depth, in tokens per second.", ("File", "Depth, cache", "Work", *duel), rows
+    rows = [
+        [title(file), str(own.get("depth", 0)), phase, *_duel(own, phase)]
+        for phase in _PHASES
+        for name in ("hybrid", "hybrid-depth")
+        for file, own in results.row(name).items()
+    ]
+    yield "Hybrids, in tokens per second.", ("File", "Depth", "Work", *duel), rows
+    rows = [
+        [title(file), *(f"{own['shares'].get(op, 0):.1%}" for op in _PROFILED_OPS)]
+        for file, own in results.row("hybrid").items()
+    ]
+    yield "Each op's share of a hybrid's prefill.", ("File", *(f"`{op}`" for op in _PROFILED_OPS)), rows
     rows = [[title(file), phase, *_duel(own, phase)] for file, own in results.row("avx2").items() for phase in _PHASES]
     yield "Both engines held to AVX2, in tokens per second.", ("File", "Work", *duel), rows
     rows = [

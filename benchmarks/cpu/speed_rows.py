@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import seamline
 from seamline.backends.cpu.backend import CpuBackend
 from seamline.backends.cpu.limits import read_bandwidth, read_buffer
 from seamline.backends.interface import DeviceSettings
@@ -18,6 +19,7 @@ from .engines import OURS, Setup, llama_cpp_timers, seamline_timer
 from .files import weights_of
 from .further_peers import FURTHER_PEERS
 
+DEPTH, HYBRID_DEPTH = 4096, 8192
 _SPIN_WHILE_PARENT_LIVES = """
 import os
 parent = os.getppid()
@@ -33,7 +35,8 @@ class Settings:
     rounds: int = 3
     prompt: int = 512
     generate: int = 64
-    depth: int = 4096
+    depth: int | None = None
+    """None leaves it to each row."""
     peers: Sequence[str] = ()
     peer_rounds: int = 1
     flash_attention: Sequence[str] = ("on", "off")
@@ -67,9 +70,17 @@ def speed(file: Path, settings: Settings) -> Figures:
     return figures | asdict(weights_of(file)) | {"read_bandwidth": bandwidths, "failures": failures}
 
 
-def at_depth(file: Path, settings: Settings, cache_type: str) -> Figures:
-    setup = replace(settings.setup(file), depth=settings.depth, cache_type=cache_type)
-    return _duel(setup, settings) | {"depth": settings.depth}
+def at_depth(file: Path, settings: Settings, cache_type: str = "f16", usual_depth: int = DEPTH) -> Figures:
+    setup = replace(settings.setup(file), depth=settings.depth or usual_depth, cache_type=cache_type)
+    return _duel(setup, settings) | {"depth": setup.depth}
+
+
+def hybrid(file: Path, settings: Settings) -> Figures:
+    """Also each op's share of a profiled prefill."""
+    figures = _duel(settings.setup(file), settings)
+    with seamline.load(file, devices="cpu", threads=settings.threads, context=settings.prompt) as llm:
+        prefill = seamline.profile(llm, prompt=settings.prompt, generate=0, repeats=1).to_dict()["phases"]["prefill"]
+    return figures | {"shares": {op["op"]: op["seconds"] / prefill["total"]["seconds"] for op in prefill["ops"]}}
 
 
 def avx2(file: Path, settings: Settings) -> Figures:

@@ -10,6 +10,7 @@ from .engines import LLAMA_CPP, OURS
 from .files import EIGHT_FILES, title
 from .further_peers import MISTRAL_RS
 from .results import Results
+from .speed_rows import DEPTH, HYBRID_DEPTH
 
 MiB = 1 << 20
 _A_BILLION = 10**9
@@ -33,6 +34,10 @@ def share_of_bandwidth(figures: Figures) -> float:
     return float(median(figures["decode"][OURS]) * figures["bytes_per_token"] / median(figures["read_bandwidth"]))
 
 
+def share_of_scans(figures: Figures) -> float:
+    return float(sum(figures["shares"].get(op, 0) for op in ("recur", "convolve")))
+
+
 def share_left(figures: Figures, engine: str = OURS) -> float:
     """Of an engine's speed, beside a busy process."""
     return float(median(figures["busy"]["decode"][engine]) / median(figures["quiet"]["decode"][engine]))
@@ -47,7 +52,7 @@ def kl_ratio(figures: Figures) -> float:
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    return [*_speed(results), *_depth(results), *_overheads(results), *_accuracy(results)]
+    return [*_speed(results), *_depth(results), *_hybrids(results), *_overheads(results), *_accuracy(results)]
 
 
 def _speed(results: Results) -> Iterator[Verdict]:
@@ -68,8 +73,16 @@ def _depth(results: Results) -> Iterator[Verdict]:
     for cache_type in ("f16", "q8_0"):
         row = results.row(f"depth-{cache_type}")
         for phase in ("prefill", "decode"):
-            work = f"{phase.capitalize()} at depth {_values(row, lambda own: own['depth'], 4096)}, {cache_type} cache"
+            work = f"{phase.capitalize()} at depth {_values(row, lambda own: own['depth'], DEPTH)}, {cache_type} cache"
             yield _at_least(work, row, partial(ratio, phase=phase), 1.5, "{:.2f}×")
+
+
+def _hybrids(results: Results) -> Iterator[Verdict]:
+    row, deep = results.row("hybrid"), results.row("hybrid-depth")
+    for own, where in ((row, ""), (deep, f" at depth {_values(deep, lambda own: own['depth'], HYBRID_DEPTH)}")):
+        for phase, least in (("prefill", 2), ("decode", 1.4)):
+            yield _at_least(f"Hybrids' {phase}{where}", own, partial(ratio, phase=phase), least, "{:.2f}×")
+    yield _at_most("The recurrence's and convolution's share of prefill", row, share_of_scans, 0.2, "{:.0%}")
 
 
 def _overheads(results: Results) -> Iterator[Verdict]:

@@ -4,7 +4,7 @@ import random
 from collections import deque
 
 from ...errors import ContextFullError
-from ...scheduler.cache.snapshots import Kind
+from ...scheduler.cache.snapshots import Kind, Markers
 from ...scheduler.runner import Pending
 from ..session import Feed, Session, chunks, finite
 
@@ -36,8 +36,12 @@ class RandomWork:
                 self._session.cache.take_snapshot(sequence, Kind.OPENING)
 
     def prefill(self, count: int) -> None:
+        """It leaves the snapshots that a request's prompt would."""
+        cache, end = self._session.cache, self._depth + count
         for sequence, own in enumerate(self._tokens):
-            self._session.extend(sequence, own[self._depth : self._depth + count])
+            if cache.takes_snapshots:
+                cache.plan_snapshots(sequence, own[:end], Markers())
+            self._session.extend(sequence, own[self._depth : end])
 
     def decode(self, count: int) -> None:
         session, in_flight = self._session, deque[Pending]()

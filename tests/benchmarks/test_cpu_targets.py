@@ -7,7 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 from gguf import GGUFReader
+from tiny_gguf import HYBRID, write_tiny
 
+import seamline
 from seamline.benchmarks.cpu import command, contest, further_peers, worker
 from seamline.benchmarks.cpu.chart import chart
 from seamline.benchmarks.cpu.engines import LLAMA_CPP, OURS, Setup, seamline_timer
@@ -18,6 +20,7 @@ from seamline.benchmarks.cpu.targets import verdicts
 from seamline.benchmarks.processes import BenchmarkError
 from seamline.benchmarks.shapes import Shape, write_shape
 from seamline.engine.session import Session
+from seamline.models.common.step import STATE_STORES
 
 SHAPE = Shape("llama", 1, 256, 256, 4, 2, 64, 300, 512, 1e4)
 MiB = 1 << 20
@@ -28,6 +31,11 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("targets") / "tiny.gguf"
     write_shape(SHAPE, "Q8_0", path, fill=True)
     return path
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("targets") / "hybrid.gguf", replace(HYBRID, context=512))
 
 
 def duel(prefill=2.0, decode=1.5, **more):
@@ -91,6 +99,8 @@ def other_rows(good):
         "speed": {"m": speed(1.5 * margin, 1.7 if good else 1.04, mistral=150)},
         "depth-f16": {"m": duel(1.5 * margin, 1.5 * margin, depth=4096)},
         "depth-q8_0": {"m": duel(1.5 * margin, 1.5 * margin, depth=4096)},
+        "hybrid": {"m": duel(2 * margin, 1.4 * margin, shares={"linear": 0.7, "recur": 0.1, "convolve": 0.1 / margin})},
+        "hybrid-depth": {"m": duel(2 * margin, 1.4 * margin, depth=8192)},
         "busy": {"m": {"quiet": duel(decode=2), "busy": duel(decode=0.8 * margin)}},
         "start": {"m": {"warm": [1.5 / margin], "cold": [10 / margin]}},
         "memory": {"m": {"planned": 900 * MiB, "peak": (900 + 250 / margin) * MiB}},
@@ -117,6 +127,8 @@ def test_the_tables_show_losses_other_sizes_and_peers_that_fail():
     assert ["Decode at depth 100, f16 cache", "at least 1.50×", "1.47× (m)", "**missed**"] in lines
     assert ["m", "512", "147 (1.0–9999)", "100 (99.0–5000)", "**1.47**", "150 (0.98×)"] in lines
     assert ["n", "64", "15.0", "10.0", "**1.50**", "fails"] in lines
+    assert ["m", "8192", "decode", "64", "13.7", "10.0", "**1.37**"] in lines
+    assert ["m", "70.0%", "10.0%", "10.2%", "0.0%"] in lines
     assert "- n: mistral.rs ended: no such architecture" in text
     assert "the native figures are also those for AVX2" in text
 
@@ -140,7 +152,8 @@ def test_a_token_reads_neither_an_unused_embedding_nor_idle_experts(tmp_path, ti
     assert weights.parameters == sum(tensor.n_elements for tensor in tensors)
 
 
-def test_our_turns_start_from_the_depth_which_is_filled_once(tiny, monkeypatch):
+@pytest.mark.parametrize(("model", "depth"), [("tiny", 70), ("hybrid", 64)])
+def test_our_turns_start_from_the_depth_which_is_filled_once(model, depth, request, monkeypatch):
     fed, submit = [], Session.submit
 
     def recorded(session, feeds, *rest):
@@ -148,11 +161,28 @@ def test_our_turns_start_from_the_depth_which_is_filled_once(tiny, monkeypatch):
         return submit(session, feeds, *rest)
 
     monkeypatch.setattr(Session, "submit", recorded)
-    with seamline_timer(Setup(tiny, 1, prompt=40, generate=2, depth=70)) as timer:
+    with seamline_timer(Setup(request.getfixturevalue(model), 1, prompt=40, generate=2, depth=depth)) as timer:
         fed.clear()
-        for phase in ("prefill", "decode", "prefill"):
+        for phase in ("prefill", "decode", "prefill") * 12:  # more snapshots than the pool holds
             timer(phase)
-    assert fed == [(70, 40), (70, 1), (71, 1), (70, 40)]
+    assert fed == [(depth, 40), (depth, 1), (depth + 1, 1), (depth, 40)] * 12
+
+
+def test_our_prefill_stores_as_many_states_as_a_request_does(hybrid, monkeypatch):
+    stored, prepare = [], Session.prepare
+
+    def recorded(*arguments):
+        inputs, sizes = prepare(*arguments)
+        stored.append([token for token, slot in enumerate(inputs[STATE_STORES]) if slot >= 0])
+        return inputs, sizes
+
+    monkeypatch.setattr(Session, "prepare", recorded)
+    with seamline.load(hybrid, devices="cpu") as llm:
+        llm.generate([7] * 300, max_tokens=1)
+    requested = stored[0]
+    with seamline_timer(Setup(hybrid, 1, prompt=300, generate=2)) as timer:
+        timer("prefill")
+    assert stored[-1] == requested and len(requested) > 1
 
 
 @pytest.fixture
@@ -226,3 +256,13 @@ def test_the_real_rows_run_and_a_failing_peer_does_not_stop_them(tiny, tmp_path,
         assert [len(figures["decode"][engine]) for engine in (OURS, LLAMA_CPP)] == [2, 2]
     assert len(saved["speed"]["read_bandwidth"]) == 2
     assert saved["memory"]["peak"] > saved["memory"]["planned"] > 0
+
+
+@pytest.mark.programs
+def test_the_hybrids_rows_run(hybrid, tmp_path, monkeypatch):
+    monkeypatch.setattr("seamline.benchmarks.cpu.engines._filled_cache_name", lambda _, on: tmp_path / on)
+    flags = ["-t", "1", "-p", "16", "-n", "4", "-d", "40", "--rounds", "2", "--json", str(tmp_path / "figures.json")]
+    command.main(["--rows", "hybrid", "hybrid-depth", "--files", str(hybrid), *flags])
+    shallow, deep = (files[str(hybrid)] for files in Results.read(tmp_path / "figures.json").rows.values())
+    assert sum(shallow["shares"].values()) == pytest.approx(1) and shallow["shares"]["recur"] > 0
+    assert (deep["depth"], len(deep["decode"][LLAMA_CPP])) == (40, 2)
