@@ -129,5 +129,5 @@ def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder
         return partial(open_safetensors, model_name=str(name), lazy=lazy)
     file, had_a_choice = choose_gguf(name, folder.files)
     notes = (f"{name} is {file}; write {name.repo}:QUANT or {name.repo}:FILE for another",) if had_a_choice else ()
-    beside = partial(list, [f"{name.repo}:{each}" for each in folder.files])
-    return lambda folder: replace(open_gguf(folder, file, str(name)), notes=notes, neighbours=beside)
+    beside = [f"{name.repo}:{each}" for each in folder.files]
+    return lambda folder: replace(open_gguf(folder, file, str(name)), notes=notes, neighbours=beside.copy)
