@@ -53,6 +53,8 @@ class Weights:
     def shaped(self, name: str, *shape: int) -> Node:
         """The weight, which the hyper-parameters say has this shape."""
         node = self[name]
+        if node.shape != shape and (1, *node.shape) == shape:  # llama-quantize drops a first axis of 1
+            return self._builder.reshape(node, *shape)
         if node.shape != shape:
             raise mismatch(
                 f"In {self.params.source}, the tensor {node.name} has the shape {list(node.shape)}, but the "

@@ -1,6 +1,7 @@
 """What is peculiar to the Mamba-2 hybrids and LFM2. The tables of tiny models and variants hold the rest."""
 
 import copy
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tiny_models import CONFIGS, checkpoint, expected_logits, gguf_of, write_tok
 from variants import variant
 
 import seamline
+from seamline.benchmarks import llama_cpp
 from seamline.cli.main import execute
 from seamline.engine.diagnostics.random_checkpoint import random_model
 
@@ -60,6 +62,16 @@ def test_nemotrons_mtp_block_costs_nothing_and_raises_no_warning(container, tmp_
     assert not seamline.plan(model, devices="cpu").warnings
     assert weight_bytes(model) == weight_bytes(source)
     np.testing.assert_allclose(exact_logits(model), expected_logits(source), atol=1e-3)
+
+
+@pytest.mark.programs
+def test_a_norm_of_one_group_is_read_after_llama_quantize_has_dropped_that_axis(tmp_path):
+    folder, copied = checkpoint("granitehybrid", mamba_n_groups=1), tmp_path / "copied.gguf"
+    source = written(folder, tmp_path)
+    subprocess.run([llama_cpp.program("llama-quantize"), source, copied, "F32", "1"], check=True, capture_output=True)
+    np.testing.assert_allclose(exact_logits(copied), expected_logits(folder), atol=1e-3)
+    ours, theirs = (seamline.plan(each, devices="cpu", strict=True).to_dict()["phases"] for each in (source, copied))
+    assert theirs == ours
 
 
 @pytest.mark.parametrize(
