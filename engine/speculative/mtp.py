@@ -5,12 +5,14 @@ in the same pages as the others, so it shares their prefixes, and what a draft w
 """
 
 from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...models.common.step import HIDDEN
 from ...scheduler.runner import Pending
 from ...scheduler.trials import MTP
+from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Logits, Session
 
@@ -18,22 +20,21 @@ from ..session import Logits, Session
 class MultiTokenPrediction:
     def __init__(self, session: Session, vocab_size: int) -> None:
         self._session, self._vocab_size = session, vocab_size
-        self._hidden: dict[Slot, dict[int, Logits]] = {}
-        """From each slot's latest step, by the sequence's length."""
+        self._hidden: WeakKeyDictionary[Generation, dict[int, Logits]] = WeakKeyDictionary()
+        """From each reply's latest step, by the sequence's length."""
 
     def observe(self, step: Sequence[Work], pending: Pending) -> None:
         rows = iter(pending.output(HIDDEN).copy())
         for work in step:
             length = len(self._session.cache.tokens[work.slot.sequence])
-            self._hidden[work.slot] = {length + row: next(rows) for row in range(1 - work.rows, 1)}
+            self._hidden[work.slot.generation] = {length + row: next(rows) for row in range(1 - work.rows, 1)}
 
     def draft(self, wanted: Sequence[tuple[Slot, int]], running: Collection[Slot]) -> list[list[int]]:
-        self._hidden = {slot: self._hidden[slot] for slot in running if slot in self._hidden}
         session, cache, runner = self._session, self._session.cache, self._session.loaded.runners[MTP]
         drafts: dict[Slot, list[int]] = {slot: [] for slot, _ in wanted}
         latest = {}
         for slot, count in wanted:
-            hidden = self._hidden.get(slot, {}).get(len(cache.tokens[slot.sequence]))
+            hidden = self._hidden.get(slot.generation, {}).get(len(cache.tokens[slot.sequence]))
             if hidden is not None and cache.reserve(slot.sequence, 1 + count, tentative=count):
                 latest[slot] = slot.generation.tokens[-1], hidden
         while going := [slot for slot, count in wanted if slot in latest and len(drafts[slot]) < count]:

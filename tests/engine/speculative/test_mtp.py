@@ -1,5 +1,6 @@
 """Drafts from a model's own block, against transformers' layers with that block's weights."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, worst_
 import seamline
 from seamline.benchmarks import llama_cpp_logits
 from seamline.cli.main import execute
+from seamline.engine.batching.generation import Generation
 from seamline.engine.llm import batcher_of
 from seamline.scheduler.trials import MTP
 
@@ -119,6 +121,18 @@ def test_the_reply_is_the_same_with_the_block_in_the_file_or_beside_it(whole, tm
 @pytest.mark.parametrize("options", [{"devices": "sim"}, {"devices": "sim", "gpu_layers": 2}], ids=str)
 def test_it_drafts_on_an_accelerator(whole, options):
     assert drafted(whole, draft="mtp", strict=True, **options)[1] > 15
+
+
+def test_requests_that_are_too_short_for_a_draft_are_forgotten(whole):
+    def alive():
+        gc.collect()
+        return sum(type(each) is Generation for each in gc.get_objects())
+
+    with seamline.load(whole, draft="mtp") as llm:
+        before = alive()
+        for seed in range(8):
+            llm.generate(some_tokens(5, seed), max_tokens=1)
+        assert alive() <= before + 1  # the step thread may still be ending the last
 
 
 def test_the_plan_counts_the_block_only_when_it_drafts(tmp_path):
