@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ...graph.ops import PAGE_CELLS
 from ...graph.state_ops import NO_SLOT
 from .page_pool import Block, PagePool
-from .snapshots import Kind, Snapshot
+from .snapshots import ENDS, Kind, Snapshot, tips
 
 
 class PrefixTree:
@@ -75,8 +75,11 @@ class PrefixTree:
         return snapshot
 
     def evict_snapshot(self, candidates: Iterable[Snapshot]) -> Snapshot | None:
-        victim = min(candidates, key=lambda each: each.worth(self._requests), default=None)
+        open_ends = tips(self._pins)
+        victim = min(candidates, key=lambda each: each.worth(self._requests, each in open_ends), default=None)
         if victim:
+            if victim in open_ends:
+                victim.hand_over()
             self._forget(victim)
             self._prune(victim.block)
         return victim
@@ -84,7 +87,7 @@ class PrefixTree:
     def note_request(self, found: Iterable[tuple[Block, int]], resumed: Snapshot | None) -> int:
         """Of a prompt with these matches. Gives its number."""
         self._requests += 1
-        if resumed and resumed.kind is Kind.END:  # the conversation goes on from this one of a request's ends
+        if resumed and resumed.kind in ENDS:  # a request's other ends have been passed over
             for each in self._pins:
                 if each is not resumed and (each.kind, each.request) == (Kind.END, resumed.request):
                     each.kind = Kind.PLAIN

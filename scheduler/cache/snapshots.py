@@ -3,7 +3,7 @@
 A snapshot keeps what cannot be cut back to a position: a slot of state, and the pages that each window sees there.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
@@ -30,6 +30,9 @@ class Kind(Enum):
 
 _EXTRA_TOKENS = {Kind.OPENING: 4096, Kind.THINKING: 4096, Kind.BOUNDARY: 256, Kind.END: 256, Kind.PLAIN: 0}
 """What a snapshot is worth beyond the tokens that it saves, since prompts tend to part just there."""
+ENDS = Kind.END, Kind.THINKING
+_WEIGHT_OF_TIPS = 16
+"""A conversation is far likelier to go on than to be edited, so its tip outlasts the boundaries of newer ones."""
 
 
 class Markers(NamedTuple):
@@ -52,18 +55,36 @@ class Snapshot:
     request: int
     """The number of the latest request that made it or resumed from it."""
 
-    def worth(self, now: int) -> float:
-        """Evicting the least leaves them dense near a conversation's end, and ever sparser before it."""
+    def previous(self) -> "Snapshot | None":
+        """The one from which a prompt would resume without this one."""
         block: Block | None = self.block
-        while block and not (before := [each.length for each in block.snapshots if each.length < self.length]):
+        while block and not (before := [each for each in block.snapshots if each.length < self.length]):
             block = block.parent
-        return (self.length - max(before, default=0) + _EXTRA_TOKENS[self.kind]) / (now - self.request + 1)
+        return max(before, key=lambda each: each.length, default=None)
+
+    def worth(self, now: int, is_tip: bool) -> float:
+        """Evicting the least leaves them dense near a conversation's end, and ever sparser before it."""
+        previous = self.previous()
+        saved = (self.length - (previous.length if previous else 0)) * (_WEIGHT_OF_TIPS if is_tip else 1)
+        return (saved + _EXTRA_TOKENS[self.kind]) / (now - self.request + 1)
+
+    def hand_over(self) -> None:
+        """Of a tip, before it is evicted: its conversation will go on from the previous one."""
+        if (heir := self.previous()) and heir.kind in (Kind.BOUNDARY, Kind.PLAIN):
+            heir.kind, heir.request = self.kind, self.request
+
+
+def tips(snapshots: Collection[Snapshot]) -> set[Snapshot]:
+    """Those from which conversations will go on: each request's last end, and the one before its thinking."""
+    by_length = sorted((each for each in snapshots if each.kind in ENDS), key=lambda each: each.length)
+    return set({(each.kind, each.request): each for each in by_length}.values())
 
 
 def first_thinking(prompt: Sequence[int], markers: Markers) -> int:
-    """The position of the first that is not empty, or else 0."""
+    """The position of the first that is not empty, or that starts the reply's turn, or else 0."""
     openers = (position for position, token in enumerate(prompt) if token == markers.opens_thinking)
-    return next((each for each in openers if markers.closes_thinking not in prompt[each : each + _EMPTY_THINKING]), 0)
+    tail, closer = len(prompt) - _TAIL_TOKENS, markers.closes_thinking
+    return next((each for each in openers if each >= tail or closer not in prompt[each : each + _EMPTY_THINKING]), 0)
 
 
 def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, markers: Markers) -> dict[int, Kind]:
@@ -77,10 +98,9 @@ def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, marke
     tail = [position for position in range(max(end - _TAIL_TOKENS, 0), end) if prompt[position] in markers.others]
     interval = max(_SHORTEST_INTERVAL, 1 << (end // _MOST_INTERVALS).bit_length())
     wishes = (
-        (Kind.END, [end]),
         (Kind.OPENING, boundaries[:1]),
         (Kind.THINKING, [first_thinking(prompt, markers)]),
-        (Kind.END, [*tail[:1], end - 1]),  # to repeat a prompt, its last token is read again
+        (Kind.END, [*tail[:1], end, end - 1]),  # to repeat a prompt, its last token is read again
         (Kind.BOUNDARY, [seen_before, *reversed(boundaries[-_LATE_BOUNDARIES:])]),
         (Kind.PLAIN, range(interval, end, interval)),
     )

@@ -15,7 +15,7 @@ from seamline.scheduler.cache.snapshots import Markers
 
 CONTEXT, BATCH, SEQUENCES, WINDOW, DRAFTED = 400, 50, 3, 40, 3
 LIMITS = StepLimits(BATCH, 1, CONTEXT, BATCH, SEQUENCES)
-TURN, THINK = 7, 8
+TURN, THINK, THOUGHT = 7, 8, 9
 MARKERS = Markers({TURN}, {THINK})
 sequences = st.integers(0, SEQUENCES - 1)
 
@@ -37,10 +37,10 @@ def write(cache, sequence, tokens):
         cache.append(sequence, chunk)
 
 
-def request(cache, prompt, reply=()):
+def request(cache, prompt, reply=(), markers=MARKERS):
     """Gives how many tokens were cached."""
     cached = cache.resume(0, prompt)
-    cache.plan_snapshots(0, prompt, MARKERS)
+    cache.plan_snapshots(0, prompt, markers)
     write(cache, 0, prompt[cached:])
     write(cache, 0, list(reply))
     cache.release(0)
@@ -222,3 +222,17 @@ def test_a_text_without_messages_resumes_at_an_interval_and_then_where_prompts_p
     assert request(cache, text[:1300] + [1] * 900) >= 1024  # a window may still have its pages
     assert request(cache, text[:1300] + [2] * 900) == 1300
     assert request(cache, text) == len(text) - 1
+
+
+@pytest.mark.parametrize("opening", [[], [THINK], [THINK, THOUGHT]], ids=["plain", "thinking", "empty-thinking"])
+def test_conversations_that_take_turns_keep_their_ends_in_a_full_pool(opening):
+    cache = new_cache(None, state=True, snapshots=16, context=65536)
+    markers = Markers({TURN}, {THINK, THOUGHT}, THINK, THOUGHT)
+    histories, known = [turn(100 + each, 1500) for each in range(5)], [0] * 5
+    for number in range(8):
+        for each, history in enumerate(histories):
+            history += turn(20 + number, 60 + 70 * ((number + each) % 5)) + turn(11, 2)
+            thinking, answer = [*[12] * 90, THOUGHT] * (opening == [THINK]), [50 + number] * 140
+            assert request(cache, history + opening, thinking + answer, markers) >= known[each]
+            known[each] = len(history) if opening else len(history + answer)
+            history += answer
