@@ -47,6 +47,8 @@ _OTHER_GGUF_EXPERTS: Names = {  # early files have a matrix for each expert; som
     "blk.{layer}.ffn_up_exps": ["blk.{layer}.ffn_up.{expert}", Source("blk.{layer}.ffn_gate_up_exps", half=1)],
     "blk.{layer}.ffn_down_exps": "blk.{layer}.ffn_down.{expert}",
 }
+_BARE_BIAS = re.compile(r"\.ssm_dt$")
+"""As Ollama's converter names it."""
 
 
 def read_as(file: ModelFile, architecture: Architecture) -> Translated:
@@ -55,7 +57,7 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
             return _translate(file, architecture)
     prefix = f"{architecture.name}."
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-    tensors = {name: FileWeight(tensor) for name, tensor in file.tensors.items()}
+    tensors = {_BARE_BIAS.sub(r"\g<0>.bias", name): FileWeight(tensor) for name, tensor in file.tensors.items()}
     params = Params(dict(keys), file.name)
     if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
         keys |= {"block_count": params.layers - further, "nextn_predict_layers": 0}

@@ -30,7 +30,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
     r"^rope\.scaling\.(yarn_beta_|yarn_truncate|finetuned|dynamic)": None,
     r"^attention\.(sliding_window_pattern|layer_norm_)": None,
     r"yarn_(ext|attn)_factor": None,  # copied from config keys that llama.cpp ignores too, outside Grok
-    r"^rope\.(dimension_sections|section_order)$": None,  # in text, each section has the same position
+    r"^rope\.(dimension_sections|section_order)$|mrope_": None,  # in text, each section has the same position
+    r"^ssm\.v_head_reordered$": (True,),  # Ollama's word for llama.cpp's order
     r"causal|rope_pattern|^expert_weights_norm$": (True,),
     r"^attention\.scale$|log_multiplier|temperature_scale": (0,),
     r"^expert_gating_func$": (0, 1, 3),  # unset, or a softmax before or after the choice

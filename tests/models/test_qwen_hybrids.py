@@ -92,6 +92,19 @@ def test_merged_matrices_give_the_same_logits(name, devices, tmp_path):
     np.testing.assert_allclose(actual, expected_logits(folder), atol=1e-3)
 
 
+def test_ollamas_names_and_keys_are_read_if_its_heads_are_in_llama_cpps_order(tmp_path):
+    def unsuffixed(tensors):
+        tensors.update({f"blk.{block}.ssm_dt": tensors.pop(f"blk.{block}.ssm_dt.bias") for block in range(3)})
+
+    folder = checkpoint("qwen35moe", mtp_num_hidden_layers=0)
+    keys = {"attention.head_count_kv": [0, 0, 0, 2], "feed_forward_length": 0, "ssm.v_head_reordered": True}
+    keys |= {"rope.mrope_interleaved": True, "rope.mrope_section": [2, 1, 1], "mrope_sections": [2, 1, 1]}
+    path = edited_gguf(written(folder, tmp_path), tmp_path / "a.gguf", keys=keys, tensors=unsuffixed)
+    np.testing.assert_allclose(exact_logits(path), expected_logits(folder), atol=1e-3)
+    with pytest.raises(seamline.UnsupportedError, match="v_head_reordered is False"):
+        seamline.plan(edited_gguf(path, tmp_path / "b.gguf", keys={"ssm.v_head_reordered": False}))
+
+
 @pytest.mark.parametrize("devices", ["reference", "cpu"])
 def test_the_first_files_of_qwen3next_have_the_checkpoints_one_matrix(devices, tmp_path):
     folder = checkpoint("qwen3next")
