@@ -20,6 +20,10 @@ _AT_HWCAP = 16
 _HWCAP_ATOMICS_AND_DOT = 1 << 8 | 1 << 20
 _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 
+_FAR, _NEAR = 1024, 256
+"""Most processors' own prefetchers stop at the end of a page. Zen 4's does best if ours stays behind it."""
+_AMD = HOST == X86 and binding.get_host_cpu_features().get("sse4a", False)
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -33,6 +37,8 @@ class Isa:
     architecture: str
     schedule_for: str = ""
     """The processor whose timings order the instructions. LLVM's default for Arm is a small core, and spills tiles."""
+    fetch_ahead: int = _FAR
+    """How far ahead of their use weights are fetched, in bytes."""
 
     @property
     def portable(self) -> bool:
@@ -45,7 +51,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512vnni", (*_AVX512, "avx512vnni"), 16, 32, "vnni", X86),
+        Isa("avx512vnni", (*_AVX512, "avx512vnni"), 16, 32, "vnni", X86, fetch_ahead=_NEAR if _AMD else _FAR),
         Isa("avx512", _AVX512, 16, 32, "maddubs", X86),
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, "vnni", X86),
         Isa("avx2", _AVX2, 8, 16, "maddubs", X86),

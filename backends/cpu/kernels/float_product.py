@@ -16,7 +16,7 @@ from ..dsl import (
     target,
 )
 from ..layout import BAND_VECTORS, Layout
-from .tiles import AHEAD, Tile
+from .tiles import Tile
 from .unpack import load_floats
 
 _TOKENS_TOGETHER = 6
@@ -72,7 +72,7 @@ class FloatProduct:
         for column in loop(*columns):
             starts = [band + column * layout.block_bytes for band in bands]
             for start in starts:
-                (start + AHEAD).prefetch(layout.block_bytes)
+                (start + target().fetch_ahead).prefetch(layout.block_bytes)
             weights = [load_floats(start + at, layout.dtype, layout.lanes) for start in starts for at in vectors]
             for token, row in zip(tokens, sums, strict=True):
                 activation = token.view(f32)[column]

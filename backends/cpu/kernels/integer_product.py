@@ -33,7 +33,7 @@ from ..dsl import (
 from ..dsl.memory import CACHE_LINE
 from ..layout import BAND_VECTORS, SLAB, Layout
 from .activations import FACTS, FIRST_HALF_SUM, SCALE, SUM, code_bytes
-from .tiles import AHEAD, MOST_BANDS, Tile
+from .tiles import MOST_BANDS, Tile
 from .unpack import Block, Slab, code_range
 
 _TOKENS_TOGETHER = (4, 2, 1)
@@ -100,7 +100,7 @@ class IntegerProduct:
     def _place(self, column: Value) -> tuple[Value, Value, Value]:
         """For a column of slabs: its block's offset in a band, its number in the block, and the offset to fetch."""
         block, slab = column // self.layout.slabs * self.layout.block_bytes, column % self.layout.slabs
-        return block, slab, block + slab * self.layout.slab_bytes + AHEAD
+        return block, slab, block + slab * self.layout.slab_bytes + target().fetch_ahead
 
     @property
     def _slab_share(self) -> int:

@@ -200,7 +200,6 @@ def recur(work: Work, slots: Slots, x: Recurrence, *, tiling: Tiling, delta: boo
                 if delta:
                     recall, loaded = _Dot(x.k.at(first, key_head), width), tile.before(first)
                     for row, turn in _rows(rows):
-                        (loaded + row * width + 256).prefetch(4 * width)
                         recall.add(row, turn, (loaded + row * width).load(width))
                     recalled.value = recall.total
                 for token in loop(first, stop):

@@ -19,8 +19,6 @@ from .activations import Activations
 
 MOST_BANDS = 4
 """In a tile. A core reads faster from several places at once than from one."""
-AHEAD = 1024
-"""How far ahead of its use a band is fetched, in bytes. The processor's own prefetcher stops at the end of a page."""
 
 
 class Bands(NamedTuple):

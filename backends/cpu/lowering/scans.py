@@ -12,13 +12,15 @@ from .call import Call, Context, Operand
 from .expressions import access, formula, source
 
 _TILE_CHANNELS = 256
+"""Of the convolution. Twice as many read faster, where every thread still gets two tiles."""
 _TILE_VECTORS = 2
 """Of the recurrence. Its tile then stays in the first cache, and its sums in 16 registers."""
 
 
 def convolve(call: Call, context: Context) -> list[Stage]:
     op, (state, loads, stores, x, weight, *others), out = cast(Convolve, call.op), call.operands, call.results[1]
-    tiling = Tiling(weight.width - 1, x.width, _TILE_CHANNELS)
+    roomy = x.width >= 4 * _TILE_CHANNELS * context.threads
+    tiling = Tiling(weight.width - 1, x.width, _TILE_CHANNELS * (2 if roomy else 1))
     epilogue = formula(op.epilogue or operand(0), [access(each) for each in others], axes=1, given=1)
     arguments = {
         "slots": _slots(state, loads, stores),
