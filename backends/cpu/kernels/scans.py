@@ -87,6 +87,9 @@ class Slots(NamedTuple):
     def within(self, token: Value) -> Value:
         return minimum(token, self.tokens - 1)
 
+    def ahead_of(self, token: Value) -> Value:
+        return self.within(token + _TOKENS_AHEAD)
+
     def has(self, slot: Value) -> Value:
         return (slot >= 0) & (slot.to(i64) < self.number)
 
@@ -145,7 +148,7 @@ def convolve(
                 before, after, row = tile.before(token), tile.after(token), Row(epilogue, sources, [token])
                 for offset, lanes in _vectors(width):
                     for rows in (x, out):
-                        (rows.row(token + _TOKENS_AHEAD) + column + offset).prefetch()
+                        (rows.row(slots.ahead_of(token)) + column + offset).prefetch()
                     seen = [(before + tap * width + offset).load(lanes) for tap in range(taps - 1)]
                     seen.append((x.row(token) + column + offset).load(lanes))
                     mixed = seen[0] * (by_tap + offset).load(lanes)
@@ -188,7 +191,7 @@ def _rows(count: int) -> Iterator[tuple[Index, int]]:
 
 @Kernel
 def recur(work: Work, slots: Slots, x: Recurrence, *, tiling: Tiling, delta: bool, key_heads: int, group: int) -> None:
-    """`group` value heads in a row share a key head. One pass over a tile also recalls what it holds for the next key."""
+    """`group` value heads in a row share a key head. A pass over a tile also recalls what it has for the next key."""
     rows = tiling.rows
     with flushing_denormals():
         for number, first, stop in slots.runs(work):
@@ -203,7 +206,7 @@ def recur(work: Work, slots: Slots, x: Recurrence, *, tiling: Tiling, delta: boo
                         recall.add(row, turn, (loaded + row * width).load(width))
                     recalled.value = recall.total
                 for token in loop(first, stop):
-                    ahead = token + _TOKENS_AHEAD
+                    ahead = slots.ahead_of(token)
                     for each in (x.q, x.k):
                         each.at(ahead, key_head).prefetch(4 * rows)
                     for each in (x.v, x.out):
