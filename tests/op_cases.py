@@ -401,7 +401,7 @@ def _state_cases():
         yield Case(f"convolve-{step}", partial(convolve, runs=runs))
         yield Case(f"recur-delta-{step}", partial(recur, runs=runs, delta=True, tiled=step in ("batch", "prefill")))
         yield Case(f"recur-plain-{step}", partial(recur, runs=runs, delta=False, tiled=step == "draft"))
-    for dtype, channels, taps in (("f16", 1100, 3), ("bf16", 64, 2), ("f32", 1, 7)):
+    for dtype, channels, taps in (("f16", 1100, 3), ("f32", 3400, 4), ("bf16", 64, 2), ("f32", 1, 7)):
         build = partial(convolve, runs=RUNS["prefill"], channels=channels, taps=taps, dtype=dtype)
         yield Case(f"convolve-{dtype}-{channels}-{taps}", build)
     for step in ("batch", "prefill"):
