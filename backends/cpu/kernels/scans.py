@@ -147,8 +147,8 @@ def convolve(
             for token in loop(first, stop):
                 before, after, row = tile.before(token), tile.after(token), Row(epilogue, sources, [token])
                 for offset, lanes in _vectors(width):
-                    for rows in (x, out):
-                        (rows.row(slots.ahead_of(token)) + column + offset).prefetch()
+                    # Not the results: a line that is read before it is written goes between cores twice.
+                    (x.row(slots.ahead_of(token)) + column + offset).prefetch()
                     seen = [(before + tap * width + offset).load(lanes) for tap in range(taps - 1)]
                     seen.append((x.row(token) + column + offset).load(lanes))
                     mixed = seen[0] * (by_tap + offset).load(lanes)
