@@ -170,7 +170,7 @@ class Options:
     strict: bool = _option(False, _flag, bool, "Make any fallback an error.")
     skip_passes: Sequence[str] = _option((), _passes, list[str], f"For debugging: {', '.join(SKIPPABLE_PASSES)}.")
     snapshots: int | None = _option(
-        None, _whole(0, 1024), int, f"Saved states or windows to resume from; {DEFAULT_SNAPSHOTS} if they fit."
+        None, _whole(0, 1024), int, f"Saved states or windows to resume from; up to {DEFAULT_SNAPSHOTS} by default."
     )
 
     def __post_init__(self) -> None:

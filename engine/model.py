@@ -20,7 +20,7 @@ from ..graph.node import Graph
 from ..graph.ops import CacheRead, Input, Weight
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
-from ..models.common.step import OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
+from ..models.common.step import LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
 from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..scheduler.plan import Plan
@@ -118,11 +118,12 @@ class Model:
         )
 
     def _default_snapshots(self, context: int, batch: int) -> int:
-        """Those of a long window would undo what it saves, so they get one more window for each 8 in the context."""
+        """Those of a window must not undo what it saves: they get a quarter of the context, or less for a long one."""
         built = self.graph(DECODE, context, batch) if self.params.get("attention.sliding_window") else None
         window = max(each or 0 for each in (0, *built.pools)) if built and not built.state_slots else 0
-        affordable = SNAPSHOTS_IN_A_WINDOW * (context // (8 * window)) if window >= _LONG_WINDOW else DEFAULT_SNAPSHOTS
-        return min(affordable, DEFAULT_SNAPSHOTS)
+        if window >= _LONG_WINDOW:
+            return min(SNAPSHOTS_IN_A_WINDOW * (context // (8 * window)), DEFAULT_SNAPSHOTS)
+        return min(context // (4 * LEAST_SNAPSHOT_CELLS), DEFAULT_SNAPSHOTS) if window else DEFAULT_SNAPSHOTS
 
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):

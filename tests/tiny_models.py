@@ -203,6 +203,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "lfm2moe": {
         **_LFM2,
         "model_type": "lfm2_moe",
+        "tie_word_embeddings": True,  # the converter knows no other
         "num_dense_layers": 1,
         "num_experts": 6,
         "num_experts_per_tok": 2,

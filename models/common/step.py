@@ -18,7 +18,7 @@ TOKENS, OUTPUTS = "T", "R"
 OUTPUT_ROWS, STATE_LOADS, STATE_STORES = "output_rows", "state_loads", "state_stores"
 HIDDEN = "hidden"
 """For multi-token prediction: an output of the model, and both an input and an output of its further block."""
-SNAPSHOTS_IN_A_WINDOW = 4
+SNAPSHOTS_IN_A_WINDOW, LEAST_SNAPSHOT_CELLS = 4, 3 * PAGE_CELLS
 """Those that lie close together share most of a long window's pages, though few of a short one's."""
 
 ScoreMod = Callable[[Node, Node], Node]
@@ -52,7 +52,8 @@ class StepLimits:
         if window is None:
             return whole
         live = self.parallel * (_pages(window) + 2) + self.batch // PAGE_CELLS
-        spare = max(-(-self.snapshots // SNAPSHOTS_IN_A_WINDOW) * (_pages(window) + 1), 3 * self.snapshots)
+        windows = -(-self.snapshots // SNAPSHOTS_IN_A_WINDOW)
+        spare = max(windows * (_pages(window) + 1), _pages(self.snapshots * LEAST_SNAPSHOT_CELLS))
         return min(whole, live + spare * with_snapshots)
 
 
@@ -165,7 +166,7 @@ class Step:
         pages, limits = self.pools[window], self._limits
         kind = TensorType(dtype, (pages, PAGE_CELLS, *rows.type.bounds[1:]))
         spare = pages - limits.pages(window, with_snapshots=False)
-        return self._g.apply(Cache(name := self._name(f"{holds}_cache"), kind, holds, window, spare), name=name)
+        return self._g.apply(Cache(name := self._name(f"{holds[0]}_cache"), kind, holds, window, spare), name=name)
 
     def _name(self, stem: str) -> str:
         name = stem if self._g.layer is None else f"blk.{self._g.layer}.{stem}"

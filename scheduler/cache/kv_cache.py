@@ -119,6 +119,8 @@ class PagedCache:
         if source:
             self._branch_from(source, sequence)
         self._end_at(sequence, length)
+        if source and snapshot:
+            self.tree.move(snapshot, chain)
         return length
 
     def plan_snapshots(self, sequence: int, prompt: Sequence[int], markers: Markers) -> None:

@@ -74,6 +74,13 @@ class PrefixTree:
             pool.pins[seen] += 1
         return snapshot
 
+    def move(self, snapshot: Snapshot, chain: Sequence[Block]) -> None:
+        """To the end of a branch, which will outlive the block that it was copied from."""
+        if snapshot in self._pins:
+            self._forget(snapshot)
+            self._prune(snapshot.block)
+        self.hang(chain, snapshot.length, snapshot.slot, snapshot.kind, snapshot.request)
+
     def evict_snapshot(self, candidates: Iterable[Snapshot]) -> Snapshot | None:
         open_ends = tips(self._pins)
         victim = min(candidates, key=lambda each: each.worth(self._requests, each in open_ends), default=None)

@@ -179,7 +179,7 @@ def test_named_nodes_can_be_read_even_those_that_fusion_hides(tiny, tiny_path):
 
 def test_a_window_holds_few_pages_and_a_prefix_that_has_left_it_is_recomputed(tmp_path):
     path, tokens = write_tiny(tmp_path / "model.gguf", WINDOWED), some_tokens(400)
-    with seamline.load(path, batch=32) as llm, seamline.load(path, devices="reference") as whole:
+    with seamline.load(path, batch=32, snapshots=0) as llm, seamline.load(path, devices="reference") as whole:
         assert llm.memory()["cpu"]["cache"] < 0.5 * whole.memory()["reference"]["cache"]
         assert relative_error(llm.logits(tokens), whole.logits(tokens)) < 1e-3
         assert llm.generate([*tokens, 1], max_tokens=1).cached_tokens == 400

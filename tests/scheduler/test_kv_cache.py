@@ -11,7 +11,7 @@ from seamline.graph.ops import PAGE_CELLS
 from seamline.graph.state_ops import FROM_ZERO, NO_SLOT
 from seamline.models.common.step import StepLimits
 from seamline.scheduler.cache.kv_cache import PagedCache
-from seamline.scheduler.cache.snapshots import Markers
+from seamline.scheduler.cache.snapshots import Kind, Markers
 
 CONTEXT, BATCH, SEQUENCES, WINDOW, DRAFTED = 400, 50, 3, 40, 3
 LIMITS = StepLimits(BATCH, 1, CONTEXT, BATCH, SEQUENCES)
@@ -236,3 +236,12 @@ def test_conversations_that_take_turns_keep_their_ends_in_a_full_pool(opening):
             assert request(cache, history + opening, thinking + answer, markers) >= known[each]
             known[each] = len(history) if opening else len(history + answer)
             history += answer
+
+
+def test_a_snapshot_inside_a_page_outlives_the_text_that_first_followed_it():
+    cache, opening = new_cache(None, state=True, snapshots=4, context=128), list(range(10, 80))
+    write(cache, 0, opening)
+    cache.take_snapshot(0, Kind.OPENING)
+    for token in range(100, 108):
+        assert cache.resume(0, opening + [token] * 50) == 70
+        write(cache, 0, [token] * 50)

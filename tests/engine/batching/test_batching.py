@@ -140,7 +140,7 @@ def test_a_sliding_window_and_a_prompt_that_shares_part_of_the_last(paths, share
     first = some_tokens(300)
     second = first[:shared] + some_tokens(25, 1)
     (wanted,) = alone(paths["window"], [second])
-    with seamline.load(paths["window"], batch=32) as llm:
+    with seamline.load(paths["window"], batch=32, snapshots=0) as llm:
         llm.generate(first, max_tokens=1)
         reply = llm.generate(second, **SEEDED)
         assert (reply.tokens, reply.cached_tokens) == (wanted, shared if shared > 200 else 0)
@@ -154,7 +154,7 @@ def test_batches_on_sim_match_the_reference(path, options):
     prompts = [PROMPT, [*PROMPT, 3], some_tokens(5, 1), some_tokens(45, 2)]
     with seamline.load(path, devices="sim", parallel=3, batch=48, context=256, **options) as llm:
         clients = [Client(llm, prompt, top_logprobs=0, max_tokens=5, seed=1) for prompt in prompts]
-        assert [client.wait().cached_tokens for client in clients] == [0, 64, 0, 0]
+        assert [client.wait().cached_tokens for client in clients] == [0, 70, 0, 0]
     assert_matches_reference(path, prompts, clients)
 
 

@@ -102,14 +102,22 @@ def test_appending_recomputes_nothing(paths, model):
         assert cold(llm, last, 20).tokens == reply.tokens
 
 
-@pytest.mark.parametrize(("model", "least"), [("state", 256), ("window", 400)])
-def test_a_prompt_that_shares_400_of_the_last_900_tokens_reuses_them(paths, model, least):
-    with seamline.load(paths[model]) as llm:
+@pytest.mark.parametrize(
+    ("model", "options", "least"),
+    [
+        ("state", {}, 256),
+        ("window", {}, 400),
+        ("window", {"context": 1024}, 256),
+        ("window", {"context": 2048, "batch": 64}, 256),
+    ],
+)
+def test_a_prompt_that_shares_400_of_the_last_900_tokens_reuses_them(paths, model, options, least):
+    with seamline.load(paths[model], **options) as llm:
         first = some_tokens(900)
         second = first[:400] + some_tokens(100, 1)
         llm.generate(first, max_tokens=8, **SEEDED)
         reply = llm.generate(second, max_tokens=8, **SEEDED)
-        assert reply.cached_tokens == least and reply.tokens == cold(llm, second, 8).tokens
+        assert reply.cached_tokens >= least and reply.tokens == cold(llm, second, 8).tokens
 
 
 def test_a_reply_that_comes_back_cut_is_not_read_again(paths):
