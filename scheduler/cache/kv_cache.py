@@ -125,8 +125,11 @@ class PagedCache:
 
     def plan_snapshots(self, sequence: int, prompt: Sequence[int], markers: Markers) -> None:
         """After `resume`. They are taken as the prompt is read."""
-        wanted = wanted_snapshots(prompt, len(self.tokens[sequence]), self._seen_before[sequence], markers)
-        self._marks[sequence] = dict(islice(wanted.items(), self._most_marks))
+        wanted, cached = wanted_snapshots(prompt, self._seen_before[sequence], markers), len(self.tokens[sequence])
+        self._marks[sequence] = dict(islice((each for each in wanted.items() if each[0] > cached), self._most_marks))
+        for snapshot in (each for block in self._chains[sequence] for each in block.snapshots):
+            if snapshot.kind is wanted.get(snapshot.length) is Kind.BOUNDARY:  # it is as good as a new one
+                snapshot.request = self._requests[sequence]
         self.tree.note_thinking(self._chains[sequence], first_thinking(prompt, markers), self._requests[sequence])
         if self.states:
             self._replies[sequence] = ReplySnapshots(len(prompt), markers)

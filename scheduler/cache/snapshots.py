@@ -87,7 +87,7 @@ def first_thinking(prompt: Sequence[int], markers: Markers) -> int:
     return next((each for each in openers if each >= tail or closer not in prompt[each : each + _EMPTY_THINKING]), 0)
 
 
-def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, markers: Markers) -> dict[int, Kind]:
+def wanted_snapshots(prompt: Sequence[int], seen_before: int, markers: Markers) -> dict[int, Kind]:
     """By length, the most useful first. `seen_before` is how far an earlier text was the same."""
     end = len(prompt)
     controls = [position for position, token in enumerate(prompt) if token in markers.control]
@@ -106,7 +106,7 @@ def wanted_snapshots(prompt: Sequence[int], cached: int, seen_before: int, marke
     )
     wanted: dict[int, Kind] = {}
     for kind, lengths in wishes:
-        wanted |= {length: kind for length in lengths if length > cached and length not in wanted}
+        wanted |= {length: kind for length in lengths if length and length not in wanted}
     return wanted
 
 

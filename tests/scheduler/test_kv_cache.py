@@ -239,7 +239,7 @@ def test_conversations_that_take_turns_keep_their_ends_in_a_full_pool(opening):
 
 
 def test_a_snapshot_inside_a_page_outlives_the_text_that_first_followed_it():
-    cache, opening = new_cache(None, state=True, snapshots=4, context=128), list(range(10, 80))
+    cache, opening = PagedCache({None: 4}, 1, 128, lambda *_: None, state_slots=5, snapshots=4), list(range(10, 80))
     write(cache, 0, opening)
     cache.take_snapshot(0, Kind.OPENING)
     for token in range(100, 108):
