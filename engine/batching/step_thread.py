@@ -138,5 +138,7 @@ class StepThread:
         self._job = None
 
     def _abandon_if_unwanted(self) -> None:
-        if self._job.caller.has_left if self._job else self.is_stopping or self.stepper.is_unwanted():
+        """A diagnostic that has the model to itself may run steps on its own thread."""
+        job = self._job
+        if (job.caller.has_left if job else self.is_stopping or self.stepper.is_unwanted()) and self.is_current():
             raise AbandonedError

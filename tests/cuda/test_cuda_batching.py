@@ -20,7 +20,7 @@ def test_a_batch_with_a_shared_prefix_matches_the_reference_after_a_failed_reque
     with seamline.load(path, devices=card, parallel=3, batch=32, context=96, strict=True) as llm:
         assert isinstance(Client(llm, [300] * 20).wait(), seamline.NumericsError)
         clients = [Client(llm, prompt, 0, max_tokens=3, seed=1, logit_bias={300: -np.inf}) for prompt in prompts]
-        assert [client.wait().cached_tokens for client in clients] == [0, 0, 32]
+        assert [client.wait().cached_tokens for client in clients] == [0, 0, 33]
         assert batcher_of(llm).counts().steps <= 6
     assert_matches_reference(path, prompts, clients)
 

@@ -18,6 +18,7 @@ from tiny_gguf import LLAMA, WINDOWED, planned_memory, some_tokens, write_tiny
 import seamline
 from seamline.backends.cpu import backend as cpu_backend
 from seamline.backends.cpu.pool import ThreadPool
+from seamline.engine.batching.step_thread import Job
 from seamline.engine.batching.stepper import Stepper
 from seamline.engine.llm import batcher_of
 from seamline.engine.session import Session
@@ -388,3 +389,13 @@ def test_generate_many_refuses_a_bad_prompt_before_any_step(llm, steps, prompts,
     with pytest.raises(seamline.OptionError, match=message):
         llm.generate_many(prompts)
     assert llm.generate_many([]) == steps == [] and is_at_rest(llm)
+
+
+def test_a_job_that_has_just_ended_does_not_cut_short_a_diagnostics_own_step(llm, monkeypatch):
+    expected = llm.logits(PROMPT)[-1]
+    assert is_at_rest(llm)
+    ended = Job(bool)
+    ended.caller.has_left = True
+    monkeypatch.setattr(batcher_of(llm)._thread, "_job", ended)
+    llm._session.cache.clear()
+    assert np.array_equal(llm._session.extend(0, PROMPT), expected)
