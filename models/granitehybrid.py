@@ -1,5 +1,6 @@
 """Granite 4: Mamba-2 in most layers and attention in the rest, with Granite's scales and often with experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..graph import Builder, Node
@@ -78,3 +79,24 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         x = x + h * branch_scale
     x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
     return output_logits(g, w, x) * (1 / (p.number("logit_scale", 0) or 1))
+
+
+def only_attends(config: Settings) -> bool:
+    return set(config.choices("layer_types", (*MAMBA, *ATTENTION), ["mamba"])) <= set(ATTENTION)
+
+
+def plain_settings(config: Settings) -> dict[str, Any]:
+    keys = {key: value for key, value in settings(config).items() if not key.startswith("ssm.")}
+    keys = {key: value for key, value in keys.items() if expert_count(config) or not key.startswith("expert_")}
+    return keys | {"attention.head_count_kv": max(keys["attention.head_count_kv"], default=0)}
+
+
+def only_attends_with_experts(config: Settings) -> bool:
+    return only_attends(config) and expert_count(config) > 0
+
+
+# Without Mamba-2 it is a plain Granite, and llama.cpp runs it only under that name.
+PLAIN = replace(DENSE, settings=plain_settings, when=only_attends)
+PLAIN_SPARSE = replace(SPARSE, settings=plain_settings, when=only_attends_with_experts)
+architecture("granite", checkpoint=PLAIN, adjacent_rope=True)(granite.build)
+architecture("granitemoe", checkpoint=PLAIN_SPARSE, adjacent_rope=True)(granitemoe.build)

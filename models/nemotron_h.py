@@ -104,7 +104,7 @@ def layers(
     x = embed(g, p, w, step)
     for block in w.blocks():
         h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
-        if p.integer("feed_forward_length", layer=block.index, lowest=0):
+        if width_of(block) or "ffn_up" in block:
             x = x + feed_forward(g, block, h)
         else:
             x = x + (attention if p.attends(block.index) else mamba2)(g, p, block, step, h)
@@ -121,5 +121,10 @@ def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
 
 
 def feed_forward(g: Builder, w: Weights, x: Node, suffix: str = "", inner: int | None = None) -> Node:
-    up = linear(g, w, f"ffn_up{suffix}", x, inner or w.params.feed_forward_width(w.index))
+    up = linear(g, w, f"ffn_up{suffix}", x, inner or width_of(w))
     return linear(g, w, f"ffn_down{suffix}", g.activation(up, "relu") ** 2, x.type.bounds[-1])
+
+
+def width_of(w: Weights) -> int | None:
+    """Of a layer's feed-forward. With transformers 5, llama.cpp's converter gives a dense one none."""
+    return w.params.integer("feed_forward_length", layer=w.index, lowest=0) or None

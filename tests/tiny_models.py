@@ -323,13 +323,19 @@ def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:
 
 # The converter knows pre-tokenizers by a checksum over a published vocabulary, so it has to be told ours.
 # For Gemma 2 it would take only a SentencePiece model.
+# From transformers' defaults it takes every Nemotron-H to have experts.
 _CONVERT_EACH = """
-import sys
+import json, sys
 source, *paths = sys.argv[1:]
 sys.path.insert(0, source)
 import convert_hf_to_gguf, conversion.base, conversion.gemma
 conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel.set_vocab
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+load = conversion.base.ModelBase.load_hparams
+def as_published(folder, is_mistral_format):
+    keys = json.loads((folder / "config.json").read_text())
+    return load(folder, is_mistral_format) if "E" in keys.get("hybrid_override_pattern", "E") else keys
+conversion.base.ModelBase.load_hparams = staticmethod(as_published)
 for folder, out in zip(paths[::2], paths[1::2]):
     sys.argv[1:] = [folder, "--outfile", out, "--outtype", "f32"]
     convert_hf_to_gguf.main()

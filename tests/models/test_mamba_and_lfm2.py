@@ -121,3 +121,9 @@ def test_a_gguf_key_that_is_not_applied_is_refused(name, key, value, tmp_path):
     path = edited_gguf(written(checkpoint(name), tmp_path), tmp_path / "odd.gguf", keys={key: value})
     with pytest.raises((seamline.UnsupportedError, seamline.ModelFileError), match=f"{key} is {value}"):
         seamline.plan(path, devices="cpu")
+
+
+def test_a_dense_nemotron_whose_file_lists_no_widths_is_read_by_its_tensors(tmp_path):
+    folder = checkpoint("nemotron_h")
+    path = edited_gguf(written(folder, tmp_path), tmp_path / "a.gguf", keys={"feed_forward_length": [0] * 5})
+    np.testing.assert_allclose(exact_logits(path), expected_logits(folder), atol=1e-3)

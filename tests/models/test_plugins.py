@@ -39,7 +39,9 @@ def assert_runs(myarch, **options):
 
 def test_the_guide_lists_what_is_built_in():
     listed = re.findall(r"^\|`([\w-]+)`\|(.*?)\|", GUIDE.partition("## Rope")[0], re.MULTILINE)
-    built_in = {each.name: set(each.checkpoint.model_types) for each in registered() if each.built_in}
+    built_in = {}
+    for each in (each for each in registered() if each.built_in):
+        built_in.setdefault(each.name, set()).update(each.checkpoint.model_types)
     assert {name: set(re.findall(r"`(\w+)`", kinds)) for name, kinds in listed} == built_in
 
 

@@ -1,6 +1,7 @@
 """What is peculiar to Qwen3.5 and Qwen3-Next. The tables of tiny models and variants hold the rest."""
 
 import copy
+import warnings
 from dataclasses import replace
 
 import gguf
@@ -135,11 +136,11 @@ def test_the_mtp_block_costs_no_memory_and_raises_no_warning(tmp_path):
         assert sizes[0] == sizes[1]
 
 
-@pytest.mark.filterwarnings(r"ignore:.*does not use layers\.3\.")
 def test_a_config_that_leaves_blocks_out_has_no_mtp_block(tmp_path):
     source = checkpoint("qwen35", full_attention_interval=2)
     folder = edited_checkpoint(source, tmp_path / "short", config=lambda keys: keys.update(num_hidden_layers=3))
-    path = written(folder, tmp_path)
+    with warnings.catch_warnings(action="ignore"):  # of the layer that is left out
+        path = written(folder, tmp_path)
     assert not [name for name in open_model(path).tensors if name.startswith("blk.3.")]
     np.testing.assert_allclose(exact_logits(path), expected_logits(folder), atol=1e-3)
 

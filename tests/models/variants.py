@@ -57,8 +57,9 @@ IN_BOTH_CONTAINERS = {
     ),
     "granitehybrid-no-attention": ("granitehybrid", {"layer_types": ["mamba"] * 3, "mamba_n_groups": 1}),
     "granitehybrid-only-attention": ("granitehybrid", ONLY_ATTENTION),
+    "granitehybrid-attention-and-experts": ("granitehybrid", ONLY_ATTENTION | HYBRID_EXPERTS),
     "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
-    "lfm2-biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
     "lfm2moe-unsteered": ("lfm2moe", {"use_expert_bias": False, "num_dense_layers": 0}),
 }
@@ -117,6 +118,7 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
         "nemotron_h_moe",
         {**LATENT_EXPERTS, "layers_block_type": ["mamba", "mlp", "attention", "moe"], "mlp_bias": True},
     ),
+    "lfm2-biases": ("lfm2", {"conv_bias": True}),
     "lfm2-listed-attention": ("lfm2", {"layer_types": None, "full_attn_idxs": [0, 2], "sliding_window": 9}),
     "lfm2moe-scaled": ("lfm2moe", {"norm_topk_prob": False, "routed_scaling_factor": 1.7}),
     "nemotron-bf16": ("nemotron_h_moe", {"dtype": "bfloat16"}),

@@ -143,13 +143,14 @@ def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict
         space_prefix = not pre.byte_level and keys.scalar("metaspace.prepend_scheme", str) == "first"
     else:
         space_prefix = keys.scalar("add_space_prefix", bool, True)
+    adds_bos = keys.scalar("add_bos_token", bool, not pre or pre.adds_bos)
     vocabulary = Vocabulary(
         tokens=tokens,
         types=types,
         byte_level=bool(pre and pre.byte_level),
         space_prefix=space_prefix,
         bos_id=names.get("bos_token"),
-        adds_bos="bos_token" in names and keys.scalar("add_bos_token", bool, not pre or pre.adds_bos),
+        adds_bos="bos_token" in names and (adds_bos or bool(pre and pre.needs_bos)),
         end_ids=end_ids,
         names=names,
     )

@@ -75,6 +75,8 @@ class PreTokenizer:
     whole_words: bool = False
     """A word that is a token skips merging (`ignore_merges`)."""
     adds_bos: bool = False
+    needs_bos: bool = False
+    """Whatever the file says: early ones say wrongly that it adds none."""
     byte_level: bool = True
     """Otherwise tokens are spelled as text, and a character that is none falls back on byte tokens."""
     normalizers: tuple[Step, ...] = ()
@@ -87,6 +89,9 @@ _LLAMA_3 = (_words(_UP_TO_THREE_DIGITS),)
 _GPT_4O = (_cased_words(_UP_TO_THREE_DIGITS, _ENDING),)
 _TEKKEN = PreTokenizer("tekken pixtral", (_cased_words(DIGIT),), whole_words=True, adds_bos=True)
 _MARKED_SPACES = _replacing(" ", SPACE_MARK)
+_GEMMA_4 = PreTokenizer(
+    "gemma4 granite-embed-multi-311m", (_LINES,), needs_bos=True, byte_level=False, normalizers=(_MARKED_SPACES,)
+)
 
 GUESS = PreTokenizer("default", (r"[\p{P}$+<=>^~|]+", GPT2, DIGIT_RUN, "[0-9][0-9][0-9]"))
 PRE_TOKENIZERS = (
@@ -154,12 +159,8 @@ PRE_TOKENIZERS = (
     PreTokenizer("superbpe", (DIGIT_RUN, r"(?=([0-9]{3})+(?![0-9]))")),
     PreTokenizer("zonos3", (r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
     # Those that merge characters, not bytes
-    PreTokenizer(
-        "gemma4 granite-embed-multi-311m sarvam-moe domyn-small",
-        (_LINES,),
-        byte_level=False,
-        normalizers=(_MARKED_SPACES,),
-    ),
+    _GEMMA_4,
+    replace(_GEMMA_4, names="sarvam-moe domyn-small", needs_bos=False),
     PreTokenizer(
         "mmbert",
         (_LINES, f"{SPACE_MARK}[^{SPACE_MARK}]*"),

@@ -115,8 +115,12 @@ def test_each_pre_tokenizer_equals_llama_tokenize(pre, tmp_path):
     # llama.cpp approximates patterns: it knows only ASCII's case, and no class of its holds a wide space.
     if "Lu" in "".join(entry.patterns):
         text = re.sub(r"([^\x00-\x7f])(?=[^\W\d_])|(?<=[^\W\d_])(?=[^\x00-\x7f])", r"\1.", text)
-    if pre == "deepseek-llm":
+    if pre in ("tiny_aya", "cohere2moe", "youtu", "flint"):  # for these it knows no case at all
+        text = text.lower()
+    if pre in ("deepseek-llm", "deepseek-coder"):
         text = text.replace("\u3000", " ")
+    if pre == "whitespace":  # it aborts on a longer run
+        text = " ".join(text.split())
     assert encoded(path, text) == llama_tokenize(path, text)
 
 
