@@ -86,9 +86,8 @@ def only_attends(config: Settings) -> bool:
 
 
 def plain_settings(config: Settings) -> dict[str, Any]:
-    keys = {key: value for key, value in settings(config).items() if not key.startswith("ssm.")}
-    keys = {key: value for key, value in keys.items() if expert_count(config) or not key.startswith("expert_")}
-    return keys | {"attention.head_count_kv": max(keys["attention.head_count_kv"], default=0)}
+    unused = ("ssm.",) if expert_count(config) else ("ssm.", "expert_")
+    return {key: value for key, value in settings(config).items() if not key.startswith(unused)}
 
 
 def only_attends_with_experts(config: Settings) -> bool:

@@ -93,8 +93,9 @@ def family_settings(config: Settings) -> dict[str, Any]:
     config.require("output_gate_type", "silu", "swish")
     keys = decoder_settings(config.without("sliding_window"))
     heads, period = config.integer("linear_num_value_heads"), config.integer("full_attention_interval", 4)
-    if kinds := config.choices("layer_types", ["linear_attention", "full_attention"], []):
-        keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
+    kinds = config.choices("layer_types", ["linear_attention", "full_attention"], [])
+    periodic = ((layer + 1) % period > 0 for layer in range(keys["block_count"]))
+    keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds] or list(periodic)
     return keys | {
         "full_attention_interval": period,
         "ssm.conv_kernel": config.integer("linear_conv_kernel_dim", lowest=2),

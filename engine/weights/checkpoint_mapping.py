@@ -60,7 +60,8 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     tensors = {_BARE_BIAS.sub(r"\g<0>.bias", name): FileWeight(tensor) for name, tensor in file.tensors.items()}
     params = Params(dict(keys), file.name)
     if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
-        keys |= {"block_count": params.layers - further, "nextn_predict_layers": 0}
+        keys["block_count"] = params.layers - further
+        del keys["nextn_predict_layers"]
     blocks = params.integer("block_count")
     weights = _renamed(tensors, _OTHER_GGUF_EXPERTS, params, blocks)
     return Translated(keys, weights, spare_layers=further, mtp_blocks=range(blocks - further, blocks))

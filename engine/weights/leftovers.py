@@ -74,7 +74,8 @@ def leftover_warnings(file: ModelFile, stored: Translated, architecture: Archite
             f"{file.name} has scales beside its weights, which Seamline does not apply: {_listed(scales)}. "
             "Use a version of the model in another type, such as Q4_K_M or bf16."
         )
-    keys = [f"{name}.{key} is {reprlib.repr(value)}" for key, value in _keys_that_matter(file, params, built.read_keys)]
+    read = built.read_keys if built.pools else {*built.read_keys, "attention.scale"}  # no layer attends
+    keys = [f"{name}.{key} is {reprlib.repr(value)}" for key, value in _keys_that_matter(file, params, read)]
     if architecture.built_in and (tensors or keys):
         raise UnsupportedError(
             f"{file.name} has what the {name} architecture does not use, so its results could be wrong: "

@@ -31,6 +31,8 @@ def test_logits_match_transformers(name, converted):
 def test_a_checkpoint_yields_the_keys_that_the_converter_writes(name, converted):
     ours, theirs = (describe(model, Options(), download=False).params.values for model in converted[name])
     needed = {key: value for key, value in theirs.items() if key != "vocab_size"}  # llama.cpp counts the tokens
+    if needed.get("rope.scaling.finetuned") is False:  # which turns rope off
+        del needed["rope.dimension_count"]
     assert len(needed) >= 6
     assert {key: ours.get(key) for key in needed} == {key: pytest.approx(value) for key, value in needed.items()}
 

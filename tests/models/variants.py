@@ -57,7 +57,10 @@ IN_BOTH_CONTAINERS = {
     ),
     "granitehybrid-no-attention": ("granitehybrid", {"layer_types": ["mamba"] * 3, "mamba_n_groups": 1}),
     "granitehybrid-only-attention": ("granitehybrid", ONLY_ATTENTION),
-    "granitehybrid-attention-and-experts": ("granitehybrid", ONLY_ATTENTION | HYBRID_EXPERTS),
+    "granitehybrid-attention-and-experts": (
+        "granitehybrid",
+        ONLY_ATTENTION | HYBRID_EXPERTS | {"num_experts_per_tok": 4},
+    ),
     "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
     "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
