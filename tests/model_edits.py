@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import TOKENS
 
 import seamline
+from seamline.cli.main import execute
 
 
 def logits_of(model, tokens=TOKENS, **options):
@@ -58,3 +59,10 @@ def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, **wri
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def written(model, folder, label="f32"):
+    """By `seamline quantize`."""
+    out = folder / f"written-{label}.gguf"
+    assert execute(["quantize", str(model), str(out), label]) == 0
+    return out

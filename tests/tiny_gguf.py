@@ -28,6 +28,11 @@ def with_mtp(shape):
     return replace(shape, extra_keys={**shape.extra_keys, "nextn_predict_layers": 1})
 
 
+def quieten(name, data):
+    """An `edit`, without which a tied head only ever repeats the last token."""
+    data *= 0.1 if name == "token_embd.weight" else 1
+
+
 def with_a_good_guesser(name, data):
     """An `edit`. The next token then depends mostly on the last, which is all that the MTP block looks at."""
     if name.endswith("eh_proj.weight"):

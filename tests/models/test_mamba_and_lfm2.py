@@ -6,21 +6,15 @@ import subprocess
 import numpy as np
 import pytest
 import transformers
-from model_edits import edited_checkpoint, edited_gguf, exact_logits
+from model_edits import edited_checkpoint, edited_gguf, exact_logits, written
 from tiny_models import CONFIGS, checkpoint, expected_logits, gguf_of, write_tokenizer
 from variants import variant
 
 import seamline
 from seamline.benchmarks import llama_cpp
-from seamline.cli.main import execute
 from seamline.engine.diagnostics.random_checkpoint import random_model
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
-
-
-def written(folder, tmp_path):
-    assert execute(["quantize", str(folder), str(tmp_path / "written.gguf"), "f32"]) == 0
-    return tmp_path / "written.gguf"
 
 
 def weight_bytes(model):

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import transformers
-from model_edits import edited_checkpoint, edited_gguf, exact_logits, logits_of
+from model_edits import edited_checkpoint, edited_gguf, exact_logits, logits_of, written
 from tiny_gguf import HYBRID, HYBRID_EXPERTS, with_mtp, write_tiny
 from tiny_models import (
     CONFIGS,
@@ -25,7 +25,6 @@ from tiny_models import (
 import seamline
 from seamline.backends import host_memory
 from seamline.benchmarks import llama_cpp, llama_cpp_logits
-from seamline.cli.main import execute
 from seamline.engine.diagnostics.random_checkpoint import random_model
 from seamline.formats import open_model
 from seamline.graph.state_ops import FROM_ZERO, Recur
@@ -35,11 +34,6 @@ each_model = pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next"
 REFUSALS = (seamline.UnsupportedError, seamline.ModelFileError)
 MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
-
-
-def written(model, tmp_path, label="f32"):
-    assert execute(["quantize", str(model), str(tmp_path / f"{label}.gguf"), label]) == 0
-    return tmp_path / f"{label}.gguf"
 
 
 def arrays_of(path):
@@ -173,7 +167,7 @@ def test_llama_cpp_runs_a_quantized_file_whose_types_are_those_of_its_own(name, 
     eight_bits = written(folder, tmp_path, "q8_0")
     errors = abs(llama_cpp_logits.logits(eight_bits, TOKENS) - logits_of(eight_bits))
     assert np.median(errors) < 0.2 * expected_logits(folder).std()  # rounding changes some choices of experts
-    assert worst_kl(expected_logits(folder), llama_cpp_logits.logits(tmp_path / "f32.gguf", TOKENS)) < KL_LIMIT
+    assert worst_kl(expected_logits(folder), llama_cpp_logits.logits(tmp_path / "written-f32.gguf", TOKENS)) < KL_LIMIT
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 from gguf import GGUFReader, GGUFValueType, GGUFWriter, LlamaFileType
+from model_edits import written
 from quant_support import keys_of, tensors_of
 from safetensors.numpy import load_file, save_file
 from tiny_gguf import LLAMA, relative_error, write_tiny
@@ -39,12 +40,6 @@ MODELS = {name: (name, {}) for name in BUILT_IN} | {
     "nemotron-latent-experts": ("nemotron_h_moe", {"moe_latent_size": 32, "n_group": 2}),
 }
 MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
-
-
-def written(model, folder, label):
-    out = folder / f"written-{label}.gguf"
-    assert execute(["quantize", str(model), str(out), label]) == 0
-    return out
 
 
 def folder_of(model):

@@ -13,7 +13,7 @@ import pytest
 from batching_support import Client, assert_matches_reference, drive, is_at_rest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_gguf import LLAMA, WINDOWED, planned_memory, some_tokens, write_tiny
+from tiny_gguf import LLAMA, WINDOWED, planned_memory, quieten, some_tokens, write_tiny
 
 import seamline
 from seamline.backends.cpu import backend as cpu_backend
@@ -33,9 +33,6 @@ def paths(tmp_path_factory):
     def poison(name, data):
         if name == "token_embd.weight":
             data[POISON] = np.nan
-
-    def quieten(name, data):  # or the tied head only ever repeats the last token
-        data *= 0.1 if name == "token_embd.weight" else 1
 
     folder = tmp_path_factory.mktemp("batching")
     return {

@@ -6,7 +6,7 @@ import pytest
 from batching_support import Client, drive, is_at_rest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_gguf import HYBRID, WINDOWED, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
+from tiny_gguf import HYBRID, WINDOWED, planned_memory, quieten, some_tokens, with_a_good_guesser, with_mtp, write_tiny
 
 import seamline
 from seamline.engine.llm import batcher_of
@@ -17,9 +17,6 @@ SEEDED = {"seed": 7, "temperature": 0.2, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    def quieten(name, data):  # or a tied head only ever repeats the last token
-        data *= 0.1 if name == "token_embd.weight" else 1
-
     def blur(name, data):
         with_a_good_guesser(name, data)
         data *= 0.9 if "ffn_down" in name else 1

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from model_edits import edited_gguf
+from model_edits import edited_gguf, written
 from safetensors.torch import load_file
 from tiny_gguf import HYBRID, HYBRID_EXPERTS, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
 from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, worst_kl
 
 import seamline
 from seamline.benchmarks import llama_cpp_logits
-from seamline.cli.main import execute
 from seamline.engine.batching.generation import Generation
 from seamline.engine.llm import batcher_of
 from seamline.scheduler.trials import MTP
@@ -52,11 +51,6 @@ def expected_guesses(folder, tokens, count):
         guesses.append(model.lm_head(hidden[-1]).numpy())
         tokens = [*tokens, int(guesses[-1].argmax())]
     return np.array(guesses)
-
-
-def written(folder, tmp_path):
-    assert execute(["quantize", str(folder), str(tmp_path / "written.gguf"), "f32"]) == 0
-    return tmp_path / "written.gguf"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from batching_support import Client, assert_matches_reference, is_at_rest
 from gguf import GGUFReader
-from tiny_gguf import LLAMA, WINDOWED, planned_memory, some_tokens, write_tiny
+from tiny_gguf import LLAMA, WINDOWED, planned_memory, quieten, some_tokens, write_tiny
 
 import seamline
 from seamline.cli.main import execute
@@ -21,9 +21,6 @@ PROMPTS = [some_tokens(30 + 9 * seed, seed) for seed in range(4)]
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    def quieten(name, data):  # or a tied head only ever repeats the last token
-        data *= 0.1 if name == "token_embd.weight" else 1
-
     def blur(name, data):
         quieten(name, data)
         data *= 0.7 if "ffn_down" in name else 1
