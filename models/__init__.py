@@ -2,12 +2,14 @@
 
 from .common.checkpoint import DECODER_NAMES, Checkpoint, Names, Source, stacked_experts
 from .common.decoder_config import decoder_settings
+from .common.deepseek_moe import DEEPSEEK_MOE_NAMES, deepseek_moe, deepseek_moe_settings, routing
 from .common.layers import (
     cached_attention,
     embed,
     gated_feed_forward,
     linear,
     mixture_of_experts,
+    output_head,
     output_logits,
     query_key_value,
     rotate,
@@ -23,6 +25,7 @@ from .common.weights import Weights
 
 __all__ = [
     "DECODER_NAMES",
+    "DEEPSEEK_MOE_NAMES",
     "Checkpoint",
     "Names",
     "Params",
@@ -33,6 +36,8 @@ __all__ = [
     "architecture",
     "cached_attention",
     "decoder_settings",
+    "deepseek_moe",
+    "deepseek_moe_settings",
     "embed",
     "gated_feed_forward",
     "linear",
@@ -41,9 +46,11 @@ __all__ = [
     "mamba2_settings",
     "mixture_of_experts",
     "multi_token_prediction",
+    "output_head",
     "output_logits",
     "query_key_value",
     "rotate",
+    "routing",
     "self_attention",
     "stacked_experts",
 ]

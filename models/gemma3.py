@@ -17,7 +17,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -54,7 +54,7 @@ OLLAMA_KEYS = {"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": 
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = (config.section("text_config") if "text_config" in config else config).with_defaults(**DEFAULTS)
+    config = config.text_config().with_defaults(**DEFAULTS)
     config.require("hidden_activation", "gelu_pytorch_tanh")
     config.require("use_bidirectional_attention", False)
     ropes = config.section("rope_parameters")
@@ -90,8 +90,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         x = x + g.rms_norm(h, block["post_attention_norm"], p.norm_eps)
         h = gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps), "gelu_tanh")
         x = x + g.rms_norm(h, block["post_ffw_norm"], p.norm_eps)
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
-    return g.soft_cap(output_logits(g, w, x), p.number("final_logit_softcapping", 0))
+    return g.soft_cap(output_head(g, p, w, step, x), p.number("final_logit_softcapping", 0))
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

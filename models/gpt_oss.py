@@ -18,7 +18,7 @@ from . import (
     embed,
     linear,
     mixture_of_experts,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -68,7 +68,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         h = g.rms_norm(x, block["post_attention_norm"], p.norm_eps)
         inner = p.integer("expert_feed_forward_length", layer=block.index)
         x = x + mixture_of_experts(g, p, block, h, inner=inner, gate=clamped_gate)
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

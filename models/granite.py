@@ -15,7 +15,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -39,8 +39,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     for block in w.blocks():
         x = x + attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps), rotates) * branch_scale
         x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps)) * branch_scale
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
-    return output_logits(g, w, x) * (1 / p.number("logit_scale", above=0))
+    return output_head(g, p, w, step, x) * (1 / p.number("logit_scale", above=0))
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node, rotates: bool) -> Node:

@@ -20,7 +20,7 @@ from . import (
     mamba2,
     mamba2_names,
     mamba2_settings,
-    output_logits,
+    output_head,
 )
 
 MAMBA, ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")
@@ -77,8 +77,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         h = g.rms_norm(x, block["ffn_norm"], p.norm_eps)
         h = granitemoe.feed_forward(g, p, block, h) if p.get("expert_count") else gated_feed_forward(g, block, h)
         x = x + h * branch_scale
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
-    return output_logits(g, w, x) * (1 / (p.number("logit_scale", 0) or 1))
+    return output_head(g, p, w, step, x) * (1 / (p.number("logit_scale", 0) or 1))
 
 
 def only_attends(config: Settings) -> bool:

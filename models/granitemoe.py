@@ -17,7 +17,7 @@ from . import (
     embed,
     gated_feed_forward,
     mixture_of_experts,
-    output_logits,
+    output_head,
     self_attention,
 )
 
@@ -63,8 +63,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
         x = x + self_attention(g, p, block, step, h, p.number("attention.scale", 0)) * branch_scale
         x = x + feed_forward(g, p, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps)) * branch_scale
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps)
-    return output_logits(g, w, x) * (1 / p.number("logit_scale", above=0))
+    return output_head(g, p, w, step, x) * (1 / p.number("logit_scale", above=0))
 
 
 def feed_forward(g: Builder, p: Params, w: Weights, x: Node) -> Node:

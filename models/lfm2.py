@@ -18,7 +18,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
-    output_logits,
+    output_head,
     self_attention,
 )
 
@@ -57,7 +57,7 @@ def family_settings(config: Settings) -> dict[str, Any]:
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = config.section("text_config") if "text_config" in config else config
+    config = config.text_config()
     config = config.with_defaults(block_ffn_dim_multiplier=1)
     inner = config.integer("block_ff_dim", config.integer("intermediate_size", 12288))
     if config.flag("block_auto_adjust_ff_dim", True):
@@ -89,8 +89,7 @@ def decoder(
         else:
             x = x + short_convolution(g, p, block, step, h)
         x = x + feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    x = g.rms_norm(g.take_rows(x, step.output_rows), w["token_embd_norm"], p.norm_eps)
-    return output_logits(g, w, x)
+    return output_head(g, p, w, step, x, "token_embd_norm")
 
 
 def short_convolution(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

@@ -1,6 +1,5 @@
 """LFM2-MoE: LFM2 with experts after the first layers. A bias steers their choice, and leaves their weights alone."""
 
-from functools import partial
 from typing import Any
 
 from ..graph import Builder, Node
@@ -15,6 +14,7 @@ from . import (
     gated_feed_forward,
     lfm2,
     mixture_of_experts,
+    routing,
     stacked_experts,
 )
 
@@ -27,7 +27,7 @@ SIGMOID = 2
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = config.section("text_config") if "text_config" in config else config
+    config = config.text_config()
     return lfm2.family_settings(config) | {
         "leading_dense_block_count": config.integer("num_dense_layers", 2, lowest=0),
         "expert_count": config.integer("num_experts", 32),
@@ -55,12 +55,5 @@ def feed_forward(g: Builder, w: Weights, x: Node) -> Node:
     p = w.params
     if w.index < p.integer("leading_dense_block_count", 0, lowest=0):
         return gated_feed_forward(g, w, x)
-    p.require("expert_gating_func", SIGMOID)
-    route = partial(
-        g.route,
-        gating="sigmoid",
-        bias=w.bias("exp_probs_b"),
-        renormalise=p.flag("expert_weights_norm", True),
-        scale=p.number("expert_weights_scale", 0) or 1,
-    )
+    route = routing(g, w, "sigmoid", renormalise=True)
     return mixture_of_experts(g, p, w, x, inner=p.integer("expert_feed_forward_length", layer=w.index), route=route)

@@ -15,7 +15,7 @@ from . import (
     embed,
     gated_feed_forward,
     mixture_of_experts,
-    output_logits,
+    output_head,
     self_attention,
     stacked_experts,
 )
@@ -50,4 +50,4 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         x = x + self_attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
         h = g.rms_norm(x, block["ffn_norm"], p.norm_eps)
         x = x + (mixture_of_experts(g, p, block, h) if has_experts else gated_feed_forward(g, block, h))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)

@@ -16,7 +16,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -29,7 +29,7 @@ MAGNITUDE, LOG_MULTIPLIER = "rope.scaling.attn_factor", "rope.scaling.yarn_log_m
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = config.section("text_config") if "text_config" in config else config
+    config = config.text_config()
     config.require("model_type", *DEFAULTS)
     kind = config.get("model_type", "mistral")
     config = config.with_defaults(**DEFAULTS[kind])
@@ -66,7 +66,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     for block in w.blocks():
         x = x + attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
         x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

@@ -19,7 +19,7 @@ from . import (
     mamba2,
     mamba2_names,
     mamba2_settings,
-    output_logits,
+    output_head,
     query_key_value,
 )
 
@@ -44,10 +44,6 @@ LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attent
 DEFAULTS = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096, "intermediate_size": 21504}
 
 
-def text_part(config: Settings) -> Settings:
-    return next((config.section(key) for key in ("text_config", "llm_config") if key in config), config)
-
-
 def pattern_of(config: Settings) -> str:
     """A letter for each layer."""
     for key in ("layer_types", "layers_block_type"):
@@ -60,7 +56,7 @@ def pattern_of(config: Settings) -> str:
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = text_part(config).with_defaults(**DEFAULTS, layer_norm_epsilon=1e-5)
+    config = config.text_config().with_defaults(**DEFAULTS, layer_norm_epsilon=1e-5)
     config.require("mlp_hidden_act", "relu2")
     config.require("mamba_hidden_act", "silu", "swish")
     pattern, heads = pattern_of(config), config.integer("mamba_num_heads", 128)
@@ -112,7 +108,7 @@ def layers(
 
 
 def head(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph import Builder, Node
-from . import Names, Params, Settings, Step, Weights, architecture, linear, multi_token_prediction, nemotron_h
+from . import Names, Params, Settings, Step, Weights, architecture, linear, multi_token_prediction, nemotron_h, routing
 
 MIXER = nemotron_h.MIXER
 IN_A_MIXER = {
@@ -30,7 +30,7 @@ SIGMOID = 2
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = nemotron_h.text_part(config)
+    config = config.text_config()
     return nemotron_h.settings(config) | {
         "expert_count": config.integer("n_routed_experts", config.integer("num_local_experts", 8)),
         "expert_used_count": config.integer("num_experts_per_tok", 2),
@@ -46,7 +46,7 @@ def settings(config: Settings) -> dict[str, Any]:
 
 
 def has_experts(config: Settings) -> bool:
-    return "E" in nemotron_h.pattern_of(nemotron_h.text_part(config))
+    return "E" in nemotron_h.pattern_of(config.text_config())
 
 
 CHECKPOINT = replace(
@@ -76,17 +76,8 @@ def experts(g: Builder, w: Weights, x: Node) -> Node:
     if "ffn_gate_inp" not in w:
         return nemotron_h.feed_forward(g, w, x)
     p = w.params
-    p.require("expert_gating_func", SIGMOID)
-    count, groups = p.integer("expert_count"), p.integer("expert_group_count", 1, lowest=0)
-    chosen, weights = g.route(
-        linear(g, w, "ffn_gate_inp", x, count),
-        p.integer("expert_used_count", layer=w.index),
-        gating="sigmoid",
-        bias=w.bias("exp_probs_b"),
-        groups=(groups, p.integer("expert_group_used_count")) if groups > 1 else None,
-        renormalise=p.flag("expert_weights_norm", False),
-        scale=p.number("expert_weights_scale", 0) or 1,
-    )
+    count, route = p.integer("expert_count"), routing(g, w, "sigmoid")
+    chosen, weights = route(linear(g, w, "ffn_gate_inp", x, count), p.integer("expert_used_count", layer=w.index))
     inner, latent = p.integer("expert_feed_forward_length", layer=w.index), p.integer("moe_latent_size", 0, lowest=0)
     h = linear(g, w, "ffn_latent_down", x, latent) if latent else x
     h = g.expert_linear(h, w.shaped("ffn_up_exps", count, inner, latent or p.width), chosen)

@@ -14,7 +14,7 @@ from . import (
     decoder_settings,
     embed,
     linear,
-    output_logits,
+    output_head,
     self_attention,
 )
 
@@ -44,7 +44,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     for block in w.blocks():
         x = x + self_attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
         x = x + feed_forward(g, p, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def feed_forward(g: Builder, p: Params, w: Weights, x: Node) -> Node:

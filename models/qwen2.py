@@ -13,7 +13,7 @@ from . import (
     decoder_settings,
     embed,
     gated_feed_forward,
-    output_logits,
+    output_head,
     self_attention,
 )
 
@@ -30,4 +30,4 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     for block in w.blocks():
         x = x + self_attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
         x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)

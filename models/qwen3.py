@@ -13,7 +13,7 @@ from . import (
     decoder_settings,
     embed,
     gated_feed_forward,
-    output_logits,
+    output_head,
     self_attention,
 )
 
@@ -30,4 +30,4 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
         x = x + self_attention(g, p, block, step, h, head_norms=(block["attn_q_norm"], block["attn_k_norm"]))
         x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)

@@ -23,7 +23,7 @@ from . import (
     gated_feed_forward,
     linear,
     multi_token_prediction,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -106,12 +106,8 @@ def family_settings(config: Settings) -> dict[str, Any]:
     }
 
 
-def text_config(config: Settings) -> Settings:
-    return config.section("text_config") if "text_config" in config else config
-
-
 def settings(config: Settings) -> dict[str, Any]:
-    config = text_config(config).with_defaults(num_key_value_heads=4)
+    config = config.text_config().with_defaults(num_key_value_heads=4)
     # Images have positions on three axes, each for a section of a head. In text all three are the same.
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     rope = rope.with_defaults(mrope_section=[11, 11, 10])
@@ -137,7 +133,7 @@ def decoder(
     for block in w.blocks():
         x = layer(g, p, block, step, x)
     multi_token_prediction(g, p, w, step, x, layer)
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def layer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

@@ -36,7 +36,7 @@ def expert_settings(config: Settings) -> dict[str, Any]:
 
 
 def settings(config: Settings) -> dict[str, Any]:
-    config = qwen35.text_config(config).with_defaults(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8)
+    config = config.text_config().with_defaults(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8)
     keys = expert_settings(config)
     return qwen35.settings(config.with_defaults(intermediate_size=keys["expert_shared_feed_forward_length"])) | keys
 

@@ -15,7 +15,7 @@ from . import (
     embed,
     gated_feed_forward,
     mixture_of_experts,
-    output_logits,
+    output_head,
     self_attention,
     stacked_experts,
 )
@@ -43,7 +43,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         h = g.rms_norm(x, block["attn_norm"], p.norm_eps)
         x = x + self_attention(g, p, block, step, h, head_norms=(block["attn_q_norm"], block["attn_k_norm"]))
         x = x + feed_forward(g, p, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)
 
 
 def feed_forward(g: Builder, p: Params, w: Weights, x: Node) -> Node:

@@ -15,7 +15,7 @@ from . import (
     embed,
     gated_feed_forward,
     linear,
-    output_logits,
+    output_head,
     query_key_value,
     rotate,
 )
@@ -50,4 +50,4 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
         attended = cached_attention(g, step, q, k, v, scale=p.head_size**-0.5, window=p.window(block.index))
         x = x + linear(g, block, "attn_output", attended, p.width)
         x = x + gated_feed_forward(g, block, g.rms_norm(x, block["ffn_norm"], p.norm_eps))
-    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w["output_norm"], p.norm_eps))
+    return output_head(g, p, w, step, x)

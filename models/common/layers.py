@@ -127,3 +127,8 @@ def mixture_of_experts(
 def output_logits(g: Builder, w: Weights, x: Node) -> Node:
     """Small models have no output matrix, and use the embedding again."""
     return linear(g, w, "output" if "output" in w else "token_embd", x)
+
+
+def output_head(g: Builder, p: Params, w: Weights, step: Step, x: Node, norm: str = "output_norm") -> Node:
+    """From the last layer's result to the logits of the rows that are wanted, through an RMS norm."""
+    return output_logits(g, w, g.rms_norm(g.take_rows(x, step.output_rows), w[norm], p.norm_eps))

@@ -101,6 +101,10 @@ class Settings:
             self.refuse(key, "an object")
         return Settings(value, self.source)
 
+    def text_config(self) -> "Settings":
+        """Of a multimodal model's config, the language model's part. Of any other, the whole."""
+        return next((self.section(key) for key in ("text_config", "llm_config") if key in self), self)
+
     def require(self, key: str, *supported: object) -> None:
         """Refuse a variant whose mathematics differs. An absent key passes."""
         if key in self and self.get(key) not in supported:
