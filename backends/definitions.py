@@ -65,10 +65,10 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
         case Linear(), _:
             xs, projections, chosen = op.unpack(operands)
             x, results = filled(op.prologue, xs), []
-            for projection, (matrices, biases, others) in zip(op.projections, projections, strict=True):
+            for projection, (matrices, affine, others) in zip(op.projections, projections, strict=True):
                 products = [inner(_product(x, matrix, chosen)) for matrix in matrices]
-                added = [bias[:] if chosen is None else bias[chosen[:]] for bias in biases]
-                results.append(filled(projection.with_biases, [*products, *added, *others]))
+                rows = [each[:] if chosen is None else each[chosen[:]] for each in affine]
+                results.append(filled(projection.from_products, [*products, *rows, *others]))
             return results
         case fused_ops.Attention(), [queries, keys, table, sequences, positions, values, *others]:
             scores = part(ops.Scores(op.window, op.columns), queries, keys, table, sequences, positions)

@@ -23,6 +23,7 @@ from ..models.common.registry import ModelGraph
 from ..models.common.step import LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
 from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
+from ..passes.weight_scales import apply_scales, scales_among
 from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
@@ -145,8 +146,11 @@ class Model:
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
             built = self.architecture.model_graph(self.params, tensors, limits)
+        scales = scales_among(built.unused, tensors)
+        built = replace(built, unused=tuple(name for name in built.unused if name not in scales.values()))
         warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
+        graph = apply_scales(graph, scales, tensors)  # after the rewrites, which would not expect them
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
         for node, source, _ in index_uses(built.graph):

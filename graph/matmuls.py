@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice, zip_longest
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from .dtypes import F32, FLOATS, I32
-from .expressions import Expression, operand, operands
+from .expressions import Expression, call, operand, operands
 from .node import Op, require
 from .ops import Map, f32
 from .ranges import Range, projected
@@ -22,22 +22,32 @@ class Projection:
     biased: tuple[bool, ...] = (False,)
     """For each matrix."""
     epilogue: Expression | None = None
-    """Pointwise. Its first operands are the products, with their biases."""
+    """Pointwise. Its first operands are the products, with their scales and biases."""
+    scaled: tuple[bool, ...] = ()
+    """For each matrix, if any has a scale: a number that multiplies its product, before the bias is added."""
 
     @property
-    def with_biases(self) -> Expression:
-        """From the bare products, the biases and the epilogue's other operands, to the result."""
-        count, epilogue = len(self.biased), self.epilogue or operand(0)
-        biases = iter(operands(count, first=count))
-        products = [operand(n) + next(biases) if biased else operand(n) for n, biased in enumerate(self.biased)]
-        return epilogue.of(*products, *operands(epilogue.arity - count, first=count + sum(self.biased)))
+    def affine(self) -> list[tuple[int, str]]:
+        """For each scale and bias in order: its matrix, and the function that joins it to that product."""
+        flags = enumerate(zip_longest(self.scaled, self.biased))
+        return [(n, function) for n, pair in flags for function in compress(("mul", "add"), pair)]
+
+    @property
+    def from_products(self) -> Expression:
+        """From the bare products, the scales and biases, and the epilogue's other operands, to the result."""
+        count, epilogue, affine = len(self.biased), self.epilogue or operand(0), self.affine
+        products = operands(count)
+        for number, (n, function) in enumerate(affine, count):
+            products[n] = call(function, products[n], operand(number))
+        return epilogue.of(*products, *operands(epilogue.arity - count, first=count + len(affine)))
 
 
 class Projected(NamedTuple, Generic[T]):
     """The operands of one projection, in their order."""
 
     matrices: Sequence[T]
-    biases: Sequence[T]
+    affine: Sequence[T]
+    """Scales and biases. Those of a stack have a row for each matrix."""
     others: Sequence[T]
 
 
@@ -55,7 +65,7 @@ class Unpacked(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class Linear(Op):
-    """x · matrixᵀ + bias. A stack of matrices has one for each head of [tokens, heads, width]."""
+    """x · matrixᵀ · scale + bias. A stack of matrices has one for each head of [tokens, heads, width]."""
 
     projections: tuple[Projection, ...] = (Projection(),)
     prologue: Expression | None = None
@@ -71,7 +81,7 @@ class Linear(Op):
         rest: Iterator[T] = iter(given)
         x, projections = list(islice(rest, self.prologue.arity if self.prologue else 1)), []
         for each in self.projections:
-            counts = len(each.biased), sum(each.biased), each.epilogue.arity - len(each.biased) if each.epilogue else 0
+            counts = len(each.biased), len(each.affine), each.epilogue.arity - len(each.biased) if each.epilogue else 0
             projections.append(Projected(*[list(islice(rest, count)) for count in counts]))
         return Unpacked(x, projections, next(rest) if self.routed else None)
 
@@ -81,9 +91,11 @@ class Linear(Op):
     def infer(self, *given: TensorType) -> tuple[TensorType, ...]:
         xs, projections, chosen = self.unpack(given)
         x, results = Map(self.prologue).infer(*xs) if self.prologue else xs[0], []
-        for projection, (matrices, biases, others) in zip(self.projections, projections, strict=True):
+        for projection, (matrices, affine, others) in zip(self.projections, projections, strict=True):
             products, shape = [_product(x, matrix, chosen) for matrix in matrices], matrices[0].shape[:-1]
-            require(all(b.dtype in FLOATS and b.shape == shape for b in biases), f"the bias must be {list(shape)}")
+            for (_, function), each in zip(projection.affine, affine, strict=True):
+                noun, wanted = ("bias", shape) if function == "add" else ("scale", (*shape[:-1], 1))
+                require(each.dtype in FLOATS and each.shape == wanted, f"the {noun} must be {list(wanted)}")
             if epilogue := projection.epilogue:
                 alike = {*products, Map(epilogue).infer(*products, *others)}
                 suits = epilogue.suits_registers(len(products)) and len(alike) == 1

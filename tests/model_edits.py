@@ -4,6 +4,7 @@ import json
 import shutil
 
 import gguf
+import numpy as np
 from safetensors.numpy import load_file, save_file
 from tiny_models import TOKENS
 
@@ -59,6 +60,16 @@ def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, **wri
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def factored_out(tensors):
+    """The same model, with scales. Every third matrix has no scale, so that a gate may have one of its two."""
+    rng = np.random.default_rng(0)
+    for number, name in enumerate([name for name, data in tensors.items() if data.ndim > 1]):
+        if number % 3 != 1:
+            stem, scales = name.removesuffix("weight"), np.float32(rng.uniform(0.01, 0.5, tensors[name].shape[:-2]))
+            tensors[name] /= scales[..., None, None]
+            tensors[f"{stem}scale"], tensors[f"{stem}input_scale"] = scales.reshape(-1), scales.reshape(-1) * 3
 
 
 def written(model, folder, label="f32"):

@@ -47,6 +47,8 @@ _OTHER_GGUF_EXPERTS: Names = {  # early files have a matrix for each expert; som
     "blk.{layer}.ffn_up_exps": ["blk.{layer}.ffn_up.{expert}", Source("blk.{layer}.ffn_gate_up_exps", half=1)],
     "blk.{layer}.ffn_down_exps": "blk.{layer}.ffn_down.{expert}",
 }
+_INPUT_SCALE = ".input_scale"
+"""For engines that round activations to FP4 or FP8. It cancels out of the product."""
 _BARE_BIAS = re.compile(r"\.ssm_dt$")
 """As Ollama's converter names it."""
 
@@ -58,6 +60,8 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     prefix = f"{architecture.name}."
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
     tensors = {_BARE_BIAS.sub(r"\g<0>.bias", name): FileWeight(tensor) for name, tensor in file.tensors.items()}
+    for name in [name for name in tensors if name.endswith(".weight")]:
+        tensors.pop(name.removesuffix(".weight") + _INPUT_SCALE, None)
     params = Params(dict(keys), file.name)
     if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
         keys["block_count"] = params.layers - further
@@ -151,7 +155,7 @@ def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, bl
     for pattern, sources in names.items():
         choices = _choices(sources)
         for layer in range(layers if "{layer}" in pattern else 1):
-            for suffix in ("weight", "bias"):
+            for suffix in ("weight", "bias", "scale"):
                 found = (finder.find(source, layer, suffix) for source in choices)
                 if weight := next(filter(None, found), None):
                     weights[tensor_name(pattern.format(layer=layer), suffix)] = weight

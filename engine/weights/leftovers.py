@@ -71,7 +71,7 @@ def leftover_warnings(file: ModelFile, stored: Translated, architecture: Archite
     tensors = [each for each in built.unused if not _is_harmless(each, params.layers, stored.spare_layers)]
     if scales := [each for each in tensors if _scales_a_weight(each, stored)]:
         raise UnsupportedError(
-            f"{file.name} has scales beside its weights, which Seamline does not apply: {_listed(scales)}. "
+            f"{file.name} has scales beside its weights, of a kind that Seamline does not apply: {_listed(scales)}. "
             "Use a version of the model in another type, such as Q4_K_M or bf16."
         )
     read = built.read_keys if built.pools else {*built.read_keys, "attention.scale"}  # no layer attends

@@ -13,9 +13,10 @@ from ...graph.types import TensorType
 from ...models.common.checkpoint import Indices, Source
 from ...models.common.mismatch import mismatch
 from ...models.common.params import Params
+from ...passes.weight_scales import is_scale_of
 from .weight_data import reshaped, rows_in_order, some_columns, some_rows, stacked, transposed, value_by_value
 
-_ENDINGS = {"weight": ("", ".weight"), "bias": (".bias", "_bias")}
+_ENDINGS = {"weight": ("", ".weight"), "bias": (".bias", "_bias"), "scale": (".scale",)}
 """A bare parameter, as stacks of experts often are, has no suffix, and its bias lies beside it."""
 
 
@@ -34,11 +35,13 @@ class TensorFinder:
 
         is_stack = "{expert}" in source.name
         names = list(takewhile(bool, map(stored_name, count() if is_stack else [0])))
-        if not names:
+        if not names or (suffix == "scale" and not self._scales_a_matrix(source, names)):
             return None
         self._claimed.update(names)
         name = names[0]
         weight = self._stack(names, 2 if suffix == "weight" else 1) if is_stack else self._tensors[name]
+        if suffix == "scale":  # whichever rows and columns are taken
+            return reshaped(weight, TensorType(weight.type.dtype, (prod(weight.type.bounds),)))
         if suffix == "bias":
             return self._ordered(self._part(weight, source, name, -1), source.row_order, name, -1)
         if source.shape is not None:
@@ -54,6 +57,13 @@ class TensorFinder:
             function = source.function or np.asarray
             weight = value_by_value(weight, lambda values: function(values) + np.float32(source.add))
         return weight
+
+    def _scales_a_matrix(self, source: Source, names: list[str]) -> bool:
+        """Some models give the name `scale` to a norm's weight."""
+        stems = [name.removesuffix(".scale") for name in names]
+        weights = [self._tensors.get(f"{stem}.weight") or self._tensors.get(stem) for stem in stems]
+        suit = (w and is_scale_of(w.type, self._tensors[name].type) for w, name in zip(weights, names, strict=True))
+        return all(suit) and not (source.function or source.add)
 
     def _stack(self, names: list[str], rank: int) -> WeightData:
         parts = [self._tensors[name] for name in names]

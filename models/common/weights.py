@@ -11,7 +11,7 @@ from ...graph.types import TensorType
 from .mismatch import mismatch
 from .params import Params
 
-_WITHOUT_SUFFIX = ("ssm_a", "ssm_d")
+_WITHOUT_SUFFIX = ("ssm_a", "ssm_d", "scale")
 
 
 def tensor_name(stem: str, suffix: str = "weight") -> str:
@@ -23,7 +23,8 @@ def tensor_name(stem: str, suffix: str = "weight") -> str:
 class Weights:
     """`w["attn_q"]` is the tensor `attn_q.weight`; within a block, `blk.N.attn_q.weight`.
 
-    A bias that must be there is `w["ssm_dt.bias"]`.
+    A bias that must be there is `w["ssm_dt.bias"]`. A matrix's `.scale` is applied without being asked for, unless
+    the architecture reads it, as `w["ffn_gate_inp.scale"]`.
     """
 
     _builder: Builder

@@ -22,9 +22,11 @@ def fuse_epilogue(node: Node, ctx: Rewrite) -> Node | None:
         epilogue, others = joined([node], first=group)
         if not epilogue.suits_registers(len(group)):
             continue
-        op = replace(ops[0], projections=(Projection(tuple(each.projections[0].biased[0] for each in ops), epilogue),))
-        matrices, biases = ([x for each in unpacked for x in each.projections[0][part]] for part in range(2))
-        operands = unpacked[0]._replace(projections=[Projected(matrices, biases, others)])
+        bare = [each.projections[0] for each in ops]
+        biased, scaled = tuple(each.biased[0] for each in bare), tuple(bool(each.scaled) for each in bare)
+        op = replace(ops[0], projections=(Projection(biased, epilogue, scaled if any(scaled) else ()),))
+        matrices, affine = ([x for each in unpacked for x in each.projections[0][part]] for part in range(2))
+        operands = unpacked[0]._replace(projections=[Projected(matrices, affine, others)])
         if fused := ctx.if_supported(op, *operands.flat(), parts=[*group, node]):
             return fused
     return None

@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from model_edits import edited_gguf, factored_out
 from tiny_gguf import EXPERTS, planned_memory, relative_error, some_tokens, write_tiny
 from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, worst_kl
 
@@ -47,6 +48,15 @@ def test_options_give_the_references_logits(options, card):
     with seamline.load(checkpoint("qwen3"), devices=card, strict=True, **options) as llm:
         logits, _ = prefill_and_decode(llm, 20, 1)
     assert relative_error(logits, wanted) < (4e-2 if options == {"quantize": "q8_0"} else 5e-3)
+
+
+def test_scales_beside_matrices_and_experts_are_applied(card, tmp_path):
+    plain = write_tiny(tmp_path / "plain.gguf", replace(EXPERTS, layers=2))
+    logits = []
+    for model, devices in ((plain, "reference"), (edited_gguf(plain, tmp_path / "m.gguf", tensors=factored_out), card)):
+        with seamline.load(model, devices=devices, strict=True) as llm:
+            logits.append(np.array([llm._session.extend(0, part).copy() for part in (some_tokens(20), [7])]))
+    assert relative_error(logits[1], logits[0]) < 5e-3
 
 
 def test_every_rows_logits_come_from_the_head_in_slices(card):

@@ -37,7 +37,7 @@ def warnings_of(model, **options):
     "name",
     [
         "blk.0.attn_q.scale",
-        "blk.1.ffn_down.input_scale",
+        "blk.1.ffn_side.input_scale",
         "output.scale",
         "blk.2.attn_sinks.weight",
         "blk.0.attn_norm.bias",

@@ -115,16 +115,16 @@ class _Products:
         self._activations: dict[int, tuple[object, ...]] = {}
 
     def task(self, projection: Projection, operands: Projected[Operand], out: Operand) -> Task:
-        (matrices, biases, others), context, tokens = operands, self._context, self._x.type.bounds[0]
+        (matrices, affine, others), context, tokens = operands, self._context, self._x.type.bounds[0]
         bits, *other_bits = {self._bits_for(matrix) for matrix in matrices}
         if other_bits:
             raise DeclinedError("one of the gate's weights is quantized and the other is not")
         *stack, _, _ = matrices[0].type.bounds
         rows, pairs = walk(out.type.shape, others), out.row_count()
-        accesses = [*(access(bias)._replace(by_expert=bool(stack)) for bias in biases), *map(access, others)]
-        epilogue = formula(projection.with_biases, accesses, len(rows.axes), given=len(matrices))
+        accesses = [*(access(each)._replace(by_expert=bool(stack)) for each in affine), *map(access, others)]
+        epilogue = formula(projection.from_products, accesses, len(rows.axes), given=len(matrices))
         product = Product(tuple(_stored(matrix, context) for matrix in matrices), bits, epilogue)
-        arguments: dict[str, object] = {"others": [*(source(b, b.strides[:-1]) for b in biases), *rows.sources]}
+        arguments: dict[str, object] = {"others": [*(source(x, x.strides[:-1]) for x in affine), *rows.sources]}
         cost = sum(matrix.type.nbytes for matrix in matrices) // prod(stack) * pairs.bound
         if not stack:
             row_tiles = _row_tiles(matrices[0], context, pairs.bound, copies=-(-pairs.bound // TILE_TOKENS))

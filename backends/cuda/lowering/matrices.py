@@ -105,14 +105,14 @@ def _layout(weight: Operand) -> Layout:
 def linear(call: Call, context: Context) -> list[Work]:
     op = cast(Linear, call.op)
     (xs, projections, chosen), prologue, targets = op.unpack(call.operands), op.prologue or operand(0), []
-    for projection, (matrices, biases, others), y in zip(op.projections, projections, call.results, strict=True):
-        by_expert = len(biases) if len(matrices[0].type.shape) == 3 else 0
-        epilogue = Formula(projection.with_biases, (*biases, *others), y.type.shape, len(matrices), by_expert)
+    for projection, (matrices, affine, others), y in zip(op.projections, projections, call.results, strict=True):
+        by_expert = len(affine) if len(matrices[0].type.shape) == 3 else 0
+        epilogue = Formula(projection.from_products, (*affine, *others), y.type.shape, len(matrices), by_expert)
         targets.append(Target(y, matrices, epilogue.slot))
     kind = Map(prologue).infer(*(x.type for x in xs))
-    product = Product(
-        Operand(kind, kind.strides), Formula(prologue, tuple(xs), kind.shape), targets, chosen, call.precision
-    )
+    # Before its scale, a product may be far beyond the range of its result.
+    precision = replace(call.precision, wide=True) if any(each.scaled for each in op.projections) else call.precision
+    product = Product(Operand(kind, kind.strides), Formula(prologue, tuple(xs), kind.shape), targets, chosen, precision)
     if any(len(matrix.type.shape) == 3 for matrix in product.matrices):
         return _by_stack(product, context)
     tokens = row_total(product.x, context)
