@@ -36,9 +36,8 @@ class Attention(CacheRead):
         require(keys.shape[:3] == values.shape[:3], "keys and values must have the same pages and heads")
         scores = f32(*queries.shape[:2], self.columns)
         sinks, others = others[: self.sinks], others[self.sinks :]
-        require(
-            all(x.dtype in FLOATS and x.shape == (scores.shape[1], 1) for x in sinks), "a sink is a float for a head"
-        )
+        shapes = (scores.shape[1], 1), (*scores.shape[:2], 1)
+        require(all(x.dtype in FLOATS and x.shape in shapes for x in sinks), "a sink is a float for a head")
         if self.modifier:
             suits = self.modifier.suits_registers(1) and Map(self.modifier).infer(scores, *others) == scores
             require(suits, "a modifier takes the scores value by value, and keeps their shape")

@@ -72,6 +72,9 @@ class Convolve(Scan):
 
     epilogue: Expression | None = None
     """Pointwise, and filled only by fusion. Its first operand is the convolved values, and its others come last."""
+    dynamic: bool = False
+    """[tokens, heads, taps] follows the weight, and adds to the taps of each head's channels. Its first tap meets the
+    token itself."""
     reads_values = True
 
     def refusable_as(self) -> tuple[str, ...]:
@@ -85,6 +88,11 @@ class Convolve(Scan):
         require(suits, f"the weight must be [{x.shape[1]},taps], with two taps or more")
         slot = (weight.bounds[1] - 1, x.shape[1])
         require(state.shape[1:] == slot, f"a slot of the state must be {list(slot)}")
+        added, others = others[: self.dynamic], others[self.dynamic :]
+        for each in added:
+            suits = len(each.shape) == 3 and each == f32(x.shape[0], each.bounds[1], weight.shape[1])
+            require(suits, f"the dynamic taps must be f32[tokens,heads,{weight.shape[1]}]")
+            require(x.bounds[1] % each.bounds[1] == 0, "the channels must be a multiple of the dynamic taps' heads")
         suits = not others
         if self.epilogue:
             suits = self.epilogue.suits_registers(1) and Map(self.epilogue).infer(x, *others) == x
@@ -98,10 +106,11 @@ class Convolve(Scan):
 
         def advance(earlier: Array, token: int) -> tuple[Array, Array]:
             seen = np.vstack([earlier, x[token]])
-            return seen[1:], (seen * weight.T).sum(0)
+            added = np.repeat(others[0][token, :, ::-1], len(weight) // others[0].shape[1], 0) if self.dynamic else 0
+            return seen[1:], (seen * (weight + added).T).sum(0)
 
         mixed = self.scan(state, loads, stores, advance)
-        return self.epilogue.evaluate([mixed, *others]) if self.epilogue else mixed
+        return self.epilogue.evaluate([mixed, *others[self.dynamic :]]) if self.epilogue else mixed
 
 
 @dataclass(frozen=True)

@@ -232,7 +232,7 @@ def concatenated(m):
     return m.g.concat([-second, first, m.g.max(first), m.floats(1, 2)])
 
 
-def modified_attention(m, new, lengths, **settings):
+def modified_attention(m, new, lengths, own_sinks=False, **settings):
     """Biases by distance, from a slope and from a table; a temperature for each token; and sinks."""
     slopes, heat = m.weight(6, values=m.rng.uniform(0, 0.1, 6)), m.floats(m.symbol("T", sum(new)), 1, 1)
 
@@ -241,7 +241,7 @@ def modified_attention(m, new, lengths, **settings):
         learned = m.g.where(distance < 20, m.g.take_along(table, distance), 0)
         return scores * m.g.sigmoid(heat) - m.g.reshape(slopes, 6, 1) * distance + learned
 
-    sinks = m.weight(6, values=[-np.inf, -3, 0, 2, 5, 200])
+    sinks = m.floats(heat.shape[0], 6, scale=4) if own_sinks else m.weight(6, values=[-np.inf, -3, 0, 2, 5, 200])
     return attention(m, new, lengths, score_mod=score_mod, sinks=sinks, **settings)
 
 
@@ -298,13 +298,14 @@ def scanned(m, runs, slot_shape, apply):
     return results
 
 
-def convolve(m, runs, channels=77, taps=4, dtype="f32", gated=False):
+def convolve(m, runs, channels=77, taps=4, dtype="f32", gated=False, heads=0):
     weight = m.weight(channels, taps, dtype=dtype)
 
     def apply(tokens, *addressed):
         x = m.g.slice(m.floats(tokens, channels + 5), 3, channels + 3)
         gate = m.g.permute(m.floats(channels, tokens), 1, 0) if gated else None
-        state, y = m.g.apply_all(Convolve(), *addressed, x, weight)
+        dynamic = [m.g.permute(m.floats(tokens, taps, heads), 0, 2, 1)] if heads else []
+        state, y = m.g.apply_all(Convolve(dynamic=bool(heads)), *addressed, x, weight, *dynamic)
         return state, m.g.activation(y + m.weight(channels), "silu") * gate * m.floats(tokens, 1) if gated else y
 
     return scanned(m, runs, (taps - 1, channels), apply)
@@ -385,6 +386,7 @@ def _attention_cases():
     for step, (new, lengths) in steps.items():
         build = partial(modified_attention, new=new, lengths=lengths, window=300 if step == "decode" else None)
         yield Case(f"attention-modified-{step}", build, runs="attention")
+        yield Case(f"attention-sinks-by-token-{step}", partial(build, own_sinks=True), runs="attention")
     build = partial(modified_attention, new=(5, 1), lengths=(101, 33), window=40, soft_cap=5.0)
     yield Case("unfused-attention-modified", build, runs="scores", options={"flash_attn": "off"})
     for variant, settings in variants.items():
@@ -407,6 +409,9 @@ def _state_cases():
     for step in ("batch", "prefill"):
         build = partial(convolve, runs=RUNS[step], channels=300, gated=True)
         yield Case(f"convolve-gated-{step}", build, runs="convolve epilogue")
+        for channels, heads in ((77, 7), (288, 3)):
+            build = partial(convolve, runs=RUNS[step], channels=channels, gated=True, heads=heads)
+            yield Case(f"convolve-dynamic-{channels}-{step}", build, runs="convolve epilogue")
         for name, settings in {
             "delta-128": {"delta": True, "heads": (1, 2), "sizes": (128, 128)},
             "plain-128": {"delta": False, "heads": (1, 3), "sizes": (128, 64)},

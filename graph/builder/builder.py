@@ -101,17 +101,19 @@ class Builder(Arithmetic):
         masked = self.apply(ops.Mask(window), scores, addressing[2])
         if sinks is None:
             weights = self.softmax(masked)
-        elif isinstance(sinks, Node) and sinks.shape == (heads,):
-            weights = self._map(
-                "softmax", formulas.SOFTMAX_WITH_SINK, masked, self._reshape(sinks, (heads, 1), "sinks")
-            )
+        elif isinstance(sinks, Node) and sinks.shape in ((heads,), (tokens, heads)):
+            column = self._reshape(sinks, (*sinks.shape, 1), "sinks")
+            weights = self._map("softmax", formulas.SOFTMAX_WITH_SINK, masked, column)
         else:
-            raise mistake(f"sinks must be [{heads}], one for each head, not {sinks!r}")
+            raise mistake(f"sinks must be [{heads}], one for each head, or [{tokens},{heads}], not {sinks!r}")
         return self.apply(ops.Values(window), weights, values, *addressing)
 
-    def convolve(self, state: Node, addressing: tuple[Node, Node], x: Node, weight: Node) -> Node:
+    def convolve(
+        self, state: Node, addressing: tuple[Node, Node], x: Node, weight: Node, *, dynamic: Node | None = None
+    ) -> Node:
         """A causal depthwise convolution. `addressing` is the slots that each token loads and stores."""
-        return self.apply_all(Convolve(), state, *addressing, x, weight, name=named_after(weight))[1]
+        op = Convolve(dynamic=dynamic is not None)
+        return self.apply_all(op, state, *addressing, x, weight, *given(dynamic), name=named_after(weight))[1]
 
     def recur(
         self,

@@ -123,10 +123,13 @@ class Step:
             score_mod=score_mod,
         )
 
-    def convolve(self, x: Node, weight: Node) -> Node:
-        """Mix each channel of [tokens, channels] with its past, by [channels, taps]. The last tap meets the token."""
+    def convolve(self, x: Node, weight: Node, *, dynamic: Node | None = None) -> Node:
+        """Mix each channel of [tokens, channels] with its past, by [channels, taps]. The last tap meets the token.
+
+        `dynamic`, of [tokens, heads, taps], adds to the taps of each head's channels. Its first tap meets the token.
+        """
         state, loads, stores = self.state(max(weight.type.bounds[-1] - 1, 1), x.type.bounds[-1])
-        return self._g.convolve(state, (loads, stores), x, weight)
+        return self._g.convolve(state, (loads, stores), x, weight, dynamic=dynamic)
 
     def recur(
         self, q: Node, k: Node, v: Node, *, log_decay: Node, beta: Node, delta: bool = False, tiled: bool = False

@@ -1,5 +1,8 @@
 """Fills a convolution's epilogue with the expression that follows it, such as a bias and an activation."""
 
+from dataclasses import replace
+from typing import cast
+
 from ...graph.node import Node
 from ...graph.ops import Map, Pick
 from ...graph.state_ops import Convolve
@@ -18,6 +21,6 @@ def fuse_convolution(node: Node, ctx: Rewrite) -> None:
     epilogue, others = joined([user], first=[mixed])
     # The expression moves up to the convolution, as the state's next version may be used before it.
     if epilogue.suits_registers(1) and (moved := ctx.already_there(others)) is not None:
-        op = Convolve(epilogue)
+        op = replace(cast(Convolve, node.op), epilogue=epilogue)
         if fused := ctx.if_supported(op, *node.inputs, *moved, parts=[node, user], name=node.name):
             ctx.replace_by_results([state, user], fused)

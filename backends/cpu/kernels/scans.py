@@ -123,18 +123,37 @@ def _vectors(width: int) -> Iterator[tuple[Value, int]]:
         yield i64(width - width % lanes), width % lanes
 
 
+class DynamicTaps(NamedTuple):
+    """[tokens, heads, taps]"""
+
+    data: Floats
+    token_stride: Int
+    head_stride: Int
+    step: Int
+
+    def of(self, token: Value, channel: Value, lanes: int, head_size: int, taps: int) -> list[Value]:
+        """For `lanes` channels from this one, and the oldest token first."""
+        starts = [self.data + (token * self.token_stride + lag * self.step) for lag in reversed(range(taps))]
+        if head_size % target().lanes:  # a vector may span several heads
+            return [start.gather((channel + i64(range(lanes))) // head_size * self.head_stride) for start in starts]
+        return [start[channel // head_size * self.head_stride] for start in starts]
+
+
 @Kernel
 def convolve(
     work: Work,
     slots: Slots,
     x: Matrix,
     weight: Floats,
+    dynamic: DynamicTaps,
     out: Matrix,
     others: Iterator[Source],
     *,
     tiling: Tiling,
     epilogue: Formula,
+    head_size: int,
 ) -> None:
+    """`head_size` channels share dynamic taps. It is 0 if there are none."""
     sources, taps = epilogue.sources(others), tiling.rows + 1
     for number, first, stop in slots.runs(work):
         column = number * tiling.tile_columns
@@ -151,9 +170,13 @@ def convolve(
                     (x.row(slots.ahead_of(token)) + column + offset).prefetch()
                     seen = [(before + tap * width + offset).load(lanes) for tap in range(taps - 1)]
                     seen.append((x.row(token) + column + offset).load(lanes))
-                    mixed = seen[0] * (by_tap + offset).load(lanes)
+                    factors = [(by_tap + tap * width + offset).load(lanes) for tap in range(taps)]
+                    if head_size:
+                        added = dynamic.of(token, column + offset, lanes, head_size, taps)
+                        factors = [own + more for own, more in zip(factors, added, strict=True)]
+                    mixed = seen[0] * factors[0]
                     for tap in range(1, taps):
-                        mixed = fma(seen[tap], (by_tap + tap * width + offset).load(lanes), mixed)
+                        mixed = fma(seen[tap], factors[tap], mixed)
                         (after + (tap - 1) * width + offset).store(seen[tap])
                     (out.row(token) + column + offset).store(row.at(column + offset, lanes, given=[mixed]))
 

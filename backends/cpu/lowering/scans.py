@@ -19,6 +19,7 @@ _TILE_VECTORS = 2
 
 def convolve(call: Call, context: Context) -> list[Stage]:
     op, (state, loads, stores, x, weight, *others), out = cast(Convolve, call.op), call.operands, call.results[1]
+    added = others.pop(0) if op.dynamic else None
     roomy = x.width >= 4 * _TILE_CHANNELS * context.threads
     tiling = Tiling(weight.width - 1, x.width, _TILE_CHANNELS * (2 if roomy else 1))
     epilogue = formula(op.epilogue or operand(0), [access(each) for each in others], axes=1, given=1)
@@ -26,11 +27,13 @@ def convolve(call: Call, context: Context) -> list[Stage]:
         "slots": _slots(state, loads, stores),
         "x": x.matrix(),
         "weight": weight.dense(),
+        "dynamic": (added.address, *added.strides) if added else (0, 0, 0, 0),
         "out": out.matrix(),
         "others": [source(each, broadcast_strides(each, 2)[:1]) for each in others],
     }
     units, cost = [Count(tiling.tiles), Count(x.type.shape[0])], 4 * weight.width * x.type.nbytes
-    return [[Task(scans.convolve(tiling=tiling, epilogue=epilogue), arguments, units, cost)]]
+    kernel = scans.convolve(tiling=tiling, epilogue=epilogue, head_size=x.width // added.type.bounds[1] if added else 0)
+    return [[Task(kernel, arguments, units, cost)]]
 
 
 def recur(call: Call, context: Context) -> list[Stage]:

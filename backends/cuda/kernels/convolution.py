@@ -10,8 +10,8 @@ from .runs import next_run, next_store, read_slot, starts_run, write_slot
 
 @triton.jit
 def convolve(
-    state: tensor, loads: tensor, stores: tensor, count: tensor, x: tensor, weight: tensor, others: tl.tuple, y: tensor,
-    C: constexpr, E: constexpr,
+    state: tensor, loads: tensor, stores: tensor, count: tensor, x: tensor, weights: tl.tuple, others: tl.tuple,
+    y: tensor, C: constexpr, E: constexpr,
 ) -> None:  # fmt: skip
     """A program has a tile of tokens and channels, and all the slots of the runs that start among its tokens.
 
@@ -20,20 +20,31 @@ def convolve(
     first, tokens = tl.program_id(0) * C.rows, tl.load(count)
     channel = tl.program_id(1) * C.columns + tl.arange(0, C.columns)[None, :]
     x += channel * C.x_column
-    weight += channel * C.weight_row
     if C.length >= C.taps:
-        _within_step(loads, x, weight, others, y, first + tl.arange(0, C.rows)[:, None], tokens, channel, C, E)
+        _within_step(loads, x, weights, others, y, first + tl.arange(0, C.rows)[:, None], tokens, channel, C, E)
     last = tl.minimum(first + C.rows, tokens)
     start = next_run(loads, first, last, 1)
     while start < last:
         end = next_run(loads, start + 1, tokens, 1)
-        _with_slots(state + channel, tl.load(loads + start), stores, x, weight, others, y, start, end, channel, C, E)
+        _with_slots(state + channel, tl.load(loads + start), stores, x, weights, others, y, start, end, channel, C, E)
         start = end
 
 
 @triton.jit
+def _factor(
+    weights: tl.tuple, token: tensor, channel: tensor, tap: tensor, mask: tensor, present: tensor, C: constexpr
+) -> tensor:
+    """The weight, plus any dynamic tap of the tokens that are present."""
+    factor = tl.load(weights[0] + channel * C.weight_row + tap * C.weight_column, mask, 0.0).to(tl.float32)
+    if C.head_size:
+        at = weights[1] + token.to(tl.int64) * C.token_stride + channel // C.head_size * C.head_stride
+        factor = factor + tl.load(at + (C.taps - 1 - tap) * C.tap_stride, mask & present, 0.0)
+    return factor
+
+
+@triton.jit
 def _within_step(
-    loads: tensor, x: tensor, weight: tensor, others: tl.tuple, y: tensor, token: tensor, tokens: tensor,
+    loads: tensor, x: tensor, weights: tl.tuple, others: tl.tuple, y: tensor, token: tensor, tokens: tensor,
     channel: tensor, C: constexpr, E: constexpr,
 ) -> None:  # fmt: skip
     """The tokens that see nothing from before their run."""
@@ -44,13 +55,13 @@ def _within_step(
     total = tl.full((C.rows, C.columns), 0.0, tl.float32)
     for tap in tl.static_range(TAPS):
         seen = tl.load(x + (token + (tap + 1 - C.taps)).to(tl.int64) * C.x_row, present & inside, 0.0)
-        total += seen * tl.load(weight + tap * C.weight_column, inside, 0.0).to(tl.float32)
+        total += seen * _factor(weights, token, channel, tap, inside, present, C)
     store_product((total,), others, y, token, present, channel, inside, 0, E, C.channels)
 
 
 @triton.jit
 def _with_slots(
-    state: tensor, load: tensor, stores: tensor, x: tensor, weight: tensor, others: tl.tuple, y: tensor,
+    state: tensor, load: tensor, stores: tensor, x: tensor, weights: tl.tuple, others: tl.tuple, y: tensor,
     start: tensor, end: tensor, channel: tensor, C: constexpr, E: constexpr,
 ) -> None:  # fmt: skip
     """A run's first tokens, and its stores. A row keeps its token as the window slides, and meets each tap in turn."""
@@ -64,7 +75,7 @@ def _with_slots(
         seen = tl.load(x + source.to(tl.int64) * C.x_row, cells & (source >= start), 0.0)
         seen = tl.where(source >= start, seen, earlier)
         if token < start + PAST:
-            terms = seen * tl.load(weight + tap * C.weight_column, cells, 0.0).to(tl.float32)
+            terms = seen * _factor(weights, token, channel, tap, cells, token < end, C)
             total = tl.sum(terms, 0)[None, :]
             store_product((total,), others, y, token, token < end, channel, inside, 0, E, C.channels)
         kept = state + (tap - 1) * C.channels

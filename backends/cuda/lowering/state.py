@@ -34,6 +34,11 @@ class Convolution:
     x_column: int
     weight_row: int
     weight_column: int
+    head_size: int = 0
+    """How many channels share dynamic taps."""
+    token_stride: int = 0
+    head_stride: int = 0
+    tap_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,12 @@ def convolve(call: Call, context: Context) -> list[Work]:
     else:
         rows, columns = 1 if tokens <= _SHORT_STEP else 8, 256 if taps <= 8 else 128
     sizes = state.type.bounds[0], channels, taps, power_of_two(taps), min(tokens, taps), rows, columns
-    shape = Convolution(*sizes, *x.strides, *weight.strides)
-    arguments = _addressing(call) | {"state": state.dense, "x": x.pointer, "weight": weight.pointer, "y": y.dense}
+    layout, weights = (*x.strides, *weight.strides), [weight.pointer]
+    if op.dynamic:
+        weights.append((added := others.pop(0)).pointer)
+        layout += (channels // added.type.bounds[1], *added.strides)
+    shape = Convolution(*sizes, *layout)
+    arguments = _addressing(call) | {"state": state.dense, "x": x.pointer, "weights": tuple(weights), "y": y.dense}
     epilogue = Formula(op.epilogue or operand(0), tuple(others), y.type.shape, given=1).slot
     arguments |= {"others": epilogue.operands, "C": shape, "E": epilogue.code}
     return [Launch("convolution.convolve", (tiles(tokens, rows), tiles(channels, columns)), arguments, 2)]
