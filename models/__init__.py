@@ -6,7 +6,9 @@ from .common.deepseek_moe import DEEPSEEK_MOE_NAMES, deepseek_moe, deepseek_moe_
 from .common.layers import (
     cached_attention,
     embed,
+    feed_forward,
     gated_feed_forward,
+    layer_norm,
     linear,
     mixture_of_experts,
     output_head,
@@ -16,7 +18,7 @@ from .common.layers import (
     self_attention,
 )
 from .common.mamba import mamba2, mamba2_names, mamba2_settings
-from .common.mtp import multi_token_prediction
+from .common.mtp import DEEPSEEK_MTP_NAMES, multi_token_prediction
 from .common.params import Params
 from .common.registry import architecture
 from .common.settings import Settings
@@ -26,6 +28,7 @@ from .common.weights import Weights
 __all__ = [
     "DECODER_NAMES",
     "DEEPSEEK_MOE_NAMES",
+    "DEEPSEEK_MTP_NAMES",
     "Checkpoint",
     "Names",
     "Params",
@@ -39,7 +42,9 @@ __all__ = [
     "deepseek_moe",
     "deepseek_moe_settings",
     "embed",
+    "feed_forward",
     "gated_feed_forward",
+    "layer_norm",
     "linear",
     "mamba2",
     "mamba2_names",

@@ -14,6 +14,8 @@ from . import (
     architecture,
     cached_attention,
     embed,
+    feed_forward,
+    layer_norm,
     linear,
     output_logits,
     query_key_value,
@@ -61,15 +63,11 @@ CHECKPOINT = Checkpoint(["gpt2"], NAMES, settings, prefixes=["transformer."], ig
 
 @architecture("gpt2", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
-    def norm(weights: Weights, name: str, x: Node) -> Node:
-        return g.layer_norm(x, weights[name], weights.bias(name), p.number("attention.layer_norm_epsilon"))
-
     p.require("hidden_activation", "gelu")
     places = w.shaped("position_embd", p.integer("context_length"), p.width)
     x = embed(g, p, w, step) + g.take_rows(places, step.positions)
     for block in w.blocks():
-        q, k, v = query_key_value(g, p, block, norm(block, "attn_norm", x))
+        q, k, v = query_key_value(g, p, block, layer_norm(g, block, "attn_norm", x))
         x = x + linear(g, block, "attn_output", cached_attention(g, step, q, k, v, scale=p.head_size**-0.5), p.width)
-        h = linear(g, block, "ffn_up", norm(block, "ffn_norm", x), p.feed_forward_width(block.index))
-        x = x + linear(g, block, "ffn_down", g.activation(h, "gelu_tanh"), p.width)
-    return output_logits(g, w, norm(w, "output_norm", g.take_rows(x, step.output_rows)))
+        x = x + feed_forward(g, block, layer_norm(g, block, "ffn_norm", x), "gelu_tanh")
+    return output_logits(g, w, layer_norm(g, w, "output_norm", g.take_rows(x, step.output_rows)))

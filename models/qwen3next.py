@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph import Builder, Node
-from . import Checkpoint, Names, Params, Settings, Source, Step, Weights, architecture, gated_feed_forward, linear
+from . import Checkpoint, Names, Params, Settings, Source, Step, Weights, architecture, linear
+from .qwen2moe import EXPERT_NAMES, expert_settings, experts
 from .qwen35 import (
     DELTA,
     FAMILY_NAMES,
@@ -19,7 +20,6 @@ from .qwen35 import (
     gated_delta_rule,
     is_recurrent,
 )
-from .qwen35moe import EXPERT_NAMES, expert_settings, experts
 
 
 def group_sizes(p: Params) -> tuple[int, int, int, int]:
@@ -63,8 +63,7 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
 def layer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
     mixer = delta_mixer if is_recurrent(p, w.index) else gated_attention
     x = x + mixer(g, p, w, step, g.rms_norm(x, w["attn_norm"], p.norm_eps))
-    h = g.rms_norm(x, w["post_attention_norm"], p.norm_eps)
-    return x + (gated_feed_forward(g, w, h) if "ffn_gate" in w else experts(g, p, w, h))  # a config may ask for dense
+    return x + experts(g, p, w, g.rms_norm(x, w["post_attention_norm"], p.norm_eps))
 
 
 def delta_mixer(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:

@@ -48,6 +48,7 @@ _DECODER = {
     "tie_word_embeddings": False,
 }
 _WIDE_HEADS = {**_DECODER, "head_dim": 32}
+_LAYER_NORMS = {key: value for key, value in _DECODER.items() if key != "rms_norm_eps"} | {"tie_word_embeddings": True}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _GRANITE = {
     **_DECODER,
@@ -125,6 +126,7 @@ LLAMA3_ROPE = {
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 MISTRAL3_ROPE = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+# A near tie between experts falls either way once the cache rounds to f16. These counts of experts meet none in TOKENS.
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {**_WIDE_HEADS, "model_type": "llama", "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "model_type": "mistral", "sliding_window": None},
@@ -209,9 +211,50 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
     },
+    "glm4moe": {
+        **_WIDE_HEADS,
+        "model_type": "glm4_moe",
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1,
+    },
+    "qwen2moe": {**_DECODER, **_SHARED_EXPERT, "model_type": "qwen2_moe", "num_experts": 10},
+    "phimoe": {
+        **_DECODER,
+        **_EXPERTS,
+        "model_type": "phimoe",
+        "num_local_experts": 5,
+        "attention_bias": True,
+        "lm_head_bias": True,
+        "original_max_position_embeddings": 256,
+    },
+    "starcoder2": {
+        **_LAYER_NORMS,
+        "model_type": "starcoder2",
+        "norm_epsilon": 1e-3,
+        "sliding_window": 4096,  # the converter drops it
+    },
+    "cohere2": {
+        **_LAYER_NORMS,
+        "model_type": "cohere2",
+        "num_hidden_layers": 4,
+        "layer_norm_eps": 1e-3,
+        "sliding_window": 12,
+        "logit_scale": 0.25,
+        "rotary_pct": 1.0,
+    },
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
     "olmo2": {**_DECODER, "model_type": "olmo2"},
 }
+_MTP_AS_A_LAYER = ("glm4_moe",)
 BUILT_IN = tuple(name for name in CONFIGS if name != "olmo2")
 
 
@@ -258,13 +301,20 @@ def add_mtp_block(folder: Path, config: Any) -> None:
     generator = torch.Generator().manual_seed(1)
     block[f"{names[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) / width**0.5
     for norm in names[1:]:
-        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3 + (len(layers) > 1)
-    tensors |= {f"mtp.{name}": each for name, each in block.items()}
+        block[f"{norm}.weight"] = torch.randn(width, generator=generator) * 0.3 + ("qwen" not in config.model_type)
+    inside = "layers.0." * (config.model_type in _MTP_AS_A_LAYER)
+    tensors |= {mtp_prefix(config) + name.removeprefix(inside): each for name, each in block.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def mtp_prefix(config: Any) -> str:
+    return f"model.layers.{config.num_hidden_layers}." if config.model_type in _MTP_AS_A_LAYER else "mtp."
 
 
 def mtp_parts(config: Any) -> tuple[list[int], list[str]]:
     """The layers that the block is like. Its matrix, and its norms of the result, the token and the hidden state."""
+    if config.model_type in _MTP_AS_A_LAYER:
+        return [config.num_hidden_layers - 1], ["eh_proj", "shared_head.norm", "enorm", "hnorm"]
     last = {kind: index for index, kind in enumerate(config.layer_types)}
     if config.model_type == "nemotron_h":
         names = ["layers.0.eh_proj", "layers.1.final_layernorm", "layers.0.enorm", "layers.0.hnorm"]
@@ -322,7 +372,7 @@ def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 # The converter knows pre-tokenizers by a checksum over a published vocabulary, so it has to be told ours.
-# For Gemma 2 it would take only a SentencePiece model.
+# For Gemma 2 it would take only a SentencePiece model, and for GLM only its own markers.
 # From transformers' defaults it takes every Nemotron-H to have experts.
 _CONVERT_EACH = """
 import json, sys
@@ -330,6 +380,7 @@ source, *paths = sys.argv[1:]
 sys.path.insert(0, source)
 import convert_hf_to_gguf, conversion.base, conversion.gemma
 conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel.set_vocab
+conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 load = conversion.base.ModelBase.load_hparams
 def as_published(folder, is_mistral_format):

@@ -65,7 +65,7 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     params = Params(dict(keys), file.name)
     if further := params.integer("nextn_predict_layers", 0, lowest=0):  # GGUF counts them among the blocks
         keys["block_count"] = params.layers - further
-        del keys["nextn_predict_layers"]
+    keys.pop("nextn_predict_layers", None)
     blocks = params.integer("block_count")
     weights = _renamed(tensors, _OTHER_GGUF_EXPERTS, params, blocks)
     return Translated(keys, weights, spare_layers=further, mtp_blocks=range(blocks - further, blocks))
@@ -128,8 +128,8 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
 
 def _mtp_tensors(tensors: Mapping[str, WeightData], prefixes: Mapping[str, str], layers: int) -> dict[str, str]:
     """Their names as those of one more layer. It was trained on the true last one, which a config may leave out."""
-    if any(name.startswith(f"layers.{layers}.") for name in tensors):
-        return {}
+    if after_last := [name for name in tensors if name.startswith(f"layers.{layers}.")]:
+        return {name: name for name in after_last} if f"layers.{layers}.eh_proj.weight" in tensors else {}
     found = ((name, prefix) for prefix in reversed(list(prefixes)) for name in tensors if name.startswith(prefix))
     return {name: f"layers.{layers}.{prefixes[prefix]}{name.removeprefix(prefix)}" for name, prefix in found}
 

@@ -20,6 +20,11 @@ def linear(g: Builder, w: Weights, name: str, x: Node, rows: int | None = None) 
     return g.linear(x, weight, w.bias(name))
 
 
+def layer_norm(g: Builder, w: Weights, name: str, x: Node) -> Node:
+    """With its bias, if the file has one."""
+    return g.layer_norm(x, w[name], w.bias(name), w.params.norm_eps)
+
+
 def query_key_value(
     g: Builder, p: Params, w: Weights, x: Node, *, query_size: int | None = None
 ) -> tuple[Node, Node, Node]:
@@ -82,6 +87,12 @@ def self_attention(
     )
     attended = cached_attention(g, step, q, k, v, scale=scale or p.head_size**-0.5, window=p.window(w.index))
     return linear(g, w, "attn_output", attended, p.width)
+
+
+def feed_forward(g: Builder, w: Weights, x: Node, activation: ActivationKind) -> Node:
+    """Up and down, with no gate."""
+    inner = linear(g, w, "ffn_up", x, w.params.feed_forward_width(w.index))
+    return linear(g, w, "ffn_down", g.activation(inner, activation), x.type.bounds[-1])
 
 
 def gated_feed_forward(

@@ -4,12 +4,18 @@ from collections.abc import Callable
 
 from ...graph.builder import Builder
 from ...graph.node import Node
+from .checkpoint import Names
 from .layers import embed, linear, output_logits
 from .params import Params
 from .step import Step
 from .weights import Weights
 
 Layer = Callable[[Builder, Params, Weights, Step, Node], Node]
+DEEPSEEK_MTP_NAMES: Names = {
+    f"blk.{{layer}}.nextn.{name.replace('.', '_')}": f"layers.{{layer}}.{name}"
+    for name in ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head.norm", "shared_head.head")
+}
+"""For checkpoints that hold the block as one more layer."""
 
 
 def multi_token_prediction(g: Builder, p: Params, w: Weights, step: Step, x: Node, layer: Layer) -> None:

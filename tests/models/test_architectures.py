@@ -16,6 +16,8 @@ each_model = pytest.mark.parametrize("name", BUILT_IN)
 UNFUSED_EXPRESSIONS = {
     **dict.fromkeys(["gemma2", "gemma3"], 2),  # a norm before each addition
     "granitemoe": 1,  # the scale on the experts
+    "phimoe": 1,  # the experts' weights
+    "qwen2moe": 2,  # those, and the shared expert's gate
     "mistral3": 1,  # the scale on the queries
     **dict.fromkeys(["granitehybrid", "nemotron_h", "nemotron_h_moe"], 2),  # the time step, and the gate
     "qwen35": 3,  # the norms of q and k, and the gate
@@ -67,7 +69,8 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
             assert (ops["attention"], ops["scores"], ops["copy"]) == (ops["cache"] // 2, 0, 0)
             after_convolution = ops["convolve"] * devices.startswith("cuda")  # a card's has no epilogue
             assert ops["map"] <= UNFUSED_EXPRESSIONS.get(name, 0) + after_convolution
-            if ops["cache"] or ops["state"]:
+            # Where attention and the feed-forward share a norm, the last one's rows are dropped between them.
+            if (ops["cache"] or ops["state"]) and not (name == "cohere2" and ops["take_rows"]):
                 assert next(node for node in nodes if node.op.name == "linear").op.prologue
 
 

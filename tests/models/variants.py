@@ -19,6 +19,14 @@ LONGROPE = {
         "long_factor": [1.2, 2.0, 3.0, 5.0, 9.0, 16.0],
     },
 }
+PHIMOE_ROPE = {
+    "type": "longrope",
+    "original_max_position_embeddings": 128,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5, 3.0, 4.0],
+    "long_factor": [4.0] * 8,
+    "short_mscale": 1.25,
+    "long_mscale": 1.25,
+}
 GEMMA_27B = {"num_hidden_layers": 62, "query_pre_attn_scalar": 16, "intermediate_size": 32}
 HYBRID_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
 ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
@@ -64,6 +72,8 @@ IN_BOTH_CONTAINERS = {
     "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
     "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
+    "glm4moe-air": ("glm4moe", {"use_qk_norm": False, "n_group": 2, "n_shared_experts": 2}),
+    "cohere2-period": ("cohere2", {"layer_types": [LOCAL, GLOBAL] * 2}),
     "lfm2moe-unsteered": ("lfm2moe", {"use_expert_bias": False, "num_dense_layers": 0}),
 }
 ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
@@ -124,6 +134,11 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "lfm2-biases": ("lfm2", {"conv_bias": True}),
     "lfm2-listed-attention": ("lfm2", {"layer_types": None, "full_attn_idxs": [0, 2], "sliding_window": 9}),
     "lfm2moe-scaled": ("lfm2moe", {"norm_topk_prob": False, "routed_scaling_factor": 1.7}),
+    "qwen2moe-windows": ("qwen2moe", {"use_sliding_window": True, "sliding_window": 8, "norm_topk_prob": True}),
+    "qwen2moe-dense-layer": ("qwen2moe", {"mlp_only_layers": [0], "qkv_bias": False}),
+    "phimoe-close-rivals": ("phimoe", {"router_jitter_noise": 0.4, "sliding_window": 9}),
+    "phimoe-longrope": ("phimoe", {"rope_scaling": PHIMOE_ROPE, "original_max_position_embeddings": 128}),
+    "starcoder2-window": ("starcoder2", {"sliding_window": 9, "use_bias": False, "tie_word_embeddings": False}),
     "nemotron-bf16": ("nemotron_h_moe", {"dtype": "bfloat16"}),
     "bf16": ("gemma3", {"dtype": "bfloat16"}),
     "f16": ("gpt2", {"dtype": "float16"}),

@@ -10,7 +10,7 @@ import transformers
 from model_edits import edited_gguf, written
 from safetensors.torch import load_file
 from tiny_gguf import HYBRID, HYBRID_EXPERTS, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
-from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, worst_kl
+from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, mtp_prefix, worst_kl
 
 import seamline
 from seamline.benchmarks import llama_cpp_logits
@@ -20,7 +20,13 @@ from seamline.scheduler.trials import MTP
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 GREEDY = {"temperature": 0, "ignore_eos": True}
-WITH_A_BLOCK = {"qwen35": {}, "qwen35moe": {}, "qwen3next": {}, "nemotron_h_moe": {"num_nextn_predict_layers": 1}}
+WITH_A_BLOCK = {
+    "glm4moe": {},
+    "qwen35": {},
+    "qwen35moe": {},
+    "qwen3next": {},
+    "nemotron_h_moe": {"num_nextn_predict_layers": 1},
+}
 
 
 @torch.no_grad()
@@ -29,7 +35,7 @@ def expected_guesses(folder, tokens, count):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
     body, stored = model.get_decoder(), load_file(folder / "model.safetensors")
     layers, names = mtp_parts(model.config)
-    matrix, *gains = (stored[f"mtp.{name}.weight"] for name in names)
+    matrix, *gains = (stored[f"{mtp_prefix(model.config)}{name}.weight"] for name in names)
     norm = getattr(body, "norm_f", None) or body.norm
     hidden = body(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[0]
     hidden, guesses = torch.cat([torch.zeros_like(hidden[:1]), hidden]), []
