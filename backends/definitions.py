@@ -75,7 +75,7 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
             scores = filled(op.modifier, [inner(scores * np.float32(op.scale)), *others[op.sinks :]])
             masked = part(ops.Mask(op.window), scores, positions)
             weights = filled(SOFTMAX_WITH_SINK if op.sinks else SOFTMAX, [masked, *others[: op.sinks]])
-            return [part(ops.Values(op.window), weights, values, table, sequences, positions)]
+            return [part(ops.Values(op.window, op.latent), weights, values, table, sequences, positions)]
         case fused_ops.RotateAndWrite(rotary), _:
             keys, values, slots, v, ks, qs, rope = op.unpack(operands)
             k = filled(op.k_prologue, ks)
@@ -89,8 +89,8 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
             return [table[rows[:]]]
         case ops.Scores(window, columns), [queries, keys, *addressing]:
             return [_scores(queries[:], _visible_rows(keys, window, addressing), sizes[columns.name])]
-        case ops.Values(window), [weights, Stored() as values, *addressing]:
-            return [_values(weights[:], _visible_rows(values, window, addressing), values[0, 0].shape[-1])]
+        case ops.Values(window, latent), [weights, Stored() as values, *addressing]:
+            return [_values(weights[:], _visible_rows(values, window, addressing), latent or values[0, 0].shape[-1])]
     dense = _evaluate_dense(op, *(operand[:] for operand in operands))
     return list(dense) if isinstance(dense, tuple) else [dense]
 
@@ -180,5 +180,5 @@ def _values(weights: Array, visible: Iterator[tuple[int, Array]], size: int) -> 
     result = np.empty((*weights.shape[:2], size), np.float32)
     for token, values in visible:
         cache_heads, seen, _ = values.shape
-        result[token] = (weights[token, :, :seen].reshape(cache_heads, -1, seen) @ values).reshape(-1, size)
+        result[token] = (weights[token, :, :seen].reshape(cache_heads, -1, seen) @ values[..., :size]).reshape(-1, size)
     return result

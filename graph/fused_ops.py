@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from .dtypes import FLOATS
 from .expressions import Expression
 from .node import Op, require
-from .ops import CacheRead, Map, Rope, WriteRows, f32
+from .ops import CacheRead, Map, Rope, Values, WriteRows, f32
 from .rotary import Rotary
 from .types import Symbol, TensorType
 
@@ -27,7 +27,12 @@ class Attention(CacheRead):
     modifier: Expression | None = None
     """Pointwise. Its first operand is the scaled scores."""
     sinks: bool = False
-    cache_operands = ((1, "keys"), (5, "values"))
+    latent: int | None = None
+    """As in `Values`. The value cache is then the key cache again."""
+
+    @property
+    def cache_operands(self) -> tuple[tuple[int, str], ...]:
+        return (1, "keys"), (5, "keys" if self.latent else "values")
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, table, sequences, positions, values, *others = operands
@@ -41,7 +46,7 @@ class Attention(CacheRead):
         if self.modifier:
             suits = self.modifier.suits_registers(1) and Map(self.modifier).infer(scores, *others) == scores
             require(suits, "a modifier takes the scores value by value, and keeps their shape")
-        return f32(*queries.shape[:2], values.shape[3])
+        return Values(self.window, self.latent).infer(scores, values, table, sequences, positions)
 
 
 class Heads(NamedTuple, Generic[T]):

@@ -39,14 +39,17 @@ class Op:
     takes_narrow: ClassVar[bool] = False
     """Its operands may have the range of f16, whatever its result needs."""
     rounds_activations: ClassVar[bool] = False
-    cache_operands: ClassVar[tuple[tuple[int, str], ...]] = ()
-    """The position of each, and what it must hold: keys, values, the rows of either, or state."""
     caches_written: ClassVar[int] = 0
     """This many of its first results are the next versions of as many first operands, in the same memory."""
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         cls.built_in = cls.__module__.startswith(f"{__package__}.")
+
+    @property
+    def cache_operands(self) -> tuple[tuple[int, str], ...]:
+        """The position of each, and what it must hold: keys, values, the rows of either, or state."""
+        return ()
 
     def refusable_as(self) -> tuple[str, ...]:
         """The names by which a device can be told to refuse it."""

@@ -311,14 +311,21 @@ class Mask(Op):
 class Values(CacheRead):
     """The weighted sum of the values that each token sees."""
 
-    cache_operands = ((1, "values"),)
+    latent: int | None = None
+    """The cache is one of keys, and this many of each key's first numbers are its value."""
+
+    @property
+    def cache_operands(self) -> tuple[tuple[int, str], ...]:
+        return ((1, "keys" if self.latent else "values"),)
 
     def result_range(self, *operands: Range) -> Range:
         return PROJECTED if operands[0].size <= 1 else UNBOUNDED
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.check(*operands)
-        return f32(*operands[0].shape[:2], operands[1].shape[3])
+        size = operands[1].bounds[3]
+        require(self.latent is None or 0 < self.latent <= size, f"a key of {size} holds no value of {self.latent}")
+        return f32(*operands[0].shape[:2], self.latent or size)
 
 
 @dataclass(frozen=True)

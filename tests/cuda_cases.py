@@ -109,6 +109,9 @@ def _own_cases():
     for keys, values in ((k, v) for k in ("f16", "f32", "q8_0", "q4_0") for v in ("f16", "f32", "q8_0", "q4_0")):
         build = partial(attention, new=(6,), lengths=(40,), size=96, heads=(2, 1), types=(keys, values))
         yield Case(f"attention-pairing-{keys}-{values}", build, op_cases.ROUNDED_CACHE, "attention")
+    for keys, size in (("q8_0", 96), ("f16", 64)):
+        build = partial(attention, new=(6,), lengths=(40,), size=size, value_size=64, heads=(3, 1), types=(keys,))
+        yield Case(f"attention-pairing-latent-{keys}", build, op_cases.ROUNDED_CACHE, "attention")
     for delta in (True, False):
         build = partial(recur, runs=RUNS["prefill"], delta=delta, heads=(1, 2))
         yield Case(f"recur-exact-{'delta' if delta else 'plain'}", build, options={"precision": "high"})

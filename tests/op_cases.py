@@ -252,7 +252,10 @@ def rope(m, rotary, head_size=64, divided=False):
 
 
 def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f16", "f16"), **settings):
-    """Each sequence has `lengths` positions in scattered pages, of which the last `new` are queried."""
+    """Each sequence has `lengths` positions in scattered pages, of which the last `new` are queried.
+
+    With a single type there is a single cache, and the values lie in the keys.
+    """
     g, per_sequence = m.g, -(-max(lengths) // 32)
     table = m.rng.permutation(len(lengths) * per_sequence).reshape(len(lengths), -1)
     cells = [(s, p) for s, length in enumerate(lengths) for p in range(length)]
@@ -260,9 +263,10 @@ def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f
     written, tokens = m.symbol("N", len(cells)), m.symbol("T", len(asked))
     slots = m.ints([table[s, p // 32] * 32 + p % 32 for s, p in cells], written)
     caches = []
-    for holds, dtype, width in zip(("keys", "values"), types, (size, value_size or size), strict=True):
+    for holds, dtype, width in zip(("keys", "values"), types, (size, value_size or size), strict=False):
         cache = g.cache(holds, holds, (table.size, 32, heads[1], width), DTYPES[dtype])
         caches.append(g.write_rows(cache, m.floats(written, heads[1], width), slots))
+    caches += [value_size] * (len(types) == 1)
     addressing = (m.ints(table, *table.shape), *(m.ints(column, tokens) for column in zip(*asked, strict=True)))
     columns = Symbol("S", settings.get("window") or per_sequence * 32)
     return g.attend(
@@ -379,6 +383,9 @@ def _attention_cases():
         "q8_0-q4_0": {"types": ("q8_0", "q4_0")},
         "q4_0-f32": {"types": ("q4_0", "f32"), "heads": (4, 1)},
         "f32-q8_0-256": {"types": ("f32", "q8_0"), "heads": (2, 1), "size": 256},
+        "latent-576": {"types": ("f16",), "heads": (20, 1), "size": 576, "value_size": 512},
+        "latent-q4_0": {"types": ("q4_0",), "heads": (50, 1), "size": 128, "value_size": 96},
+        "latent-odd": {"types": ("f32",), "heads": (2, 2), "size": 50, "value_size": 43, "window": 70},
     }
     steps = {"prefill": ((41, 1, 9), (290, 33, 9)), "decode": ((1,), (531,)), "few": ((1, 2), (257, 2))}
     # The second sequence's positions go on where the first one's end.

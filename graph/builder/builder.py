@@ -77,7 +77,7 @@ class Builder(Arithmetic):
         self,
         queries: Node,
         keys: Node,
-        values: Node,
+        values: Node | int,
         addressing: tuple[Node, Node, Node],
         columns: Symbol,
         *,
@@ -87,7 +87,10 @@ class Builder(Arithmetic):
         score_mod: Callable[[Node, Node], Node] | None = None,
         sinks: Node | None = None,
     ) -> Node:
-        """Causal attention over two caches, unfused. `addressing` is the page table, sequences and positions."""
+        """Causal attention over two caches, unfused. `addressing` is the page table, sequences and positions.
+
+        A number in place of the second cache says that so many of each key's first numbers are its value.
+        """
         if not isinstance(columns, Symbol) or (window is not None and window < 1):
             raise mistake(f"attend needs a Symbol for its columns and a positive window, not {columns} and {window}")
         scores = self.apply(ops.Scores(window, columns), queries, keys, *addressing)
@@ -106,6 +109,8 @@ class Builder(Arithmetic):
             weights = self._map("softmax", formulas.SOFTMAX_WITH_SINK, masked, column)
         else:
             raise mistake(f"sinks must be [{heads}], one for each head, or [{tokens},{heads}], not {sinks!r}")
+        if isinstance(values, int):
+            return self.apply(ops.Values(window, values), weights, keys, *addressing)
         return self.apply(ops.Values(window), weights, values, *addressing)
 
     def convolve(

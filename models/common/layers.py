@@ -56,7 +56,7 @@ def cached_attention(
     step: Step,
     q: Node,
     k: Node,
-    v: Node,
+    v: Node | int,
     *,
     scale: float,
     window: int | None = None,

@@ -92,7 +92,7 @@ class Step:
         self,
         q: Node,
         k: Node,
-        v: Node,
+        v: Node | int,
         *,
         scale: float,
         window: int | None = None,
@@ -100,7 +100,10 @@ class Step:
         sinks: Node | None = None,
         score_mod: ScoreMod | None = None,
     ) -> Node:
-        """Add this step's keys and values to a new cache, and attend to it. All are [tokens, heads, head size]."""
+        """Add this step's keys and values to a new cache, and attend to it. All are [tokens, heads, head size].
+
+        A number for `v` says that so many of each key's first numbers are its value, so that only keys are cached.
+        """
         g, limits = self._g, self._limits
         window = window if window and window < limits.context else None
         self.pools[window] = limits.pages(window)
@@ -108,7 +111,11 @@ class Step:
         table = g.input(for_window("pages", window), [limits.parallel, _pages(limits.context)], I32)
         addressing = (table, g.input("sequences", [self._count], I32), self.positions)
         keys = g.write_rows(self._cache("keys", window, k, limits.key_type), k, slots)
-        values = g.write_rows(self._cache("values", window, v, limits.value_type), v, slots)
+        values = v
+        if isinstance(v, Node):
+            values = g.write_rows(self._cache("values", window, v, limits.value_type), v, slots)
+        elif limits.value_type != limits.key_type:
+            self.note(f"cache_type_v has no effect: the values are a part of the keys, which are {limits.key_type}")
         columns = Symbol(for_window("S", window), window or limits.context)
         return g.attend(
             q,

@@ -25,7 +25,7 @@ def _fused(node: Node, name: str, ctx: Rewrite) -> Node | str:
     """Or else the reason why not."""
     match node:
         case Node(
-            Values(window),
+            Values(window, latent),
             [Node(Map(softmax), [Node(Mask() as mask, [changed, seen]) as masked, *sinks]) as weights, values, *at],
         ) if softmax in (SOFTMAX, SOFTMAX_WITH_SINK):
             parts = [masked, weights]
@@ -42,11 +42,13 @@ def _fused(node: Node, name: str, ctx: Rewrite) -> Node | str:
     queries, keys, *scored_at = scores.inputs
     if any(user.op.caches_written for user in ctx.users(keys)):
         return "its keys are written again after they are scored"
+    if latent and values is not keys:
+        return "its values lie in other keys than those that it scores"
     same_positions = [x.name for x in (*scored_at, seen)] == [x.name for x in (*at, at[2])]
     if not same_positions or not scores.op.window == mask.window == window:
         return "its scores, mask and values differ in their positions or windows"
     scale, modifier = _without_scale(modifier)
-    op = Attention(window, scores.op.columns, scale, None if modifier is _SCORES else modifier, bool(sinks))
+    op = Attention(window, scores.op.columns, scale, None if modifier is _SCORES else modifier, bool(sinks), latent)
     fused = ctx.if_supported(op, queries, keys, *at, values, *sinks, *others, parts=[scores, *parts, node], name=name)
     return fused or str(ctx.refusal)
 

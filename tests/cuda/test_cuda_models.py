@@ -96,7 +96,8 @@ def test_scores_beyond_f16_give_the_references_logits(card, fused, dtype, tmp_pa
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 @pytest.mark.parametrize(
-    "name", [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss", "qwen3next")]
+    "name",
+    [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss", "qwen3next", "deepseek2")],
 )
 def test_a_dense_layer_decodes_in_few_launches(name, quantize):
     plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize, strict=True)

@@ -57,8 +57,8 @@ def test_indices_from_a_files_tensor_are_refused(own_model):
 
 @pytest.mark.parametrize("threads", [1, 64])
 @pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize(("heads", "size"), [((512, 1), 32), ((32, 1), 768)])
-def test_a_group_too_large_for_the_stack_is_unfused_whatever_the_threads_and_tokens(heads, size, tokens, threads):
+@pytest.mark.parametrize(("heads", "size"), [((1, 1), 768), ((32, 1), 768)])
+def test_heads_too_large_for_the_stack_are_unfused_whatever_the_threads_and_tokens(heads, size, tokens, threads):
     maker = Maker()
     graph = maker.g.finish(y=attention(maker, new=(tokens,), lengths=(9,), heads=heads, size=size))
     with pytest.raises(seamline.UnsupportedError, match="too large for a tile"):

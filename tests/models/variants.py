@@ -31,6 +31,8 @@ GEMMA_27B = {"num_hidden_layers": 62, "query_pre_attn_scalar": 16, "intermediate
 HYBRID_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
 ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 LATENT_EXPERTS = {"moe_latent_size": 32, "n_group": 2, "norm_topk_prob": False}
+DEEPSEEK_V2 = {"model_type": "deepseek_v2", "q_lora_rank": None, "scoring_func": "softmax", "norm_topk_prob": False}
+GLM_FLASH = {"model_type": "glm4_moe_lite", "rope_scaling": None, "rms_norm_eps": 0.1, "n_group": 1, "topk_group": 1}
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5, "rope_theta": 300.0}
 
@@ -70,6 +72,9 @@ IN_BOTH_CONTAINERS = {
         ONLY_ATTENTION | HYBRID_EXPERTS | {"num_experts_per_tok": 4},
     ),
     "nemotron-latent-experts": ("nemotron_h_moe", LATENT_EXPERTS),
+    "deepseek-v2-lite": ("deepseek2", DEEPSEEK_V2 | {"n_group": 1, "topk_group": 1, "n_routed_experts": 6}),
+    "deepseek-v2-groups": ("deepseek2", DEEPSEEK_V2 | {"topk_method": "group_limited_greedy", "q_lora_rank": 32}),
+    "deepseek-yarn-without-mscale": ("deepseek2", {"rope_scaling": YARN, "attention_bias": True}),
     "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
     "glm4moe-air": ("glm4moe", {"use_qk_norm": False, "n_group": 2, "n_shared_experts": 2}),
@@ -131,6 +136,10 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
         "nemotron_h_moe",
         {**LATENT_EXPERTS, "layers_block_type": ["mamba", "mlp", "attention", "moe"], "mlp_bias": True},
     ),
+    "deepseek-v2-stray-groups": ("deepseek2", DEEPSEEK_V2 | {"mlp_bias": True, "sliding_window": 9}),
+    "deepseek-mscale": ("deepseek2", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "glm-4.7-flash": ("deepseek2", GLM_FLASH),
+    "glm-listed-layers": ("deepseek2", GLM_FLASH | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
     "lfm2-biases": ("lfm2", {"conv_bias": True}),
     "lfm2-listed-attention": ("lfm2", {"layer_types": None, "full_attn_idxs": [0, 2], "sliding_window": 9}),
     "lfm2moe-scaled": ("lfm2moe", {"norm_topk_prob": False, "routed_scaling_factor": 1.7}),

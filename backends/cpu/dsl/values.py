@@ -196,6 +196,18 @@ def join(vectors: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * len(low)), high)
 
 
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Of a square, with at least four rows. Lanes move within fours first, as x86 does that cheaply."""
+    size, rows = len(rows), list(rows)
+    for _ in range(2):
+        picks = [[n - n % 4 + 2 * half + n % 4 // 2 + n % 2 * size for n in range(size)] for half in range(2)]
+        rows = [rows[n].shuffle(half, rows[n + 2]) for n in range(size) if n % 4 < 2 for half in picks]
+    for step in (1 << power for power in range(2, size.bit_length() - 1)):
+        picks = [[(n & ~step | half) + bool(n & step) * size for n in range(size)] for half in (0, step)]
+        rows = [rows[n & ~step].shuffle(picks[bool(n & step)], rows[n | step]) for n in range(size)]
+    return rows
+
+
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Reduce a vector to a scalar by halves, always in the same order."""
     while len(vector) > 1:

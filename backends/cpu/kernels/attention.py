@@ -29,7 +29,7 @@ from ..dsl import (
 from .cache_products import Addressing
 from .expressions import Source
 from .rows import Heads
-from .segments import SEGMENT, AttentionShape, Operands, Rows, begin, finish, merge
+from .segments import SEGMENT, AttentionShape, Operands, Rows, Workspace, begin, finish, merge
 
 
 class Partials(NamedTuple):
@@ -49,6 +49,7 @@ def attend_tiles(
 ) -> None:
     """A unit is one token of a tile, for one group of heads. The first token of each run in a tile does all the run."""
     sources = shape.modifier.sources(others) if shape.modifier else []
+    space = Workspace.on_stack(shape)
     tiles, size = ceil_divide(tokens, shape.tile_tokens), shape.tile_tokens
     for unit in work.units():
         # Later tokens see more, so they go first, and the small chunks at the end stay small.
@@ -57,7 +58,8 @@ def attend_tiles(
         with when(token < stop), when((unit % size).equals(0) | _follows(x.addressing, token).equals(0)):
             count = _run_length(x.addressing, token, stop)
             for single in both_ways(count.equals(1)):
-                _attend_run(shape, Rows(shape, x, sources, group, token, None if single else count), x.sinks, out)
+                rows = Rows(shape, x, space, sources, group, token, None if single else count)
+                _attend_run(shape, rows, space.merged, x.sinks, out)
 
 
 def _follows(addressing: Addressing, token: Value) -> Value:
@@ -74,9 +76,8 @@ def _run_length(addressing: Addressing, first: Value, stop: Value) -> Value:
     return end.value - first
 
 
-def _attend_run(shape: AttentionShape, rows: Rows, sinks: Heads, out: Heads) -> None:
+def _attend_run(shape: AttentionShape, rows: Rows, merged: Pointer, sinks: Heads, out: Heads) -> None:
     size = shape.partial_size
-    merged = stack(f32, rows.capacity * size)
     for row in loop(rows.number):
         begin(shape, merged + row * size, sinks.at(*rows.token_and_head(row)))
     start, stop = rows.span()
@@ -101,6 +102,7 @@ def attend_segments(
 ) -> None:
     """A unit is one segment of one group of heads for one token."""
     sources = shape.modifier.sources(others) if shape.modifier else []
+    space = Workspace.on_stack(shape)
     segments = ceil_divide(columns, SEGMENT) + (shape.window is not None)
     for unit in work.units():
         index, rest = unit % segments, unit // segments
@@ -108,7 +110,7 @@ def attend_segments(
         start, stop = x.addressing.visible(token, shape.window)
         segment = (start // SEGMENT + index) * SEGMENT
         with when(segment < stop):
-            rows = Rows(shape, x, sources, group, token, None)
+            rows = Rows(shape, x, space, sources, group, token, None)
             rows.attend(segment)
             for row in loop(shape.group):
                 into = partials.of(shape, token, index, group * shape.group + row)

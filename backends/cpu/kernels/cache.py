@@ -1,7 +1,8 @@
 """How a page of the cache lies in memory, head by head, and the kernel that writes it.
 
 Keys are transposed, [head size, cells], so that lanes run over positions; a quantized block of them is the cells'
-scales, then one row of cells per byte of codes. Values are [cells, head size], in ggml's own blocks.
+scales, then one row of cells per byte of codes. Values are [cells, head size], in ggml's own blocks. Latent
+attention has only keys, whose first dimensions are turned into values as they are read.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ from ..dsl import (
     loop,
     narrow_to_f16,
     target,
+    transpose,
     u16,
     unrolled,
     widen_f16,
@@ -49,6 +51,10 @@ class CacheShape:
     @property
     def head_bytes(self) -> int:
         return PAGE_CELLS * self.row_bytes
+
+    def key_offset(self, dim: Value) -> Value:
+        """In a page, of the block that begins at this dimension."""
+        return dim // self.dtype.block_values * (PAGE_CELLS * self.dtype.block_bytes)
 
     def head_of(self, cache: Pointer, page: Value, head: Value) -> Pointer:
         return cache + (page.to(i64) * self.heads + head) * self.head_bytes
@@ -93,6 +99,28 @@ def widen_page(shape: CacheShape, page: Pointer, into: Pointer, *, transposed: b
     for row in loop(PAGE_CELLS):
         for start, count in pieces(shape.head_size, lanes):
             into[row * shape.head_size + start] = load_values(shape, page + row * shape.row_bytes, start, count)
+
+
+def widen_latents(shape: CacheShape, block: Pointer, start: int, count: int, into: Pointer) -> None:
+    """Write `count` dimensions of a page of keys as an f32 cache of values would hold them.
+
+    They begin `start` dimensions after `block`, which points at a whole block of them.
+    """
+    dtype, lanes = shape.dtype, target().lanes
+
+    def key_row(dim: int, cell: Value) -> Value:
+        if not dtype.quantized:
+            return load_floats(block + (cell + dim * PAGE_CELLS) * dtype.block_bytes, dtype, lanes)
+        own = block + dim // BLOCK * PAGE_CELLS * dtype.block_bytes
+        upper, byte = divmod(dim % BLOCK, dtype.block_bytes - 2)
+        codes = _codes(own + (byte + 2) * PAGE_CELLS + cell, dtype, lanes, upper > 0)
+        return codes * load_floats(own + cell * 2, F16, lanes)
+
+    for cell in loop(0, PAGE_CELLS, lanes):
+        for first, dims in pieces(count, lanes):
+            square = transpose([key_row(start + first + min(dim, dims - 1), cell) for dim in range(lanes)])
+            for row, vector in enumerate(square):
+                into[(cell + row) * count + first] = vector.shuffle(range(dims))
 
 
 def _codes(source: Pointer, dtype: DType, count: int, upper_nibble: bool) -> Value:

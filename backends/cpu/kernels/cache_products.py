@@ -4,7 +4,7 @@ A row is one head of one token. Each score sums over dimensions in order, and ea
 so the number of rows taken together changes no bit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....graph.ops import PAGE_CELLS
@@ -78,29 +78,38 @@ def weigh_page(
     ahead: Ahead | None = None,
 ) -> None:
     """Add to each row's result its weighted values over a range of a page's cells. Its weights are indexed by cell."""
-    width = _vectors_per_row(len(weights)) * target().lanes
+    width = slice_width(len(weights))
     passes = -(-shape.head_size // width)
-    # Passes that differ only in their addresses share their code. Those within a quantized block differ in more.
-    period = max(width, shape.dtype.block_values)
-    whole = shape.head_size - shape.head_size % period
+    for first, start, dims in slices(shape, len(weights)):
+        batch = [(start + offset, count) for offset, count in pieces(dims, target().lanes)]
+        sums = [[Variable((result + first + at).load(count)) for at, count in batch] for result in results]
+        columns = page + first // shape.dtype.block_values * shape.dtype.block_bytes
+        for cell, begins in unrolled(*cells, TURN):
+            if ahead and begins:
+                ahead.fetch((first + start) // width * PAGE_CELLS + cell, passes * PAGE_CELLS)
+            row = columns + cell * shape.row_bytes
+            _add_products(sums, weights, cell, [load_values(shape, row, *piece) for piece in batch])
+        for row_sums, result in zip(sums, results, strict=True):
+            for running, (at, _) in zip(row_sums, batch, strict=True):
+                result[first + at] = running.value
 
-    def weigh(first: Value, dims: int) -> None:
-        for start in range(0, dims, width):
-            batch = [(start + offset, count) for offset, count in pieces(min(width, dims - start), target().lanes)]
-            sums = [[Variable((result + first + at).load(count)) for at, count in batch] for result in results]
-            columns = page + first // shape.dtype.block_values * shape.dtype.block_bytes
-            for cell, begins in unrolled(*cells, TURN):
-                if ahead and begins:
-                    ahead.fetch((first + start) // width * PAGE_CELLS + cell, passes * PAGE_CELLS)
-                row = columns + cell * shape.row_bytes
-                _add_products(sums, weights, cell, [load_values(shape, row, *piece) for piece in batch])
-            for row_sums, result in zip(sums, results, strict=True):
-                for running, (at, _) in zip(row_sums, batch, strict=True):
-                    result[first + at] = running.value
 
+def slices(values: CacheShape, rows: int) -> Iterator[tuple[Value, int, int]]:
+    """Loops over the dimensions, as many at a time as so many rows can sum in registers.
+
+    Gives the start of a block, the slice's offset from there, and its size.
+    """
+    width = slice_width(rows)
+    # Slices that differ only in their addresses share their code. Those within a quantized block differ in more.
+    period = max(width, values.dtype.block_values)
+    whole = values.head_size - values.head_size % period
     for first in loop(0, whole, period) if whole else ():
-        weigh(first, period)
-    weigh(i64(whole), shape.head_size - whole)
+        yield from ((first, start, width) for start in range(0, period, width))
+    yield from ((i64(whole), start, count) for start, count in pieces(values.head_size - whole, width))
+
+
+def slice_width(rows: int) -> int:
+    return _vectors_per_row(rows) * target().lanes
 
 
 def cells_within(span: tuple[Value, Value], page_start: Value) -> tuple[Value, Value]:

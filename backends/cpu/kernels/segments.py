@@ -34,15 +34,17 @@ from ..dsl import (
     u8,
     when,
 )
-from .cache import CacheShape, widen_page
-from .cache_products import Addressing, Ahead, cells_within, most_rows, score_page, weigh_page
+from .cache import CacheShape, widen_latents, widen_page
+from .cache_products import Addressing, Ahead, cells_within, most_rows, score_page, slice_width, slices, weigh_page
 from .expressions import Formula, Row, Source
 from .rows import Heads, pieces
 
 SEGMENT = 256
 _SCORE_STRIDE = SEGMENT + 16  # rows a power of two apart would crowd into a few sets of the cache
-_TILE_ROWS = 48
-_MOST_PADDING = 12
+TILE_ROWS = 48
+_MOST_ROWS = TILE_ROWS + 12
+"""With those that fill up the last block."""
+_WIDEST_SLICE = 128
 _LOG2_E = 1 / math.log(2)
 
 
@@ -51,13 +53,15 @@ class AttentionShape:
     keys: CacheShape
     values: CacheShape
     group: int
-    """The query heads that are worked on together. They share a cache head."""
+    """The query heads that are worked on together. They share a cache head, and fit a tile."""
     groups: int
     """A multiple of the cache heads."""
     window: int | None
     modifier: Formula | None
     """Of the scaled scores. Its rows are indexed by token and head."""
     sinks: bool
+    latent: bool
+    """The values are the first dimensions of the keys, and have no pages of their own."""
 
     @property
     def partial_size(self) -> int:
@@ -66,15 +70,36 @@ class AttentionShape:
 
     @property
     def tile_tokens(self) -> int:
-        return max(_TILE_ROWS // self.group, 1)
+        return TILE_ROWS // self.group
 
     @property
     def most_stack_bytes(self) -> int:
         """However the heads are grouped, so that neither threads nor tokens decide whether attention is fused."""
-        sharing = self.group * self.groups // self.keys.heads
-        rows = max(_TILE_ROWS, sharing) + sharing + 2 * _MOST_PADDING  # of a tile, and of a single token
         per_row = self.keys.head_size + _SCORE_STRIDE + 2 * self.partial_size + 4
-        return 4 * (rows * per_row + PAGE_CELLS * (self.keys.head_size + self.values.head_size))
+        widened = PAGE_CELLS * (self.keys.head_size + self.values.head_size) + self.latent * SEGMENT * _WIDEST_SLICE
+        return 4 * (_MOST_ROWS * per_row + widened)
+
+
+class Workspace(NamedTuple):
+    """The arrays of `Rows`, which the code for one token and that for several share."""
+
+    queries: Pointer
+    spans: Pointer
+    scores: Pointer
+    partials: Pointer
+    merged: Pointer
+    latents: Pointer
+
+    @classmethod
+    def on_stack(cls, shape: AttentionShape) -> "Workspace":
+        return cls(
+            stack(f32, _MOST_ROWS * shape.keys.head_size),
+            stack(i64, _MOST_ROWS * 2),
+            stack(f32, _MOST_ROWS * _SCORE_STRIDE),
+            stack(f32, _MOST_ROWS * shape.partial_size),
+            stack(f32, _MOST_ROWS * shape.partial_size),
+            stack(f32, shape.latent * SEGMENT * _WIDEST_SLICE),
+        )
 
 
 class Operands(NamedTuple):
@@ -93,6 +118,7 @@ class Rows:
         self,
         shape: AttentionShape,
         x: Operands,
+        space: Workspace,
         sources: Sequence[Source],
         group: Value,
         first: Value,
@@ -106,12 +132,9 @@ class Rows:
         self._blocks = -(-most // most_rows())
         self._height = -(-most // self._blocks)
         self._widens = tokens is not None
-        self.capacity = self._blocks * self._height
         self.number = i64(most) if tokens is None else tokens * shape.group
         self._padded = (self.number + (self._height - 1)) // self._height * self._height
-        self._queries, self._spans = stack(f32, self.capacity * shape.keys.head_size), stack(i64, 2 * self.capacity)
-        self._scores = stack(f32, self.capacity * _SCORE_STRIDE)
-        self._partials = stack(f32, self.capacity * shape.partial_size)
+        self._queries, self._spans, self._scores, self._partials, _, self._latents = space
         scale = x.scale if shape.modifier else x.scale * _LOG2_E
         for row in loop(self._padded):
             token, head = self.token_and_head(row)
@@ -137,11 +160,8 @@ class Rows:
         span = _clipped(self.span(), segment)
         first_page = self._pages[span[0] // PAGE_CELLS]
         scores = self._scores + -segment  # indexed by position
-
-        def block(array: Pointer, top: Value, stride: int) -> Sequence[Pointer]:
-            return [array + top * stride + row * stride for row in range(self._height)]
-
-        then = shape.values.head_of(x.values, first_page, head)
+        block = self._block
+        then = (shape.keys if shape.latent else shape.values).head_of(x.values, first_page, head)
         for kind, page, position, top, ahead in self._products(shape.keys, x.keys, span, then, transposed=True):
             queries = block(self._queries, top, shape.keys.head_size)
             score_page(kind, page, queries, block(scores + position, top, _SCORE_STRIDE), ahead)
@@ -155,9 +175,32 @@ class Rows:
             partial[shape.values.head_size], partial[shape.values.head_size + 1] = facts
         following = minimum(segment + SEGMENT, self.span()[1] - 1) // PAGE_CELLS
         then = shape.keys.head_of(x.keys, self._pages[following], head)
+        if shape.latent:
+            self._weigh_latents(segment, span, then)
+            return
         for kind, page, position, top, ahead in self._products(shape.values, x.values, span, then, transposed=False):
             cells, weights = cells_within(self._block_span(top), position), block(scores + position, top, _SCORE_STRIDE)
             weigh_page(kind, page, cells, weights, block(self._partials, top, shape.partial_size), ahead)
+
+    def _weigh_latents(self, segment: Value, span: tuple[Value, Value], then: Pointer) -> None:
+        """A few dimensions of the whole segment become values at a time, so that they stay in the first cache."""
+        shape, keys = self._shape, self._shape.keys
+        share = -(-keys.head_bytes * slice_width(self._height) // shape.values.head_size)
+        for first, start, dims in slices(shape.values, self._height):
+            (then + (first + start) // slice_width(self._height) * share).prefetch(share)
+            values = self._latents + -segment * dims  # indexed by position
+            for position in loop(span[0] - span[0] % PAGE_CELLS, span[1], PAGE_CELLS):
+                page = keys.head_of(self._x.keys, self._pages[position // PAGE_CELLS], self._head)
+                widen_latents(keys, page + keys.key_offset(first), start, dims, values + position * dims)
+            for top in loop(0, self._padded, self._height):
+                seen, weights = _clipped(self._block_span(top), segment), self._scores + -segment
+                results = self._block(self._partials + first + start, top, shape.partial_size)
+                with when(seen[0] < seen[1]):
+                    wide = CacheShape(F32, 1, dims), values.view(u8)
+                    weigh_page(*wide, seen, self._block(weights, top, _SCORE_STRIDE), results)
+
+    def _block(self, array: Pointer, top: Value, stride: int) -> Sequence[Pointer]:
+        return [array + top * stride + row * stride for row in range(self._height)]
 
     def _block_span(self, top: Value) -> tuple[Value, Value]:
         return self._spans[2 * top], self._spans[2 * (top + self._height) - 1]

@@ -1,5 +1,8 @@
 """The parts of attention, for plans that leave it unfused. A unit is one head of one token."""
 
+from dataclasses import replace
+
+from ....graph.dtypes import F32
 from ....graph.ops import PAGE_CELLS
 from ..dsl import (
     Bytes,
@@ -13,10 +16,11 @@ from ..dsl import (
     minimum,
     stack,
     target,
+    u8,
     vector_loop,
 )
-from .cache import CacheShape
-from .cache_products import Addressing, cells_within, score_page, weigh_page
+from .cache import CacheShape, widen_latents
+from .cache_products import Addressing, cells_within, score_page, slice_width, slices, weigh_page
 from .rows import Heads
 
 
@@ -61,12 +65,20 @@ def values(
     *,
     shape: CacheShape,
     window: int | None,
+    latent: int | None,
 ) -> None:
+    wide = stack(f32, PAGE_CELLS * slice_width(1))
     for unit in work.units():
         token, head = unit // heads, unit % heads
         span = addressing.visible(token, window)
         weights, result = x.at(token, head) + -span[0], out.at(token, head)
-        result.store(f32(0, shape.head_size))
+        result.store(f32(0, latent or shape.head_size))
         for page_start in loop(span[0] - span[0] % PAGE_CELLS, span[1], PAGE_CELLS):
             page = shape.head_of(cache, addressing.pages(token)[page_start // PAGE_CELLS], head * shape.heads // heads)
-            weigh_page(shape, page, cells_within(span, page_start), [weights + page_start], [result])
+            cells, own = cells_within(span, page_start), [weights + page_start]
+            if not latent:
+                weigh_page(shape, page, cells, own, [result])
+                continue
+            for first, start, dims in slices(replace(shape, head_size=latent), 1):
+                widen_latents(shape, page + shape.key_offset(first), start, dims, wide)
+                weigh_page(CacheShape(F32, 1, dims), wide.view(u8), cells, own, [result + first + start])

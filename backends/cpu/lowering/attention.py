@@ -1,5 +1,6 @@
 """Ops on the cache."""
 
+from dataclasses import replace
 from typing import cast
 
 from ....graph import fused_ops, ops
@@ -8,7 +9,7 @@ from ...axes import broadcast_strides
 from ..dsl.memory import MOST_STACK_BYTES
 from ..kernels import attention, cache, unfused_attention
 from ..kernels.cache import CacheShape
-from ..kernels.segments import SEGMENT, AttentionShape
+from ..kernels.segments import SEGMENT, TILE_ROWS, AttentionShape
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
 from .expressions import access, formula, source
@@ -25,7 +26,7 @@ def write_rows(call: Call, context: Context) -> list[Stage]:
 
 
 def unfused(call: Call, context: Context) -> list[Stage]:
-    op, (out,), (x, stored, *addressing) = cast(ops.CacheRead, call.op), call.results, call.operands
+    op, (out,), (x, stored, *addressing) = cast(ops.Scores | ops.Values, call.op), call.results, call.operands
     arguments = {
         "x": x.heads(),
         "heads": x.type.bounds[1],
@@ -33,10 +34,11 @@ def unfused(call: Call, context: Context) -> list[Stage]:
         "addressing": _addressing(*addressing),
         "out": out.heads(),
     }
-    kernel = unfused_attention.values
     if isinstance(op, ops.Scores):
-        kernel, arguments["columns"] = unfused_attention.scores, op.columns
-    return [[Task(kernel(shape=_shape(stored), window=op.window), arguments, out.row_units(), stored.type.nbytes)]]
+        kernel, arguments["columns"] = unfused_attention.scores(shape=_shape(stored), window=op.window), op.columns
+    else:
+        kernel = unfused_attention.values(shape=_shape(stored), window=op.window, latent=op.latent)
+    return [[Task(kernel, arguments, out.row_units(), stored.type.nbytes)]]
 
 
 def fused(call: Call, context: Context) -> list[Stage]:
@@ -46,10 +48,11 @@ def fused(call: Call, context: Context) -> list[Stage]:
     modifier = formula(op.modifier, [access(x) for x in others], axes=2, given=1) if op.modifier else None
     tokens, heads, cache_heads = queries.type.shape[0], queries.type.bounds[1], keys.type.bounds[2]
     few = queries.type.bounds[0] <= _FEW_TOKENS
-    # Where threads would stand idle, the heads that share a cache head are worked on apart.
-    wanted = min(context.threads // 2, heads) if few else 0
+    # Where threads would stand idle, or a tile would overflow, the heads that share a cache head are worked on apart.
+    wanted = max(min(context.threads // 2, heads) if few else 0, heads / TILE_ROWS)
     groups = next(n for n in range(cache_heads, heads + 1, cache_heads) if heads % n == 0 and n >= wanted)
-    shape = AttentionShape(_shape(keys), _shape(values), heads // groups, groups, op.window, modifier, op.sinks)
+    caches = _shape(keys), replace(_shape(values), head_size=out.width)
+    shape = AttentionShape(*caches, heads // groups, groups, op.window, modifier, op.sinks, bool(op.latent))
     if shape.most_stack_bytes > MOST_STACK_BYTES:
         raise DeclinedError("its heads are too large for a tile")
     addressing = _addressing(*rest)

@@ -9,33 +9,49 @@ from .primitives import largest_magnitude, loop_bound, product, reciprocal
 
 
 @triton.jit
+def _queries(heads: tensor, live: tensor, K: constexpr) -> tensor:
+    column = tl.arange(0, K.padded)[None, :]
+    return tl.load(heads[:, None] + K.start + column, live[:, None] & (column < K.size), 0.0)
+
+
+@triton.jit
+def _shrunk(queries: tensor, magnitude: tensor, A: constexpr) -> tensor:
+    queries *= reciprocal(magnitude)[:, None]
+    if A.dot == "f16":
+        queries = queries.to(tl.float16)
+    return queries
+
+
+@triton.jit
 def attention(
     q: tensor, q_outer: tensor, q_inner: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
     table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, count: tensor,
     y: tensor, totals: tensor, sinks: tl.tuple, others: tl.tuple,
-    K: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
+    K: constexpr, REST: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
 ) -> None:  # fmt: skip
-    """A program has `A.tokens` tokens, with all the query heads of one cache head as its rows.
+    """A program has `A.rows` rows. Each token takes `A.span` of them, for the query heads of one cache head.
 
+    Without `values`, `K` is the part of each key that is also its value, and is read once. `REST` is any other part.
     With `totals`, the grid's third axis shares out the positions, and `merge_parts` follows.
     """
     # The latest tokens see the most, so they start first.
     tile, cache_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    row = tl.arange(0, A.rows)
-    token, head = tile * A.tokens + row // A.group, cache_head * A.group + row % A.group
-    live = (row < A.tokens * A.group) & (token < tl.load(count))
+    row = tile * A.rows + tl.arange(0, A.rows)
+    token, head = row // A.span, cache_head * A.group + row % A.span
+    live = (row % A.span < A.group) & (token < tl.load(count))
     NONE: constexpr = 1 << 30
     sequence, position = tl.load(sequences + token, live, NONE), tl.load(positions + token, live, 0)
     earliest = tl.maximum(position + 1 - A.window, 0)
 
-    column = tl.arange(0, K.padded)[None, :]
-    at = q + (token.to(tl.int64) * q_outer + head * q_inner)[:, None] + column
-    queries = tl.load(at, live[:, None] & (column < K.size), 0.0)
+    q += token.to(tl.int64) * q_outer + head * q_inner
+    queries = _queries(q, live, K)
     # Queries are brought to at most 1, and scores are summed in f32: neither can overflow f16.
     magnitude = largest_magnitude(queries, 1)
-    queries *= reciprocal(magnitude)[:, None]
-    if A.dot == "f16":
-        queries = queries.to(tl.float16)
+    if REST is not None:
+        rest = _queries(q, live, REST)
+        magnitude = tl.maximum(magnitude, largest_magnitude(rest, 1), tl.PropagateNan.ALL)
+        rest = _shrunk(rest, magnitude, A)
+    queries = _shrunk(queries, magnitude, A)
     factor = (magnitude * A.scale)[:, None]
 
     largest = tl.full((A.rows,), -3e38, tl.float32)
@@ -59,7 +75,10 @@ def attention(
             cell = start + tl.arange(0, A.cells)
             rows = cache_rows(pages, cell, cell < end, cache_head, K.heads)
             seen_keys = read_cache(keys, key_scales, rows, cell < end, K)
-            scores = product(queries, tl.trans(seen_keys), tl.full((A.rows, A.cells), 0.0, tl.float32), A) * factor
+            scores = product(queries, tl.trans(seen_keys), tl.full((A.rows, A.cells), 0.0, tl.float32), A)
+            if REST is not None:
+                scores = product(rest, tl.trans(read_cache(keys, key_scales, rows, cell < end, REST)), scores, A)
+            scores *= factor
             visible = (cell[None, :] >= earliest[:, None]) & (cell[None, :] <= last[:, None])
             if MODIFIER is not None:
                 seen = cell[None, :] - earliest[:, None]
@@ -68,7 +87,7 @@ def attention(
             raised = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp(scores - raised[:, None]), tl.exp(largest - raised)
             total = total * kept + tl.sum(weights, 1)
-            seen_values = read_cache(values, value_scales, rows, cell < end, V)
+            seen_values = seen_keys if values is None else read_cache(values, value_scales, rows, cell < end, V)
             result = product(weights, seen_values, result * kept[:, None], A)
             largest = raised
         current = tl.min(tl.where(sequence > current, sequence, NONE), 0)

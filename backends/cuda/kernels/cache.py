@@ -25,14 +25,16 @@ def read_cache(cache: tensor, scales: tensor, row: tensor, live: tensor, C: cons
     row, live = row[:, None], live[:, None]
     if C.dtype == "q4_0":
         pair = tl.arange(0, C.padded // 2)[None, :]
-        packed = tl.load(cache + row * (C.size // 2) + pair, live & (pair < C.size // 2), 0).to(tl.int32)
+        at = cache + row * (C.stride // 2) + C.start // 2 + pair
+        packed = tl.load(at, live & (pair < C.size // 2), 0).to(tl.int32)
         values = tl.reshape(tl.join((packed & 15) - 8, (packed >> 4 & 15) - 8), (ROWS, C.padded))
     else:
         column = tl.arange(0, C.padded)[None, :]
-        values = tl.load(cache + row * C.size + column, live & (column < C.size), 0)
+        values = tl.load(cache + row * C.stride + C.start + column, live & (column < C.size), 0)
     if scales is not None:
         block = tl.arange(0, C.padded // 32)[None, :]
-        scale = tl.load(scales + row * (C.size // 32) + block, live & (block < C.size // 32), 0.0).to(tl.float32)
+        at = scales + row * (C.stride // 32) + C.start // 32 + block
+        scale = tl.load(at, live & (block < C.size // 32), 0.0).to(tl.float32)
         blocks = tl.reshape(values.to(tl.float32), (ROWS, C.padded // 32, 32))
         values = tl.reshape(blocks * scale[:, :, None], (ROWS, C.padded))
     return values

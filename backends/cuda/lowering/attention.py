@@ -1,7 +1,7 @@
 """Rope, cache writes and attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ....graph import fused_ops, ops
@@ -26,21 +26,23 @@ from .call import (
 from .expressions import Formula, Slot
 from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, TENSOR_CORES, exact_dot
 
-_WIDEST_FUSED_HEAD = 256
+_WIDEST_FUSED_HEAD = 512
+_WIDEST_REST = 128
 _WIDEST_HEAD = 1024
-_LARGEST_GROUP = 64
 _MOST_PARTS = 32
 _NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Of a cache, or of queries."""
+    """Of a cache, or of queries: the `size` values from `start` on, of the `stride` that each head has."""
 
     dtype: str
     heads: int
     size: int
     padded: int
+    stride: int
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    tokens: int
+    span: int
     group: int
     rows: int
     cells: int
@@ -66,7 +68,17 @@ def _heads(x: Operand) -> Heads:
         raise DeclinedError(f"it takes a fixed number of heads, of at most {_WIDEST_HEAD} values")
     if x.type.dtype.name not in ("f32", "f16", "q8_0", "q4_0"):
         raise DeclinedError(f"it has no kernel for a {x.type.dtype} cache")
-    return Heads(x.type.dtype.name, x.type.bounds[-2], x.width, max(power_of_two(x.width), 16))
+    return Heads(x.type.dtype.name, x.type.bounds[-2], x.width, _padded(x.width), x.width)
+
+
+def _padded(size: int) -> int:
+    return max(power_of_two(size), 16)
+
+
+def _part(cache: Operand, start: int, stop: int) -> Heads:
+    if stop % (block := cache.type.dtype.block_values):
+        raise DeclinedError(f"a latent of {stop} ends within one of {cache.type.dtype}'s blocks of {block}")
+    return replace(_heads(cache), size=stop - start, padded=_padded(stop - start), start=start)
 
 
 def _cache(cache: Operand) -> tuple[Pointer, Pointer | None]:
@@ -146,19 +158,22 @@ def fused(call: Call, context: Context) -> list[Work]:
     assert isinstance(call.op, fused_ops.Attention)
     (q, keys, table, sequences, positions, values, *others), (y,) = call.operands, call.results
     key_heads, value_heads, heads = _heads(keys), _heads(values), _heads(q).heads
+    latent, rest = call.op.latent, None
+    if latent:
+        key_heads = value_heads = _part(keys, 0, latent)
+        rest = _part(keys, latent, keys.width) if latent < keys.width else None
     group, widest = heads // key_heads.heads, max(key_heads.padded, value_heads.padded)
     if widest > _WIDEST_FUSED_HEAD:
         raise DeclinedError(f"it fuses heads of at most {_WIDEST_FUSED_HEAD}, and these are {max(q.width, y.width)}")
-    if group > _LARGEST_GROUP:
-        raise DeclinedError(f"it fuses at most {_LARGEST_GROUP} heads for each cache head, and these are {group}")
+    if rest and rest.size > _WIDEST_REST:
+        raise DeclinedError(f"it fuses keys of at most {_WIDEST_REST} beyond their latent, and these have {rest.size}")
     tokens = context.most(q.type.shape[0])
     # Tokens of different sequences share no keys, so they gain nothing from sharing a program.
     apart = tokens <= max(MATVEC_TOKENS, table.type.bounds[0])
     exact = "f32" in (key_heads.dtype, value_heads.dtype)
     rows, cells, warps, stages = _attention_tile(widest, apart, exact, context)
-    rows = max(rows, power_of_two(group))
     tile = AttentionTile(
-        1 if apart else rows // group,
+        tiles(group, rows) * rows if apart else group,
         group,
         rows,
         cells,
@@ -166,17 +181,17 @@ def fused(call: Call, context: Context) -> list[Work]:
         call.op.scale,
         exact_dot(context) if exact else "f16",
     )
-    parts = (
-        max(min(ENOUGH_PROGRAMS // (tokens * key_heads.heads), 2 if context.tall else _MOST_PARTS), 1) if apart else 1
-    )
+    programs = tiles(tokens * tile.span, rows)
+    sharing = min(ENOUGH_PROGRAMS // (programs * key_heads.heads), 2 if context.tall else _MOST_PARTS)
+    parts = max(sharing, 1) if apart else 1
     arguments = _by_head("q", q) | _addressing(table, sequences, positions)
-    arguments |= {"y": y.dense, "totals": None, "K": key_heads, "V": value_heads, "A": tile}
+    arguments |= {"y": y.dense, "totals": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
-    arguments["values"], arguments["value_scales"] = _cache(values)
+    arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)
     sinks = Formula(operand(0), (others.pop(0),), q.type.shape).slot if call.op.sinks else None
     modifier = Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot if call.op.modifier else None
     arguments |= _slot("sinks", "SINKS", sinks) | _slot("others", "MODIFIER", modifier)
-    grid = (tiles(tokens, tile.tokens), key_heads.heads, parts)
+    grid = (programs, key_heads.heads, parts)
     if parts == 1:
         return [Launch("attention.attention", grid, arguments, warps, stages)]
     results = context.scratch(tokens * heads * parts * y.width, "float32")
@@ -196,6 +211,8 @@ def _attention_tile(size: int, apart: bool, exact: bool, context: Context) -> tu
         return 16 if apart else 128, 128, 4, 1
     if exact or context.capability < TENSOR_CORES:
         return 16, 16, 4 if size <= 128 else 8, 1
+    if size > 256:
+        return 16, 32 if apart else 16, 8, 1
     if apart:
         return 16, 64 if size <= 128 else 32, 4, 2
     if size > 128:
@@ -208,6 +225,8 @@ def unfused(call: Call, context: Context) -> list[Work]:
     assert isinstance(call.op, ops.CacheRead)
     (x, cache, *addressing), (y,) = call.operands, call.results
     held, heads, strides = _heads(cache), x.type.bounds[1], _by_head("x", x)
+    if isinstance(call.op, ops.Values) and call.op.latent:
+        held = _part(cache, 0, call.op.latent)
     arguments = {"x": x.pointer, "outer": strides["x_outer"], "inner": strides["x_inner"], **_addressing(*addressing)}
     arguments["cache"], arguments["scales"] = _cache(cache)
     arguments |= {"width": Count(call.op.columns) if isinstance(call.op, ops.Scores) else None}
