@@ -7,7 +7,7 @@ python -m benchmarks.shapes llama-3.2-1b Q4_K_M out.gguf --fill  # seeded random
 import argparse
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
@@ -109,6 +109,40 @@ _GRANITE_H_KEYS = {
     "logit_scale": 6.0,
     "rope.scaling.finetuned": False,
 }
+
+
+def _latent_keys(head_size: int, value_size: int, used: int, shared: int, expert_width: int) -> Keys:
+    return {
+        "attention.kv_lora_rank": 512,
+        "attention.key_length": 576,
+        "attention.value_length": 512,
+        "attention.key_length_mla": head_size,
+        "attention.value_length_mla": value_size,
+        "rope.dimension_count": 64,
+        "leading_dense_block_count": 1,
+        "expert_count": 64,
+        "expert_used_count": used,
+        "expert_shared_count": shared,
+        "expert_feed_forward_length": expert_width,
+    }
+
+
+_V2_LITE_KEYS: Keys = {
+    **_latent_keys(192, 128, used=6, shared=2, expert_width=1408),
+    "attention.q_lora_rank": 0,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 40.0,
+    "rope.scaling.original_context_length": 4096,
+    "rope.scaling.yarn_log_multiplier": 0.0707,
+}
+_GLM_FLASH_KEYS: Keys = {
+    **_latent_keys(256, 256, used=4, shared=1, expert_width=1536),
+    "attention.q_lora_rank": 768,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.8,
+}
+_V2_LITE = Shape("deepseek2", 27, 2048, 10944, 16, 1, 576, 102400, 163840, 1e4, False, 1e-6, _V2_LITE_KEYS)
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
     "qwen3-32b": Shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960, 1e6, norm_eps=1e-6),
@@ -128,6 +162,10 @@ SHAPES = {
     "granite-4.0-h-1b": Shape(
         "granitehybrid", 40, 1536, 4096, 12, 4, 128, 100352, 131072, 1e4, tied=True, extra_keys=_GRANITE_H_KEYS
     ),
+    "glm-4.7-flash": Shape("deepseek2", 47, 2048, 10240, 20, 1, 576, 154880, 202752, 1e6, extra_keys=_GLM_FLASH_KEYS),
+    "deepseek-v2-lite": _V2_LITE,
+    # Two ninths of its layers, and of its vocabulary, so that the head keeps its share of the time.
+    "deepseek-v2-lite-6l": replace(_V2_LITE, layers=6, vocab=22784),
     # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
     "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
 }
@@ -196,7 +234,10 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
 
 def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
     width = shape.width
-    dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
+    if shape.architecture == "deepseek2":
+        dims = _latent_dims(shape) | _deepseek_moe_dims(shape, layer)
+    else:
+        dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
     if layer >= shape.layers:
         dims |= {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
         dims["nextn.eh_proj.weight"] = (width, 2 * width)
@@ -241,6 +282,29 @@ def _attention_dims(shape: Shape) -> dict[str, Dims]:
     return dims
 
 
+def _latent_dims(shape: Shape) -> dict[str, Dims]:
+    keys = ("q_lora_rank", "kv_lora_rank", "key_length_mla", "value_length_mla")
+    q_rank, rank, size, value_size = (shape.count(f"attention.{key}") for key in keys)
+    width, heads, rotated = shape.width, shape.heads, shape.count("rope.dimension_count")
+    dims: dict[str, Dims] = {"q": (heads * size, width)}
+    if q_rank:
+        dims = {"q_a": (q_rank, width), "q_a_norm": (q_rank,), "q_b": (heads * size, q_rank)}
+    dims |= {"norm": (width,), "kv_a_mqa": (rank + rotated, width), "kv_a_norm": (rank,)}
+    dims |= {"k_b": (heads, rank, size - rotated), "v_b": (heads, value_size, rank)}
+    return {f"attn_{name}.weight": each for name, each in (dims | {"output": (width, heads * value_size)}).items()}
+
+
+def _deepseek_moe_dims(shape: Shape, layer: int) -> dict[str, Dims]:
+    if layer < shape.count("leading_dense_block_count"):
+        return _feed_forward_dims(replace(shape, extra_keys={}))
+    inner = shape.count("expert_feed_forward_length")
+    shared = _feed_forward_dims(replace(shape, ffn=inner * shape.count("expert_shared_count"), extra_keys={}))
+    dims = {name.replace(".weight", "_shexp.weight"): each for name, each in shared.items() if len(each) > 1}
+    if shape.count("expert_gating_func") == 2:
+        dims["exp_probs_b.bias"] = (shape.count("expert_count"),)
+    return _feed_forward_dims(replace(shape, ffn=inner)) | dims
+
+
 def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     width, ffn = shape.width, shape.ffn
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
@@ -279,13 +343,13 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
         return Type.Q6_K
     if mix == "Q4_K_M" and "attn_qkv" in name and shape.architecture == "phi3":
         return Type.Q5_K
-    if mix == "Q4_K_M" and any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")):
+    if mix == "Q4_K_M" and any(part in name for part in ("attn_v.", "attn_qkv", "ffn_down")):
         place, count = int(name.split(".")[1]), shape.layers
         if shape.architecture == "granitehybrid" and "attn_v" in name:  # only layers with such a tensor count
             place, count = (sum(map(shape.attends, range(stop))) for stop in (place, count))
         if place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2:
-            return Type.Q6_K
-    return MIXES[mix]
+            return Type.Q8_0 if dims[-1] % _RUN else Type.Q6_K
+    return Type.Q5_0 if mix == "Q4_K_M" and dims[-1] % _RUN else MIXES[mix]
 
 
 def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) -> None:

@@ -57,6 +57,6 @@ class Mix:
             return None
         eighth = self.layers // 8
         sensitive_layer = layer < eighth or layer >= 7 * self.layers // 8 or (layer - eighth) % 3 == 2
-        if sensitive_layer and matrix.startswith((*_VALUES, "ffn_down")):
+        if sensitive_layer and (matrix in _VALUES or matrix.startswith("ffn_down")):
             return dtypes.Q6_K
         return dtypes.Q5_K if matrix in _VALUES and self.layers == _LAYERS_OF_70B else None

@@ -20,6 +20,9 @@ def small(model: str, layers: int = 1) -> Shape:
         keys |= {"ssm.inner_size": 512, "ssm.time_step_rank": 4, "ssm.group_count": 2}
         keys |= {"expert_count": 16} if "expert_count" in keys else {}
         layers = max(layers, 6)  # so that one of them attends
+    if "attention.kv_lora_rank" in keys:  # the experts' rows are no whole blocks of a K type, as in DeepSeek-V2-Lite
+        keys |= {"expert_count": 12, "expert_feed_forward_length": 96}
+        sizes, layers = sizes | {"kv_heads": 1}, max(layers, 2)
     return replace(SHAPES[model], layers=layers, extra_keys=keys, **sizes)
 
 
@@ -33,6 +36,8 @@ def small(model: str, layers: int = 1) -> Shape:
         ("qwen3.5-4b", 4.21),
         ("qwen3.5-35b-a3b", 34.66),
         ("granite-4.0-h-1b", 1.46),
+        ("deepseek-v2-lite", 15.71),
+        ("glm-4.7-flash", 29.94),
     ],
 )
 def test_a_shape_has_its_models_parameter_count(tmp_path, model, billions):
@@ -63,8 +68,8 @@ def test_gpt_oss_has_the_published_files_size_and_types(tmp_path):
         "attn_sinks.weight": "f32",
     }
     assert {name: tensors[f"blk.0.{name}"].type.dtype.name for name in types} == types
-    with pytest.raises(BenchmarkError, match="not whole Q4_K blocks"):
-        write_shape("gpt-oss-20b-8l", "Q4_K_M", tmp_path / "m.gguf")
+    with pytest.raises(BenchmarkError, match="not whole Q8_0 blocks"):
+        write_shape(replace(SHAPES["gpt-oss-20b-8l"], width=2896), "Q8_0", tmp_path / "m.gguf")
 
 
 @pytest.mark.programs
@@ -93,7 +98,7 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b"])
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite"])
 def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
     for mix in ("F16", "Q4_K_M"):
         write_shape(small(model, layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)
