@@ -16,6 +16,7 @@ from .common.layers import (
     query_key_value,
     rotate,
     self_attention,
+    shared_attention,
 )
 from .common.mamba import mamba2, mamba2_names, mamba2_settings
 from .common.mtp import DEEPSEEK_MTP_NAMES, multi_token_prediction
@@ -57,5 +58,6 @@ __all__ = [
     "rotate",
     "routing",
     "self_attention",
+    "shared_attention",
     "stacked_experts",
 ]

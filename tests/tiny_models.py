@@ -117,6 +117,22 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
+_GEMMA4 = {
+    **{key: value for key, value in _WIDE_HEADS.items() if key != "rope_theta"},
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 12,
+    "global_head_dim": 64,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+    },
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -166,6 +182,24 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "attn_logit_softcapping": 3.0,
         "final_logit_softcapping": 4.0,
         "tie_word_embeddings": True,
+    },
+    "gemma4": {  # as E2B
+        **_GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": [*_GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "gemma4moe": {  # as 26B-A4B
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
     },
     "smollm3": {**_DECODER, "model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True},
     "mistral3": {**_WIDE_HEADS, "model_type": "ministral3", "rope_parameters": MISTRAL3_ROPE},
@@ -396,14 +430,14 @@ def worst_kl(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 # The converter knows pre-tokenizers by a checksum over a published vocabulary, so it has to be told ours.
-# For Gemma 2 it would take only a SentencePiece model, and for GLM only its own markers.
+# For Gemma 2 and 4 it would take only a SentencePiece model, and for GLM only its own markers.
 # From transformers' defaults it takes every Nemotron-H to have experts.
 _CONVERT_EACH = """
 import json, sys
 source, *paths = sys.argv[1:]
 sys.path.insert(0, source)
 import convert_hf_to_gguf, conversion.base, conversion.gemma
-conversion.gemma.Gemma2Model.set_vocab = conversion.base.TextModel.set_vocab
+conversion.gemma.Gemma2Model.set_vocab = conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel.set_vocab
 conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 load = conversion.base.ModelBase.load_hparams

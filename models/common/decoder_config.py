@@ -18,6 +18,8 @@ _EPSILONS = {
     "norm_epsilon": _LAYER_NORM,
 }
 """The first that a config has counts."""
+_STANDS_STILL = 1e30
+"""As a divisor of a frequency."""
 _LOCAL = "sliding_attention"
 _LAYER_KINDS = (_LOCAL, "full_attention", "attention", "linear_attention", "mamba", "conv")
 """The last three have tensors of their own, which a definition cannot overlook."""
@@ -82,7 +84,7 @@ def _rope_settings(config: Settings, head_size: int, partial_rope: bool) -> dict
     dims = int(head_size * rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)))
     if not 0 < dims <= head_size:
         (rope if "partial_rotary_factor" in rope else config).refuse("partial_rotary_factor", "above 0 and at most 1")
-    dims = dims if partial_rope else head_size
+    turning_pairs, dims = dims // 2, dims if partial_rope else head_size
     base = rope.number("rope_theta", config.number("rope_theta", 10000))
     longest, key = config.integer("max_position_embeddings"), "original_max_position_embeddings"
     original = config.integer(key, rope.integer(key, longest))
@@ -96,6 +98,10 @@ def _rope_settings(config: Settings, head_size: int, partial_rope: bool) -> dict
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}
         case "yarn":
             keys |= _yarn_settings(rope, rope.number("factor", longest / original), original)
+        case "proportional":  # the frequencies of a whole head, of which the slower ones stand still
+            turns = np.arange(head_size // 2) < turning_pairs
+            divisors = np.where(turns, rope.number("factor", 1, above=0), _STANDS_STILL)
+            keys |= {"rope.dimension_count": head_size, "rope_freqs": divisors.astype(np.float32)}
         case "llama3":
             keys["rope_freqs"] = _llama3_divisors(rope, base, dims, original)
         case "longrope" | "su":

@@ -69,6 +69,21 @@ def cached_attention(
     return g.merge_heads(attended)
 
 
+def shared_attention(
+    g: Builder,
+    step: Step,
+    q: Node,
+    layer: int,
+    *,
+    scale: float,
+    soft_cap: float | None = None,
+    sinks: Node | None = None,
+    score_mod: ScoreMod | None = None,
+) -> Node:
+    """As `cached_attention`, but over an earlier layer's cache and within its window. It adds nothing to any cache."""
+    return g.merge_heads(step.attention_of(layer)(q, scale=scale, soft_cap=soft_cap, sinks=sinks, score_mod=score_mod))
+
+
 def self_attention(
     g: Builder,
     p: Params,
@@ -114,16 +129,17 @@ def mixture_of_experts(
     inner: int | None = None,
     renormalise: bool = True,
     route: Callable[[Node, int], tuple[Node, Node]] | None = None,
+    route_by: Node | None = None,
     gate: Callable[[Node, Node], Node] | None = None,
 ) -> Node:
     """With the biases that the file has. `inner` is each expert's width, if not `feed_forward_length`.
 
     `route` goes from the router's logits and the number of experts used to the chosen ones and their weights, in place
-    of a softmax. `gate` joins the gate and up projections, in place of SwiGLU.
+    of a softmax. The router reads `route_by` or `x`. `gate` joins the gate and up projections, in place of SwiGLU.
     """
     experts, used = p.integer("expert_count"), p.integer("expert_used_count", layer=w.index)
     inner, width = inner or p.feed_forward_width(w.index), x.type.bounds[-1]
-    logits = linear(g, w, "ffn_gate_inp", x, experts)
+    logits = linear(g, w, "ffn_gate_inp", route_by or x, experts)
     chosen, weights = route(logits, used) if route else g.route(logits, used, renormalise=renormalise)
 
     def project(part: str, value: Node, rows: int) -> Node:

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 from ...errors import UnsupportedError
 from ...graph.lazy import lazy
 from ...graph.rotary import Rotary, Yarn
 from .settings import MOST_LAYERS, Settings
+
+_OTHER_IN_WINDOWS = ("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class Params(Settings):
             period = self.integer(key, period, lowest=0)
             local = not period or (layer + 1) % period > 0
         return (self.integer("attention.sliding_window", 0, layer=layer, lowest=0) or None) if local else None
+
+    def of_layer(self, layer: int, period: int = 0) -> Self:
+        """With a layer's own head sizes and rope. A window has those of the `_swa` keys, and no rope scaling."""
+        if not self.window(layer, period):
+            return self
+        own = {key: self.get(f"{key}_swa") for key in _OTHER_IN_WINDOWS if f"{key}_swa" in self}
+        if "attention.key_length" in own:  # the other sizes follow it, unless the file gives them
+            own = dict.fromkeys(("attention.value_length", "rope.dimension_count")) | own
+        return self.with_values(**own, **{"rope.scaling.type": "none", "rope.scaling.attn_factor": None})
 
     @property
     def original_context(self) -> int:

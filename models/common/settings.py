@@ -105,6 +105,15 @@ class Settings:
         """Of a multimodal model's config, the language model's part. Of any other, the whole."""
         return next((self.section(key) for key in ("text_config", "llm_config") if key in self), self)
 
+    def by_layer(self, *keys: str) -> list[Self]:
+        """Each layer's config, with its part of `per_layer_config`. That may set these keys, and no others."""
+        layers, key = self.integer("num_hidden_layers", highest=MOST_LAYERS), "per_layer_config"
+        changes = {str(number).lstrip("0") or "0": own for number, own in self.section(key).values.items()}
+        each = [changes.pop(str(layer), {}) for layer in range(layers)]
+        if changes or not all(isinstance(own, Mapping) and own.keys() <= {*keys} for own in each):
+            self.refuse(key, f"an object from the numbers of layers to their {' and '.join(keys)}")
+        return [self.without(key).with_values(**own) for own in each]
+
     def require(self, key: str, *supported: object) -> None:
         """Refuse a variant whose mathematics differs. An absent key passes."""
         if key in self and self.get(key) not in supported:

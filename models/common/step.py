@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from ...errors import OptionError
+from ...errors import GraphError, OptionError
 from ...graph.builder import Builder
 from ...graph.dtypes import F16, I32, DType
 from ...graph.node import Node
@@ -82,6 +83,7 @@ class Step:
         """Beside the model's logits, or in their place."""
         self.notes: list[str] = []
         self._names = Counter[str]()
+        self._attention_by_layer: dict[int | None, Callable[..., Node]] = {}
 
     def note(self, choice: str) -> None:
         """Tell the user, in the plan, of a choice that the architecture made."""
@@ -117,18 +119,16 @@ class Step:
         elif limits.value_type != limits.key_type:
             self.note(f"cache_type_v has no effect: the values are a part of the keys, which are {limits.key_type}")
         columns = Symbol(for_window("S", window), window or limits.context)
-        return g.attend(
-            q,
-            keys,
-            values,
-            addressing,
-            columns,
-            scale=scale,
-            window=window,
-            soft_cap=soft_cap,
-            sinks=sinks,
-            score_mod=score_mod,
+        self._attention_by_layer[g.layer] = partial(
+            g.attend, keys=keys, values=values, addressing=addressing, columns=columns, window=window
         )
+        return self.attention_of(g.layer)(q, scale=scale, soft_cap=soft_cap, sinks=sinks, score_mod=score_mod)
+
+    def attention_of(self, layer: int | None) -> Callable[..., Node]:
+        """`Builder.attend`, over the cache and within the window that this layer used last."""
+        if layer not in self._attention_by_layer:
+            raise GraphError(f"layer {layer} has no cache to share: name an earlier layer that calls cached_attention")
+        return self._attention_by_layer[layer]
 
     def convolve(self, x: Node, weight: Node, *, dynamic: Node | None = None) -> Node:
         """Mix each channel of [tokens, channels] with its past, by [channels, taps]. The last tap meets the token.

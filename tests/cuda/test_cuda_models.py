@@ -105,6 +105,7 @@ def test_a_dense_layer_decodes_in_few_launches(name, quantize):
     for node in filter(needs_kernel, plan.phases["decode"].graph.nodes):
         launches[node.layer] += len(lower(call_of(node), Context(89, 1)))
     unusual = {"gemma2": {9}, "gemma3": {9}, "gpt2": {9}, "phi3": {8}, "starcoder2": {9}, "cohere2": {8}}
+    unusual |= {"gemma4": {13, 15, 18}}
     unusual |= {"qwen35": {10, 8}, "granitehybrid": {10, 7}, "nemotron_h": {8, 5, 2}, "lfm2": {6, 7}}
     assert {launches[layer] for layer in plan.layers} == unusual.get(name, {7})
 

@@ -16,6 +16,7 @@ each_model = pytest.mark.parametrize("name", BUILT_IN)
 UNFUSED_EXPRESSIONS = {
     **dict.fromkeys(["gemma2", "gemma3"], 2),  # a norm before each addition
     "deepseek2": 3,  # the latent's norm, and two that choose groups of experts
+    **dict.fromkeys(["gemma4", "gemma4moe"], 4),  # also the layers' embeddings, or the experts' scale
     "granitemoe": 1,  # the scale on the experts
     "phimoe": 1,  # the experts' weights
     "qwen2moe": 2,  # those, and the shared expert's gate
@@ -67,8 +68,8 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
         for layer in plan.layers:
             nodes = [node for node in phase.graph.nodes if node.layer == layer]
             ops = Counter(node.op.name for node in nodes)
-            keys = sum(node.op.name == "cache" and node.op.holds == "keys" for node in nodes)
-            assert (ops["attention"], ops["scores"], ops["copy"]) == (keys, 0, 0)
+            attentions = sum(node.layer == layer and node.op.name == "scores" for node in phase.stages["build"].nodes)
+            assert (ops["attention"], ops["scores"], ops["copy"]) == (attentions, 0, 0)
             after_convolution = ops["convolve"] * devices.startswith("cuda")  # a card's has no epilogue
             assert ops["map"] <= UNFUSED_EXPRESSIONS.get(name, 0) + after_convolution
             # Where attention and the feed-forward share a norm, the last one's rows are dropped between them.

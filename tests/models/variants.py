@@ -47,6 +47,7 @@ IN_BOTH_CONTAINERS = {
     "longrope": ("phi3", LONGROPE),
     "gemma-62-layers": ("gemma3", GEMMA_27B),
     "gemma2-46-layers": ("gemma2", GEMMA_27B | {"num_hidden_layers": 46}),
+    "gemma4-keys-as-values": ("gemma4moe", {"enable_moe_block": False, "num_experts": None, "top_k_experts": None}),
     "smollm3-listed-layers": ("smollm3", {"no_rope_layers": [0, 1, 1, 0]}),
     "yarn-untruncated": ("qwen2", {"rope_scaling": YARN | {"truncate": False}}),
     "mistral3-three-spans": (
