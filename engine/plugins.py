@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from ..models.common.settings import Settings
 from ..passes.plugin_rewrites import REGISTERED, PluginRewrite
 
 ENTRY_POINTS = "seamline.architectures"
+_FAMILY_LETTERS, _ALIKE = 3, 0.7
 _GUIDE = "see docs/architectures.md"
 
 
@@ -45,10 +47,23 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
     faults = [] if wanted in known() else list(_import_installed())
     if found := known().get(wanted):
         return found
+    nearest = _nearest(wanted, {kind: each for kind, each in known().items() if each.built_in})
     raise UnsupportedError(
         f"{file.name} has the {key} {wanted!r}, which Seamline does not know. It knows: {', '.join(sorted(known()))}. "
-        f"You can add one in a short Python file: {_GUIDE}.{''.join(faults)}"
+        f"The nearest built-in one is {nearest.name}. You can add yours in a short Python file like "
+        f"models/{nearest.module.rpartition('.')[2]}.py: {_GUIDE}.{''.join(faults)}"
     )
+
+
+def _nearest(wanted: str, choices: dict[str, Architecture]) -> Architecture:
+    """Families share the start of their names. A name like none of them is most likely a plain decoder's."""
+
+    def likeness(name: str) -> tuple[int, float]:
+        common_start = max(count for count in range(len(name) + 1) if wanted.lower().startswith(name[:count]))
+        return common_start, SequenceMatcher(None, name, wanted.lower()).ratio()
+
+    kin = [name for name in choices if likeness(name)[0] >= _FAMILY_LETTERS or likeness(name)[1] > _ALIKE]
+    return choices[max(kin, key=likeness, default="llama")]
 
 
 def rewrites_for(plugins: Sequence[str]) -> list[PluginRewrite]:

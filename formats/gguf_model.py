@@ -10,6 +10,7 @@ from .file_tensor import FileTensor
 from .folders import Folder
 from .gguf_header import GgufHeader, read_gguf_header
 from .model_file import ModelFile
+from .ollama.dialects import in_llama_cpps_terms
 from .sources import AbsentFileError
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -45,7 +46,8 @@ def open_gguf(folder: Folder, file: str, model_name: str) -> ModelFile:
     if count > 1:
         header = _join_shards(folder, file, header, count)
     # A GGUF file is complete in itself, so whatever lies beside it must not change it.
-    return ModelFile(model_name, "gguf", header.metadata, header.tensors, lambda name: None, header.stored_value)
+    stored = ModelFile(model_name, "gguf", header.metadata, header.tensors, lambda name: None, header.stored_value)
+    return in_llama_cpps_terms(stored)
 
 
 def _join_shards(folder: Folder, file: str, opened: GgufHeader, count: int) -> GgufHeader:

@@ -130,4 +130,9 @@ def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder
     file, had_a_choice = choose_gguf(name, folder.files)
     notes = (f"{name} is {file}; write {name.repo}:QUANT or {name.repo}:FILE for another",) if had_a_choice else ()
     beside = [f"{name.repo}:{each}" for each in folder.files]
-    return lambda folder: replace(open_gguf(folder, file, str(name)), notes=notes, neighbours=beside.copy)
+
+    def opened(folder: HubFolder) -> ModelFile:
+        model = open_gguf(folder, file, str(name))
+        return replace(model, notes=(*notes, *model.notes), neighbours=beside.copy)
+
+    return opened

@@ -1,7 +1,7 @@
 """What a reader hands over, whatever the container was."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ..graph.types import TensorType
 from .sources import MappedFile
+
+SIGNED_KEYS = ("general.sampling.top_k", "general.sampling.penalty_last_n")
 
 
 class StoredTensor(Protocol):
@@ -51,6 +53,18 @@ class ModelFile:
     """Choices that the name left open."""
     neighbours: Callable[[], list[str]] = list
     """The files beside a GGUF model, by names that would open them."""
+
+    def with_metadata(self, metadata: Mapping[str, Any]) -> "ModelFile":
+        """A GGUF's keys that stay as they were keep their stored form."""
+
+        def stored(key: str) -> bytes:
+            from .gguf_writer import stored_value
+
+            if self.stored_value and self.metadata.get(key) is metadata[key]:
+                return self.stored_value(key)
+            return stored_value(metadata[key], signed=key in SIGNED_KEYS)
+
+        return replace(self, metadata=metadata, stored_value=stored)
 
     def close(self) -> None:
         """No tensor can be read afterwards."""

@@ -12,6 +12,7 @@ from .gguf_model import SHARD_NAME, gguf_models, open_gguf
 from .hub_model import open_hub_model
 from .hub_names import parse_hub_name
 from .model_file import ModelFile
+from .ollama.store import SCHEME, open_ollama_model
 from .safetensors_header import looks_like_safetensors
 from .safetensors_model import CONFIG, INDEX, holds_checkpoint, open_safetensors
 from .sources import MappedFile
@@ -23,7 +24,7 @@ def open_model(
     download: bool = True,
     before_download: Callable[[ModelFile], None] | None = None,
 ) -> ModelFile:
-    """Open a GGUF file, a model's folder, a `tokenizer.json`, `owner/repo`, `owner/repo:QUANT` or a link to the hub.
+    """Open a GGUF file, a model's folder, a `tokenizer.json`, `owner/repo[:QUANT]`, a link to the hub or `ollama:NAME`.
 
     No weight is read. With `download=False`, a hub model that is not cached has headers and text files but no data.
     `before_download` gets it in that state, and may raise.
@@ -38,6 +39,8 @@ def open_model(
         return _open_file(path, name)
     if os.path.islink(path):
         raise ModelFileError(f"{name} is a link to {os.readlink(path)}, which does not exist. Mend the link.")
+    if isinstance(source, str) and name.startswith(SCHEME):
+        return open_ollama_model(name)
     if isinstance(source, str) and (hub_name := parse_hub_name(name)):
         return open_hub_model(hub_name, download=download, before_download=before_download)
     raise ModelFileError(

@@ -50,7 +50,6 @@ DEFAULTS = {  # multimodal checkpoints leave these out
     "rope_theta": 1e6,
     "rms_norm_eps": 1e-6,
 }
-OLLAMA_KEYS = {"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"}
 
 
 def settings(config: Settings) -> dict[str, Any]:
@@ -83,7 +82,6 @@ CHECKPOINT = Checkpoint(
 @architecture("gemma3", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     p.require("hidden_activation", "gelu", "geglu")
-    p = p.with_defaults(**{ours: p.get(ollamas) for ours, ollamas in OLLAMA_KEYS.items()})
     x = embed(g, p, w, step) * p.width**0.5
     for block in w.blocks():
         h = attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))

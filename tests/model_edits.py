@@ -38,10 +38,10 @@ def edited_checkpoint(source, folder, *, config=None, tensors=None):
     return folder
 
 
-def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, **writer_options):
+def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, architecture=None, **writer_options):
     """`keys` lack the architecture's prefix, unlike `whole_keys`; None removes one. `tensors` edits a dict."""
     reader = gguf.GGUFReader(source)
-    architecture = reader.fields["general.architecture"].contents()
+    architecture = architecture or reader.fields["general.architecture"].contents()
     changes = {f"{architecture}.{key}": value for key, value in (keys or {}).items()} | (whole_keys or {})
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, field in reader.fields.items():

@@ -10,7 +10,7 @@ from ...formats import ModelFile, open_model
 from ..weights.checkpoint_mapping import Translated
 
 _FILE_NAME = re.compile(r"(^|[-._/\\:])mtp[-._][^/\\]*gguf$", re.IGNORECASE)
-_PROJECTION = re.compile(r"(^|\.)(nextn\.eh_proj|mtp\.fc|mtp\.layers\.0\.eh_proj)\.weight$")
+_PROJECTION = re.compile(r"(^|\.)(nextn\.eh_proj|mtp\.fc|layers\.[0-9]+\.eh_proj)\.weight$")
 _REMEDY = "Use a version of the model that has one, put its mtp-*.gguf beside it, or use --draft lookup."
 
 

@@ -43,14 +43,18 @@ class Translated:
 
 
 _OTHER_GGUF_EXPERTS: Names = {  # early files have a matrix for each expert; some recent ones have gate and up together
-    "blk.{layer}.ffn_gate_exps": ["blk.{layer}.ffn_gate.{expert}", Source("blk.{layer}.ffn_gate_up_exps", half=0)],
-    "blk.{layer}.ffn_up_exps": ["blk.{layer}.ffn_up.{expert}", Source("blk.{layer}.ffn_gate_up_exps", half=1)],
+    **{
+        f"blk.{{layer}}.ffn_{part}_exps": [
+            f"blk.{{layer}}.ffn_{part}.{{expert}}",
+            Source("blk.{layer}.ffn_gate_up_exps", half=half),
+            Source("blk.{layer}.ffn_gate_up_interleaved", rows=slice(half, None, 2)),
+        ]
+        for half, part in enumerate(("gate", "up"))
+    },
     "blk.{layer}.ffn_down_exps": "blk.{layer}.ffn_down.{expert}",
 }
 _INPUT_SCALE = ".input_scale"
 """For engines that round activations to FP4 or FP8. It cancels out of the product."""
-_BARE_BIAS = re.compile(r"\.ssm_dt$")
-"""As Ollama's converter names it."""
 
 
 def read_as(file: ModelFile, architecture: Architecture) -> Translated:
@@ -59,7 +63,7 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
             return _translate(file, architecture)
     prefix = f"{architecture.name}."
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-    tensors = {_BARE_BIAS.sub(r"\g<0>.bias", name): FileWeight(tensor) for name, tensor in file.tensors.items()}
+    tensors = {name: FileWeight(tensor) for name, tensor in file.tensors.items()}
     for name in [name for name in tensors if name.endswith(".weight")]:
         tensors.pop(name.removesuffix(".weight") + _INPUT_SCALE, None)
     params = Params(dict(keys), file.name)

@@ -18,6 +18,7 @@ from ...formats.diagnosis import quoted
 from ...formats.file_tensor import FileTensor
 from ...formats.gguf_header import DEFAULT_ALIGNMENT
 from ...formats.gguf_writer import stored_value, write_gguf
+from ...formats.model_file import SIGNED_KEYS
 from ...graph.types import TensorType
 from ...scheduler.trials import DECODE
 from ...text import gguf_tokenizer_metadata
@@ -30,7 +31,6 @@ from .weight_data import Bytes
 
 _FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S"}
 """Those that are not MOSTLY_ and the label."""
-_SIGNED_KEYS = ("general.sampling.top_k", "general.sampling.penalty_last_n")
 
 
 def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
@@ -96,7 +96,7 @@ def _architecture_keys(model: Model) -> dict[str, Any]:
 
 def _stored(key: str, value: Any, model_name: str) -> bytes:
     try:
-        return stored_value(value, signed=key in _SIGNED_KEYS)
+        return stored_value(value, signed=key in SIGNED_KEYS)
     except (struct.error, OverflowError):
         raise ModelFileError(
             f"{model_name} gives {key} the value {quoted(value)}, which GGUF cannot hold. Correct it in its JSON files."

@@ -120,6 +120,17 @@ def test_unknown_architecture_lists_the_known_ones(edited):
         seamline.plan(edited(replace(LLAMA, architecture="mamba")))
 
 
+@pytest.mark.parametrize(
+    ("unknown", "nearest"),
+    [("gemma3n", "gemma3"), ("qwen3vlmoe", "qwen3moe"), ("gptoss2", "gpt-oss"), ("Phi2", "phi3"), ("olmo", "llama")],
+)
+def test_unknown_architecture_names_the_nearest_without_reading_a_weight(unknown, nearest, edited, monkeypatch):
+    path = edited(replace(LLAMA, architecture=unknown))
+    monkeypatch.delattr("seamline.formats.file_tensor.FileTensor.raw")
+    with pytest.raises(seamline.UnsupportedError, match=rf"nearest built-in one is {nearest}\. .*models/\w+\.py"):
+        seamline.load(path)
+
+
 @pytest.mark.parametrize("architecture", ["qwen2", "phi3", "gemma3", "llama"])
 def test_each_missing_or_misshapen_tensor_is_named(architecture, edited):
     shape = replace(EXPERTS if architecture == "llama" else LLAMA, architecture=architecture, layers=1, tied=True)

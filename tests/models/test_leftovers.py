@@ -130,14 +130,6 @@ def test_keys_of_no_effect_pass_in_silence(shape, edited):
     assert not warnings_of(edited(shape, keys=keys | {"rope.scaling.finetuned": True, "use_parallel_residual": False}))
 
 
-def test_ollamas_names_for_gemmas_rope_bases_are_applied(edited):
-    usual = edited(WINDOWED, keys={"rope.freq_base": 1e6, "rope.freq_base_swa": 50.0})
-    ollamas = edited(
-        WINDOWED, keys={"rope.freq_base": None, "rope.global.freq_base": 1e6, "rope.local.freq_base": 50.0}
-    )
-    np.testing.assert_array_equal(exact_logits(ollamas, TOKENS), exact_logits(usual, TOKENS))
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

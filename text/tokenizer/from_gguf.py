@@ -60,6 +60,9 @@ class _Keys:
         self.model_name = file.name
         self._metadata = file.metadata
 
+    def __contains__(self, key: str) -> bool:
+        return PREFIX + key in self._metadata
+
     def scalar(self, key: str, kind: type, default: Any = None) -> Any:
         value = self._metadata.get(PREFIX + key)
         if value is not None and not isinstance(value, kind):
@@ -137,6 +140,8 @@ def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict
     names = {} if pre else {name: token for name, token in _SENTENCEPIECE_NAMES.items() if token < count}
     names |= {name: token for name, key in NAMED_TOKEN_KEYS.items() if (token := keys.token_id(key, count)) is not None}
     ends = [names.get("eos_token"), *(keys.token_id(key, count) for key in _END_KEYS)]
+    if "eos_token_ids" in keys:  # Ollama's
+        ends += [token for token in keys.array("eos_token_ids", {int}) if 0 <= token < count]
     ids = dict(zip(tokens, range(count), strict=True))
     types, end_ids = settle_types(tokens, ids, stored_types, [token for token in ends if token is not None])
     if pre:

@@ -1,0 +1,1 @@
+"""Ollama's store of models, and the files that its own converter writes."""
