@@ -1,6 +1,6 @@
 """The part of a back end whose buffers lie in this process's memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -23,10 +23,13 @@ class ArrayWeight:
 
     type: TensorType
     stored: NDArray[np.uint8]
-    mapped: bool = False
+    window: Callable[[], NDArray[np.uint8]] | None = None
 
     def rows(self, span: slice) -> NDArray[np.uint8]:
-        return self.stored.reshape(row_count(self.type), -1)[span]
+        count = row_count(self.type)
+        if self.stored.ndim > 2 and not self.stored.flags.c_contiguous:  # reshaping would copy all of it
+            return self.stored[np.unravel_index(range(count)[span], self.stored.shape[:-1])]
+        return self.stored.reshape(count, -1)[span]
 
     def release(self) -> None:
         return

@@ -61,8 +61,8 @@ class WeightData(Protocol):
     def type(self) -> TensorType: ...
 
     @property
-    def mapped(self) -> bool:
-        """Whether `rows` is a window on the file, and not a conversion."""
+    def window(self) -> Callable[[], NDArray[np.uint8]] | None:
+        """Shows it where it lies in the file, as `Tensor.stored` does. None if it needs a conversion."""
 
     def rows(self, span: slice) -> NDArray[np.uint8]: ...
 
@@ -101,6 +101,12 @@ class Tensor:
 
     def bytes(self, count: int) -> NDArray[np.uint8]:
         return self.buffer.memory[self.offset : self.offset + count]
+
+    def stored(self) -> NDArray[np.uint8]:
+        """In GGUF's layout: [..., rows, a row's bytes]. In a mapped file, other rows may lie between its own."""
+        if self.buffer.memory.ndim > 1:
+            return self.buffer.memory
+        return self.bytes(self.type.nbytes).reshape(*self.type.bounds[:-1], -1)
 
     def array(self, sizes: Sizes) -> NDArray[Any]:
         """An f32 or i32 value in host memory, at this step's sizes."""
@@ -226,7 +232,8 @@ class Backend(ABC):
 
     def map_weight(self, data: WeightData) -> Tensor:
         """For a host, which can compute on a weight where it lies in the file. It allocates nothing."""
-        return Tensor(Buffer("weights", data.rows(slice(None)).reshape(-1)), 0, data.type, data.type.strides)
+        assert data.window
+        return Tensor(Buffer("weights", data.window()), 0, data.type, data.type.strides)
 
     @abstractmethod
     def download_weight(self, tensor: Tensor) -> WeightData:

@@ -54,5 +54,5 @@ class ReferenceBackend(HostMemoryBackend):
 def _operand(node: Node, tensor: Tensor, sizes: Sizes) -> Operand:
     lasting = storage_of(node).node.op
     if weight_of(node) or (isinstance(lasting, Cache) and lasting.holds != "state"):
-        return Stored(tensor.bytes(tensor.type.nbytes).reshape(*tensor.type.bounds[:-1], -1), tensor.type.dtype)
+        return Stored(tensor.stored(), tensor.type.dtype)
     return tensor.array(sizes)

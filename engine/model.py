@@ -113,7 +113,7 @@ class Model:
             range(self.params.layers),
             default,
             trained,
-            frozenset(name for name, weight in self.weights.items() if weight.mapped),
+            frozenset(name for name, weight in self.weights.items() if weight.window),
             OUTPUT_ROWS,
             self._default_snapshots,
         )

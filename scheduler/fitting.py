@@ -6,6 +6,7 @@ card; beyond the host's probed memory, weights left in their file; and last, the
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 
 from ..graph.ops import TakeRows, Weight
 from ..options import DEFAULT_BATCH, MOST_CONTEXT
@@ -19,6 +20,8 @@ _ROOMY_CONTEXT, _FEW_SNAPSHOTS = 32768, 4
 _CONTEXT_STEP = 256
 _SMALLER_BATCHES = (256, 128, 32)
 _INTERPOLATIONS = 4
+_PAGE_CACHE_SHARE = 1 / 16
+"""Of the host's memory. Once experts stay in their file, this much is left for the pages of those in use."""
 
 
 def wanted_arrangement(trials: Trials) -> Arrangement:
@@ -143,16 +146,19 @@ class _Search:
         while (excess := trial.excess(host)) > 0:
             graph = next(iter(trial.phases.values())).stages["build"]
             multiplied = {x.name for node in graph.nodes if not isinstance(node.op, TakeRows) for x in node.inputs}
+            experts, in_file = expert_weights(graph), set(trial.arrangement.in_file)
             resident = [op for op in trial.footprints[host].offsets if isinstance(op, Weight)]
             movable = [op for op in resident if op.key in self.trials.workload.mapped and not op.dense]
-            # Tables and experts go first: a step reads only a little of them.
-            movable.sort(key=lambda op: (op.key in multiplied, len(op.type.shape) == 2, -op.type.nbytes))
             if not movable:
                 break
-            in_file = set(trial.arrangement.in_file)
-            while movable and excess > 0:
-                in_file.add(movable[0].key)
-                excess -= movable.pop(0).type.nbytes
+            # Tables and experts go first: a step reads only a little of them.
+            movable.sort(key=lambda op: (op.key in multiplied, experts.get(op.key, inf), -op.type.nbytes))
+            page_cache = (self.trials.devices[host].settings.budget or 0) * _PAGE_CACHE_SHARE
+            for op in movable:
+                if excess + page_cache * (op.key in experts and bool(in_file & experts.keys())) <= 0:
+                    break
+                in_file.add(op.key)
+                excess -= op.type.nbytes
             trial = self.trials.run(replace(trial.arrangement, in_file=frozenset(in_file)))
         return trial
 

@@ -7,6 +7,7 @@ from ..errors import UnsupportedError
 from ..options import Options
 from .crossings import crossings
 from .fitting import fit, wanted_arrangement, wanted_units
+from .paging import what_is_paged
 from .plan import Plan, mebibytes
 from .trials import DECODE, Trial, Trials, Workload, borrowed_weights, expert_weights
 
@@ -83,7 +84,8 @@ def _fallbacks(trials: Trials, trial: Trial) -> Iterator[str]:
             free = mebibytes(trials.devices[host].settings.budget or 0)
             size = mebibytes(sum(weight.type.nbytes for weight in in_file))
             owner = host if trials.clustered else "the host"
-            yield f"{owner} has {free} free, so {size} of weights run from the mapped file, which is slower"
+            paged = what_is_paged(trial, {weight.key for weight in in_file})
+            yield f"{owner} has {free} free, so {size} of weights run from the mapped file, which is slower: {paged}"
 
 
 def _idle_options(trials: Trials, trial: Trial) -> Iterator[str]:

@@ -114,7 +114,7 @@ class Runner:
             return FINISHED
         in_file = source.op.in_file
         data = (
-            ArrayWeight(source.type, tensor.buffer.memory)
+            ArrayWeight(source.type, tensor.stored())
             if in_file
             else self._devices[source.device].download_weight(tensor)
         )

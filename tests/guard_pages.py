@@ -65,6 +65,7 @@ def guard_everything(patch, side):
             copies = {key: ArrayWeight(w.type, guarded(w.stored.nbytes, side)) for key, w in weights.items()}
             for key, copy in copies.items():
                 copy.stored[:] = weights[key].stored.reshape(-1)
+                copies[key] = replace(copy, window=partial(copy.stored.reshape, *copy.type.bounds[:-1], -1))
             super().load(copies, progress)
 
     patch.setattr(residence, "Tensor", tensor)

@@ -167,9 +167,16 @@ def _call(node: Node, bindings: Bindings | None = None) -> Call:
     operands = [_operand(source) for source in node.inputs]
     results = [Operand(kind, kind.strides) for kind in node.types]
     if bindings:
-        operands = [o._replace(address=t.address) for o, t in zip(operands, bindings.operands(node), strict=True)]
+        operands = [_bound(*pair) for pair in zip(operands, bindings.operands(node), strict=True)]
         results = [r._replace(address=t.address) for r, t in zip(results, bindings.results[node], strict=True)]
     return Call(node.op, tuple(operands), tuple(results), node.precision or Precision(wide=True))
+
+
+def _bound(operand: Operand, tensor: Tensor) -> Operand:
+    if operand.form == "file":
+        *_, matrix, row, _ = (0, *tensor.stored().strides)
+        operand = operand._replace(file_steps=(matrix, row))
+    return operand._replace(address=tensor.address)
 
 
 def _operand(node: Node) -> Operand:

@@ -20,7 +20,7 @@ class RepackedWeight:
     type: TensorType
     layout: Layout
     stored: Bytes
-    mapped: bool = False
+    window: None = None
 
     def rows(self, span: slice) -> Bytes:
         layout, rows = self.layout, self.type.bounds[-2]

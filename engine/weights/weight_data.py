@@ -20,11 +20,13 @@ Bytes = NDArray[np.uint8]
 @dataclass(frozen=True)
 class FileWeight:
     stored: StoredTensor
-    mapped: bool = True
 
     @property
     def type(self) -> TensorType:
         return self.stored.type
+
+    def window(self) -> Bytes:
+        return self.stored.data()
 
     def rows(self, span: slice) -> Bytes:
         return self.stored.data().reshape(row_count(self.type), -1)[span]
@@ -40,7 +42,7 @@ class Derived:
     type: TensorType
     sources: Sequence[WeightData]
     compute: Callable[[int, int], Bytes]
-    mapped: bool = False
+    window: Callable[[], Bytes] | None = None
 
     def rows(self, span: slice) -> Bytes:
         return self.compute(*span.indices(row_count(self.type))[:2])
@@ -104,7 +106,9 @@ def some_rows(source: WeightData, chosen: range) -> WeightData:
         return np.ascontiguousarray(source.rows(span)[:: chosen.step])
 
     kind = TensorType(source.type.dtype, (*stack, len(chosen), width))
-    return Derived(kind, [source], _matrix_by_matrix(len(chosen), rows))
+    whole, part = source.window, slice(chosen.start, chosen.stop, chosen.step)
+    window = (lambda: whole()[..., part, :]) if whole else None
+    return Derived(kind, [source], _matrix_by_matrix(len(chosen), rows), window)
 
 
 def rows_in_order(source: WeightData, order: Indices) -> WeightData:

@@ -1,10 +1,12 @@
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from model_edits import edited_gguf
 from tiny_gguf import EXPERTS, LLAMA, MiB, planned_memory, relative_error, some_tokens, write_tiny
 
 import seamline
@@ -130,6 +132,35 @@ def test_beyond_the_probed_memory_weights_run_from_the_file(experts, devices, mo
         assert llm.memory()[host]["weights"] < 0.16 * sizes["weights"]
         assert np.array_equal(llm.logits(tokens), wanted)
         assert llm.generate(tokens, max_tokens=5, temperature=0).tokens == reply.tokens
+
+
+@pytest.mark.parametrize("devices", ["cpu", "sim", "reference"])
+@pytest.mark.parametrize("fused", ["ffn_gate_up_exps", "ffn_gate_up_interleaved"])
+def test_so_do_experts_whose_gate_and_up_are_one_tensor(experts, fused, devices, monkeypatch, tmp_path):
+    def fuse(tensors):
+        for name in [name for name in tensors if "gate_exps" in name]:
+            pair = np.stack([tensors.pop(name), tensors.pop(name.replace("gate", "up"))], 1 + ("inter" in fused))
+            tensors[name.replace("ffn_gate_exps", fused)] = pair.reshape(len(pair), -1, pair.shape[-1])
+
+    tokens, options = some_tokens(70), {"devices": devices, "gpu_layers": 0}
+    with seamline.load(experts, **options) as llm:
+        wanted, (host, sizes) = llm.logits(tokens), list(llm.memory().items())[-1]
+    monkeypatch.setattr(host_probe, "free_memory", lambda: sum(sizes.values()) - int(0.85 * sizes["weights"]))
+    with seamline.load(edited_gguf(experts, tmp_path / "fused.gguf", tensors=fuse), **options) as llm:
+        assert llm.memory()[host]["weights"] < 0.16 * sizes["weights"]
+        assert np.array_equal(llm.logits(tokens), wanted)
+
+
+def test_the_plan_says_what_is_paged_and_leaves_room_for_the_pages(folder, monkeypatch):
+    write_shape("deepseek-v2-lite", "Q8_0", path := folder / "large.gguf")
+    monkeypatch.setattr(host_probe, "free_memory", lambda: 8192 * MiB)
+    plan = seamline.plan(path, devices="cpu", context=4096)
+    (host,), (warning,) = plan.to_dict()["devices"], plan.warnings
+    assert plan.fits and 8192 - 512 - 200 < (host["weights"] + host["cache"] + host["compute"]) / MiB <= 8192 - 512
+    table, stack = 102400 * 2048 * 34 / 32, 64 * 1408 * 2048 * 34 / 32
+    stacks = (host["mapped"] - table) / stack
+    read = (stacks * stack * 6 / 64 + table / 102400) / MiB
+    assert f"up to {read:,.1f} MiB from disk (experts in {ceil(stacks / 3)} layers, token_embd.weight)" in warning
 
 
 def test_a_probe_that_fails_means_unknown(long, monkeypatch, tmp_path):

@@ -26,7 +26,7 @@ from .activations import TILE_TOKENS, Activations
 from .expressions import Formula, Row, Source
 from .float_product import FloatProduct
 from .integer_product import IntegerProduct
-from .repack import band_bytes, repack_band, row_bytes
+from .repack import band_bytes, repack_band
 from .rows import Extent, Matrix
 from .tiles import Bands, Tile
 
@@ -54,6 +54,9 @@ class Spread(NamedTuple):
 
 class Weights(NamedTuple):
     data: Bytes
+    matrix_step: Int
+    row_step: Int
+    """Only in GGUF's layout."""
     rows: Int
     row_tiles: Int
     """How many units share the rows."""
@@ -74,14 +77,20 @@ class Weights(NamedTuple):
             return Bands(self.data + spread.first * size, spread.step * size, spread.number)
         own = self.scratch + thread * self.scratch_per_thread
         for n in loop(spread.number):
-            repack_band(stored.layout, self.data, self.rows, columns, spread.first + n * spread.step, own + n * size)
+            band = spread.first + n * spread.step
+            repack_band(stored.layout, self.data, self.row_step, self.rows, columns, band, own + n * size)
         return Bands(own, size, spread.number)
 
-    def expert(self, stored: Stored, columns: Value, index: Value) -> "Weights":
-        layout = stored.layout
-        repacked = ceil_divide(self.rows, layout.band_rows) * band_bytes(layout, columns)
-        size = self.rows * row_bytes(layout, columns) if stored.in_file else repacked
-        return self._replace(data=self.data + index * size)
+    def expert(self, index: Value) -> "Weights":
+        return self._replace(data=self.data + index * self.matrix_step)
+
+    def unless(self, condition: Value, other: "Weights") -> "Weights":
+        """`other` has the same shape and layout."""
+        return self._replace(
+            data=self.data.unless(condition, other.data),
+            matrix_step=select(condition, other.matrix_step, self.matrix_step),
+            row_step=select(condition, other.row_step, self.row_step),
+        )
 
 
 @dataclass(frozen=True)
@@ -129,8 +138,7 @@ class Job:
         spread, sums = first.spread(layout, row_tile, tokens.number), stack(f32, len(stored) * TILE_SUMS)
         if stored == (stored[0], stored[0]):  # one copy of the code serves both, and compiles in half the time
             for which in loop(2):
-                weights = first._replace(data=first.data.unless(which > 0, second.data))
-                self._multiply(weights, stored[0], spread, tokens, sums + which * TILE_SUMS)
+                self._multiply(first.unless(which > 0, second), stored[0], spread, tokens, sums + which * TILE_SUMS)
         else:
             for number, (weights, kind) in enumerate(zip((first, second), stored, strict=False)):
                 self._multiply(weights, kind, spread, tokens, sums + number * TILE_SUMS)
@@ -146,7 +154,7 @@ class Job:
 
     def _multiply(self, weights: Weights, stored: Stored, spread: Spread, tokens: Tokens, into: Pointer) -> None:
         x, bits = self.operands.x, self.product.bits
-        weights = weights if self.expert is None else weights.expert(stored, x.width, self.expert)
+        weights = weights if self.expert is None else weights.expert(self.expert)
         product = FloatProduct(stored.layout) if bits == 32 else IntegerProduct(stored.layout, bits)
         bands = weights.bands(stored, x.width, spread, self.thread)
         product.multiply(Tile(x, tokens.number, tokens.start, tokens.offset_of, bands, into))

@@ -10,22 +10,21 @@ from .fields import read_integers
 @Kernel
 def repack(work: Work, source: Bytes, bands: Bytes, rows: Int, columns: Int, *, layout: Layout) -> None:
     """A unit is one band."""
+    row_step = columns // layout.dtype.block_values * layout.dtype.block_bytes
     for band in work.units():
-        repack_band(layout, source, rows, columns, band, bands + band * band_bytes(layout, columns))
+        repack_band(layout, source, row_step, rows, columns, band, bands + band * band_bytes(layout, columns))
 
 
 def band_bytes(layout: Layout, columns: Value) -> Value:
     return columns // layout.dtype.block_values * layout.block_bytes
 
 
-def row_bytes(layout: Layout, columns: Value) -> Value:
-    return columns // layout.dtype.block_values * layout.dtype.block_bytes
-
-
-def repack_band(layout: Layout, source: Pointer, rows: Value, columns: Value, band: Value, into: Pointer) -> None:
+def repack_band(
+    layout: Layout, source: Pointer, row_step: Value, rows: Value, columns: Value, band: Value, into: Pointer
+) -> None:
     """The last row stands in for the padding."""
     for lane in loop(layout.band_rows):
-        row = source + minimum(band * layout.band_rows + lane, rows - 1) * row_bytes(layout, columns)
+        row = source + minimum(band * layout.band_rows + lane, rows - 1) * row_step
         for block in loop(columns // layout.dtype.block_values):
             stored, repacked = row + block * layout.dtype.block_bytes, into + block * layout.block_bytes
             if layout.packed:

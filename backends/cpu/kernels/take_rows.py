@@ -24,7 +24,7 @@ def take_weight_rows(
     layout = stored.layout
     for index in work.units():
         row, result = rows[index].to(i64) if listed else index % weights.rows, out.row(index)
-        matrix = weights if listed else weights.expert(stored, width, index // weights.rows)
+        matrix = weights if listed else weights.expert(index // weights.rows)
         band = matrix.bands(stored, width, Spread(row // layout.band_rows, i64(0), i64(1)), work.thread).start
         lane = row % layout.band_rows
         for block in loop(width // layout.dtype.block_values):

@@ -22,6 +22,8 @@ class Operand(NamedTuple):
     form: Literal["value", "bands", "file", "keys", "values", "state"] = "value"
     """`bands` is a repacked matrix, and `file` one in GGUF's layout. The last three are caches."""
     address: int = 0
+    file_steps: tuple[int, int] = (0, 0)
+    """In the form `file`, the bytes from one matrix to the next, and from one row to the next."""
 
     @property
     def width(self) -> int:

@@ -99,7 +99,8 @@ def _weights(weight: Operand, context: Context, row_tiles: int) -> tuple[int, ..
     stored, rows = _stored(weight, context), weight.type.bounds[-2]
     unit_rows = -(-stored.layout.bands(rows) // row_tiles) * stored.layout.band_rows
     per_thread = aligned(stored.layout.matrix_bytes(unit_rows, weight.width)) * stored.in_file
-    return weight.address, rows, row_tiles, context.scratch(per_thread * context.threads), per_thread
+    steps = weight.file_steps if stored.in_file else (stored.layout.matrix_bytes(rows, weight.width), 0)
+    return weight.address, *steps, rows, row_tiles, context.scratch(per_thread * context.threads), per_thread
 
 
 class _Products:
