@@ -39,6 +39,8 @@ class Shape:
     norm_eps: float = 1e-5
     extra_keys: Keys = field(default_factory=dict)
     """`layers` leaves out the blocks that `nextn_predict_layers` adds."""
+    global_kv_heads: int = 0
+    """Of Gemma 4's layers without a window, if their keys serve as their values."""
 
     def count(self, key: str) -> int:
         value = self.extra_keys.get(key, 0)
@@ -142,6 +144,21 @@ _GLM_FLASH_KEYS: Keys = {
     "expert_weights_norm": True,
     "expert_weights_scale": 1.8,
 }
+
+
+def _gemma4_keys(window: int, period: int, shared: int = 0, per_layer: int = 0) -> Keys:
+    return {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": period,
+        "attention.shared_kv_layers": shared,
+        "embedding_length_per_layer_input": per_layer,
+        "rope.freq_base_swa": 1e4,
+        "final_logit_softcapping": 30.0,
+    }
+
+
+_E2B_KEYS = _gemma4_keys(512, 5, shared=20, per_layer=256)
+_A4B_KEYS = {**_gemma4_keys(1024, 6), "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 704}
 _V2_LITE = Shape("deepseek2", 27, 2048, 10944, 16, 1, 576, 102400, 163840, 1e4, False, 1e-6, _V2_LITE_KEYS)
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
@@ -154,6 +171,8 @@ SHAPES = {
     "gemma-3-12b": Shape(
         "gemma3", 48, 3840, 15360, 16, 8, 256, 262208, 131072, 1e6, tied=True, norm_eps=1e-6, extra_keys=_GEMMA_KEYS
     ),
+    "gemma-4-e2b": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, 131072, 1e6, True, 1e-6, _E2B_KEYS),
+    "gemma-4-26b-a4b": Shape("gemma4", 30, 2816, 2112, 16, 8, 512, 262144, 262144, 1e6, True, 1e-6, _A4B_KEYS, 2),
     "llama-3.1-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072, 5e5),
     "llama-3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, tied=True),
     "granite-1b-a400m": Shape(
@@ -182,7 +201,8 @@ MIXES = {
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 _QWEN35 = ("qwen35", "qwen35moe")
-_SMALL_TENSORS = {"norm": (1, 1), "ssm_a": (-0.2, -0.01), "ssm_d": (1, 1), "ssm_conv1d": (-0.5, 0.5)}
+_ONES = dict.fromkeys(("norm", "norm_1", "norm_2", "scale", "rope_freqs", "ssm_d"), (1.0, 1.0))
+_SMALL_TENSORS = _ONES | {"ssm_a": (-0.2, -0.01), "ssm_conv1d": (-0.5, 0.5)}
 """The ranges of values, by the end of the name. With these a state lasts for some tens of tokens."""
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
@@ -227,6 +247,12 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
     yield "output_norm.weight", (shape.width,)
     if not shape.tied:
         yield "output.weight", (shape.vocab, shape.width)
+    if shape.architecture == "gemma4":
+        yield "rope_freqs.weight", (shape.head_size // 2,)
+    if size := shape.count("embedding_length_per_layer_input"):
+        yield "per_layer_token_embd.weight", (shape.vocab, shape.layers * size)
+        yield "per_layer_model_proj.weight", (shape.layers * size, shape.width)
+        yield "per_layer_proj_norm.weight", (size,)
     for layer in range(shape.layers + shape.count("nextn_predict_layers")):
         for name, dims in _block_dims(shape, layer).items():
             yield f"blk.{layer}.{name}", dims
@@ -236,6 +262,8 @@ def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
     width = shape.width
     if shape.architecture == "deepseek2":
         dims = _latent_dims(shape) | _deepseek_moe_dims(shape, layer)
+    elif shape.architecture == "gemma4":
+        dims = _gemma4_dims(shape, layer)
     else:
         dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
     if layer >= shape.layers:
@@ -305,6 +333,43 @@ def _deepseek_moe_dims(shape: Shape, layer: int) -> dict[str, Dims]:
     return _feed_forward_dims(replace(shape, ffn=inner)) | dims
 
 
+def _gemma4_layer(shape: Shape, layer: int) -> Shape:
+    """As a Gemma 3 of that layer's sizes. A layer without a cache has twice the feed-forward, as in E2B."""
+    ffn = shape.ffn << (layer >= shape.layers - shape.count("attention.shared_kv_layers"))
+    own = replace(shape, architecture="gemma3", ffn=ffn, extra_keys={})
+    if (layer + 1) % shape.count("attention.sliding_window_pattern"):
+        return replace(own, head_size=shape.head_size // 2, global_kv_heads=0)
+    return replace(own, kv_heads=shape.global_kv_heads or shape.kv_heads)
+
+
+def _gemma4_dims(shape: Shape, layer: int) -> dict[str, Dims]:
+    own, width = _gemma4_layer(shape, layer), shape.width
+    dims = _attention_dims(own) | _feed_forward_dims(own) | {"layer_output_scale.weight": (1,)}
+    for name in ("k", "k_norm", "v") if own.ffn > shape.ffn else ("v",) * bool(own.global_kv_heads):
+        del dims[f"attn_{name}.weight"]
+    if size := shape.count("embedding_length_per_layer_input"):
+        dims |= {"inp_gate.weight": (size, width), "proj.weight": (width, size), "post_norm.weight": (width,)}
+    if experts := shape.count("expert_count"):
+        inner = shape.count("expert_feed_forward_length")
+        dims |= {f"{norm}.weight": (width,) for norm in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")}
+        dims |= {"ffn_gate_inp.weight": (experts, width), "ffn_gate_inp.scale": (width,)}
+        dims |= {"ffn_gate_up_exps.weight": (experts, 2 * inner, width)}
+        dims |= {"ffn_down_exps.weight": (experts, width, inner), "ffn_down_exps.scale": (experts,)}
+    return dims
+
+
+def _gemma4_layer_keys(shape: Shape) -> Keys:
+    layers = [_gemma4_layer(shape, layer) for layer in range(shape.layers)]
+    sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return {
+        "feed_forward_length": [own.ffn for own in layers],
+        "attention.head_count_kv": [own.kv_heads for own in layers],
+        "attention.sliding_window_pattern": [own.head_size < shape.head_size for own in layers],
+        **dict.fromkeys(sizes, shape.head_size),
+        **{f"{key}_swa": shape.head_size // 2 for key in sizes},
+    }
+
+
 def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     width, ffn = shape.width, shape.ffn
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
@@ -339,14 +404,17 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
         return Type.F32
     if mix == "MXFP4" and "_exps" in name:
         return Type.MXFP4
-    if mix.startswith("Q4") and name == ("token_embd.weight" if shape.tied else "output.weight"):
+    if mix.startswith("Q") and name == "per_layer_model_proj.weight":
+        return Type.BF16
+    if mix.startswith("Q4") and (name.endswith("token_embd.weight") if shape.tied else name == "output.weight"):
         return Type.Q6_K
     if mix == "Q4_K_M" and "attn_qkv" in name and shape.architecture == "phi3":
         return Type.Q5_K
     if mix == "Q4_K_M" and any(part in name for part in ("attn_v.", "attn_qkv", "ffn_down")):
         place, count = int(name.split(".")[1]), shape.layers
-        if shape.architecture == "granitehybrid" and "attn_v" in name:  # only layers with such a tensor count
-            place, count = (sum(map(shape.attends, range(stop))) for stop in (place, count))
+        if shape.architecture in ("granitehybrid", "gemma4") and "attn_v" in name:  # only layers that have one count
+            has_one = ["attn_v.weight" in _block_dims(shape, layer) for layer in range(count)]
+            place, count = sum(has_one[:place]), sum(has_one)
         if place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2:
             return Type.Q8_0 if dims[-1] % _RUN else Type.Q6_K
     return Type.Q5_0 if mix == "Q4_K_M" and dims[-1] % _RUN else MIXES[mix]
@@ -379,6 +447,7 @@ def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
         "attention.layer_norm_rms_epsilon": shape.norm_eps,
         "rope.freq_base": shape.rope_base,
         **shape.extra_keys,
+        **(_gemma4_layer_keys(shape) if shape.architecture == "gemma4" else {}),
     }
     for key, value in keys.items():
         match value:

@@ -23,6 +23,9 @@ def small(model: str, layers: int = 1) -> Shape:
     if "attention.kv_lora_rank" in keys:  # the experts' rows are no whole blocks of a K type, as in DeepSeek-V2-Lite
         keys |= {"expert_count": 12, "expert_feed_forward_length": 96}
         sizes, layers = sizes | {"kv_heads": 1}, max(layers, 2)
+    if "attention.shared_kv_layers" in keys:
+        keys |= {"attention.sliding_window_pattern": 2, "attention.shared_kv_layers": 2 * ("expert_count" not in keys)}
+        layers = max(layers, 4)
     return replace(SHAPES[model], layers=layers, extra_keys=keys, **sizes)
 
 
@@ -38,6 +41,8 @@ def small(model: str, layers: int = 1) -> Shape:
         ("granite-4.0-h-1b", 1.46),
         ("deepseek-v2-lite", 15.71),
         ("glm-4.7-flash", 29.94),
+        ("gemma-4-e2b", 4.63),
+        ("gemma-4-26b-a4b", 25.23),
     ],
 )
 def test_a_shape_has_its_models_parameter_count(tmp_path, model, billions):
@@ -98,7 +103,7 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite"])
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite", "gemma-4-e2b"])
 def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
     for mix in ("F16", "Q4_K_M"):
         write_shape(small(model, layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)
