@@ -64,13 +64,14 @@ def _gemma4(keys: Keys, shapes: Shapes) -> Keys:
 def _glm4moelite(keys: Keys, shapes: Shapes) -> Keys:
     """Where llama.cpp has the sizes of the cache, it has those of a head, and the other way round."""
     rank, width = _size(shapes, "attn_v_b", -1), _size(shapes, "attn_kv_a_mqa", 0)
+    if rank is None:  # with attn_kv_b, as llama.cpp's old files are
+        return {}
     return {
         "attention.head_count_kv": 1,
         "attention.key_length": width,
         "attention.value_length": rank,
         "attention.key_length_mla": keys.get("attention.key_length"),
         "attention.value_length_mla": _size(shapes, "attn_v_b", -2),
-        _PRE_TOKENIZER: "glm4",
     }
 
 
@@ -96,7 +97,7 @@ _DIALECTS = {
         lambda keys, shapes: {"expert_feed_forward_length": _size(shapes, "ffn_down_exps", -1)},
     ),
     "mistral3": _Dialect("mistral3", {}, {_PRE_TOKENIZER: "tekken", _TEMPLATE: templates.MISTRAL3}),
-    "glm4moelite": _Dialect("deepseek2", {}, {"expert_group_count": 1, "expert_group_used_count": 1}, _glm4moelite),
+    "glm4moelite": _Dialect("deepseek2", {}, {_PRE_TOKENIZER: "glm4"}, _glm4moelite),
     "lfm2": _Dialect(
         "lfm2", _LFM2, {_PRE_TOKENIZER: "lfm2"}, lambda _, shapes: {"feed_forward_length": _size(shapes, "ffn_gate", 0)}
     ),

@@ -41,6 +41,17 @@ CASES = {  # the tiny model, changes to its config, and what Ollama's file has o
         PUBLISHED_GEMMA | {"num_hidden_layers": 26, "rope_scaling": None, "final_logit_softcapping": None},
         {"added": {"final_logit_softcapping": 30.0}},
     ),
+    "gemma4": ("gemma4", {}, {"tower": True}),
+    "gemma4-experts": ("gemma4moe", {}, {"tensors": {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}}),
+    "glm-flash": (
+        "deepseek2",
+        {"rope_scaling": None, "n_group": 1, "topk_group": 1},
+        {
+            "name": "glm4moelite",
+            "dropped": "_mla|expert_group",
+            "added": {"attention.head_count_kv": 4, "attention.key_length": 64, "attention.value_length": 96},
+        },
+    ),
     "gpt-oss": ("gpt-oss", {"rope_scaling": GPT_OSS_ROPE}, GPT_OSS),
     "gpt-oss-interleaved": ("gpt-oss", {"rope_scaling": GPT_OSS_ROPE}, GPT_OSS | {"interleaved": True}),
     "ministral": (
