@@ -72,6 +72,12 @@ def factored_out(tensors):
             tensors[f"{stem}scale"], tensors[f"{stem}input_scale"] = scales.reshape(-1), scales.reshape(-1) * 3
 
 
+def keys_of(path):
+    """Each key's types and value."""
+    fields = gguf.GGUFReader(path).fields.values()
+    return {field.name: (field.types, field.contents()) for field in fields if not field.name.startswith("GGUF.")}
+
+
 def written(model, folder, label="f32"):
     """By `seamline quantize`."""
     out = folder / f"written-{label}.gguf"

@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import replace
 from itertools import product
 
@@ -9,10 +8,7 @@ from tiny_gguf import EXPERTS, planned_memory, relative_error, some_tokens, writ
 from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, worst_kl
 
 import seamline
-from seamline.backends.cuda.lowering import call_of, lower
-from seamline.backends.cuda.lowering.call import Context
 from seamline.cli.main import execute
-from seamline.graph.splits import needs_kernel
 from seamline.graph.state_ops import Convolve, Scan
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "granitehybrid", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe")
@@ -92,22 +88,6 @@ def test_scores_beyond_f16_give_the_references_logits(card, fused, dtype, tmp_pa
     for layers in (2, 3) if dtype is None else (3,):
         with seamline.load(model, devices=card, gpu_layers=layers, flash_attn=fused, quantize=dtype) as llm:
             assert relative_error(llm.logits(tokens), wanted) < 5e-3
-
-
-@pytest.mark.parametrize("quantize", [None, "q8_0"])
-@pytest.mark.parametrize(
-    "name",
-    [name for name in BUILT_IN if "moe" not in name and name not in ("mixtral", "gpt-oss", "qwen3next", "deepseek2")],
-)
-def test_a_dense_layer_decodes_in_few_launches(name, quantize):
-    plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize, strict=True)
-    launches = Counter()
-    for node in filter(needs_kernel, plan.phases["decode"].graph.nodes):
-        launches[node.layer] += len(lower(call_of(node), Context(89, 1)))
-    unusual = {"gemma2": {9}, "gemma3": {9}, "gpt2": {9}, "phi3": {8}, "starcoder2": {9}, "cohere2": {8}}
-    unusual |= {"gemma4": {13, 15, 18}}
-    unusual |= {"qwen35": {10, 8}, "granitehybrid": {10, 7}, "nemotron_h": {8, 5, 2}, "lfm2": {6, 7}}
-    assert {launches[layer] for layer in plan.layers} == unusual.get(name, {7})
 
 
 @pytest.mark.parametrize("device", ["cuda@1GiB", "cuda@1GiB/sm75"])

@@ -42,9 +42,3 @@ def rms(values):
 
 def tensors_of(path):
     return {tensor.name: tensor for tensor in GGUFReader(path).tensors}
-
-
-def keys_of(path):
-    """Each key's types and value."""
-    fields = GGUFReader(path).fields.values()
-    return {field.name: (field.types, field.contents()) for field in fields if not field.name.startswith("GGUF.")}

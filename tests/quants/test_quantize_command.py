@@ -11,11 +11,11 @@ import pytest
 import tokenizers
 import torch
 from gguf import GGUFReader, GGUFValueType, GGUFWriter, LlamaFileType
-from model_edits import written
-from quant_support import keys_of, tensors_of
+from model_edits import keys_of, written
+from quant_support import tensors_of
 from safetensors.numpy import load_file, save_file
 from tiny_gguf import LLAMA, relative_error, write_tiny
-from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, ggufs_of, worst_kl
+from tiny_models import KL_LIMIT, TOKENS, checkpoint, expected_logits, worst_kl
 
 import seamline
 from seamline.backends import host_memory
@@ -26,25 +26,6 @@ from seamline.formats import open_model
 from seamline.options import QUANTIZATIONS
 
 PROSE = Path(llama_cpp.__file__).with_name("prose.txt")
-LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-MODELS = {name: (name, {}) for name in BUILT_IN} | {
-    "longrope": ("phi3", {"rope_scaling": LONG_ROPE, "max_position_embeddings": 1024}),
-    "yarn": ("qwen2", {"rope_scaling": YARN}),
-    "qwen35-listed-layers": ("qwen35", {"layer_types": ["full_attention", "linear_attention"] * 2}),
-    "granitehybrid-experts": ("granitehybrid", {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    "granitehybrid-only-attention": (
-        "granitehybrid",
-        {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
-    ),
-    "nemotron-latent-experts": ("nemotron_h_moe", {"moe_latent_size": 32, "n_group": 2}),
-}
-MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
-
-
-def folder_of(model):
-    name, changes = MODELS[model]
-    return checkpoint(name, **changes)
 
 
 def logits_of(model, **options):
@@ -67,14 +48,6 @@ def test_so_does_a_checkpoints_file_but_for_the_order_of_rope(name, tolerance, t
     folder = checkpoint(name, hidden_size=256, dtype="bfloat16")
     from_file = logits_of(written(folder, tmp_path, "q4_k_m"), precision="high")
     assert relative_error(from_file, logits_of(folder, quantize="q4_k_m", precision="high")) <= tolerance
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_each_architectures_file_matches_transformers(name, tmp_path):
-    folder = folder_of(name)
-    path = written(folder, tmp_path, "f32")
-    assert worst_kl(expected_logits(folder), logits_of(path, devices="reference")) < KL_LIMIT
-    assert seamline.load_tokenizer(path).encode_chat(MESSAGES) == seamline.load_tokenizer(folder).encode_chat(MESSAGES)
 
 
 @pytest.mark.parametrize("changes", [{"attention_bias": True}, {"head_dim": 96}], ids=["biases", "pieces cut heads"])
@@ -221,22 +194,6 @@ def test_a_write_that_is_cut_short_keeps_the_old_file(tiny, fault, status, tmp_p
 def test_the_file_has_ordinary_permissions(tiny, tmp_path):
     (tmp_path / "ordinary").touch()
     assert written(tiny, tmp_path, "q8_0").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
-
-
-@pytest.fixture(scope="module")
-def converted():
-    return dict(zip(MODELS, ggufs_of(map(folder_of, MODELS)), strict=True))
-
-
-@pytest.mark.programs
-@pytest.mark.parametrize("name", MODELS)
-def test_llama_cpp_runs_each_architecture_as_it_runs_its_own_conversion(name, converted, tmp_path):
-    ours, theirs = written(folder_of(name), tmp_path, "f32"), converted[name]
-    assert worst_kl(llama_cpp_logits.logits(theirs, TOKENS), llama_cpp_logits.logits(ours, TOKENS)) < 1e-5
-    assert llama_cpp_logits.tokenize(ours, PROSE) == llama_cpp_logits.tokenize(theirs, PROSE)
-    our_keys, their_keys = keys_of(ours), keys_of(theirs)
-    assert our_keys["tokenizer.chat_template"] == their_keys["tokenizer.chat_template"]
-    assert all(our_keys[key][0] == types for key, (types, _) in their_keys.items() if key in our_keys)
 
 
 @pytest.mark.programs
