@@ -52,6 +52,11 @@ def _values(
         case ops.TopK():
             if node.inputs[0].type.bounds[-1] > limit > 0:
                 raise GraphError(f"{node.name} chooses among more than the {limit} that {user.name} has")
+        case ops.TakeRows():  # its rows were checked before
+            table, rows = (_values(x, arrays, sizes, limit * (x is node.inputs[0]), user) for x in node.inputs)
+            if table is not None and rows is None:
+                raise GraphError(f"{user.name} takes indices that {node.name} looks up by computed rows: give them")
+            return None if table is None else table[rows]
         case ops.Copy() | ops.Reshape() | ops.Permute() | ops.Slice():
             source = _values(node.inputs[0], arrays, sizes, limit, user)
             return None if source is None else _viewed(source, node.op, node.type, sizes)

@@ -37,8 +37,8 @@ def index_limits(op: Op, inputs: Sequence[Node], sizes: Sizes) -> dict[int, int]
 
 
 def origin(indices: Node) -> Node:
-    """The node that makes these values. Views and copies only pass them on."""
-    while indices.op.is_view or isinstance(indices.op, ops.Copy):
+    """The node that makes these values. Views, copies and lookups only pass them on."""
+    while isinstance(indices.op, ops.Rearrangement):
         indices = indices.inputs[0]
     return indices
 

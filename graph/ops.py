@@ -199,9 +199,10 @@ class Transfer(Op):
 class TakeRows(Rearrangement):
     def infer(self, *operands: TensorType) -> TensorType:
         table, rows = operands
-        require(len(table.shape) == 2 and table.dtype != I32, "the table must be a matrix of floats")
+        axes = 1 if table.dtype == I32 else 2
+        require(len(table.shape) == axes, "the table must be a matrix of floats, or a vector of i32")
         require(rows.dtype == I32 and len(rows.shape) == 1, "the rows must be a vector of i32")
-        return f32(rows.shape[0], table.shape[1])
+        return rows if table.dtype == I32 else f32(rows.shape[0], table.shape[1])
 
 
 @dataclass(frozen=True)
@@ -233,6 +234,7 @@ class Rope(Rearrangement):
     """Rotates [tokens, heads, head size] by position. An optional third operand divides the frequencies."""
 
     rotary: Rotary
+    row_by_row = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, positions, *divisors = operands
@@ -269,7 +271,7 @@ class CacheRead(Op):
     """
 
     window: int | None
-    takes_narrow = True
+    row_by_row = takes_narrow = True
 
     def check(self, x: TensorType, cache: TensorType, *addressing: TensorType) -> None:
         table, sequences, positions = addressing
@@ -299,6 +301,7 @@ class Mask(Op):
     """Sets to -inf the scores of the columns that a token does not see."""
 
     window: int | None
+    row_by_row = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         scores, positions = operands

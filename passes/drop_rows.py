@@ -8,7 +8,10 @@ from .target import Compilation
 
 
 def drop_rows(graph: Graph, compilation: Compilation) -> Graph:
-    """Moves a `take_rows` up through ops that treat each row alone: in a decoder, to just after the last attention."""
+    """Moves a `take_rows` up through ops that treat each row alone.
+
+    In a decoder that is to just after the last attention or, if layers share caches, just after the last cache write.
+    """
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.TakeRows) and isinstance(node.inputs[1].op, ops.Input) and node.inputs[0].inputs:
             narrowed = _wanted_only_by(node, graph)
@@ -20,7 +23,7 @@ def _wanted_only_by(take: Node, graph: Graph) -> set[Node]:
     rows, outputs = take.inputs[0].shape[0], set(graph.outputs.values())
     if isinstance(rows, int) or take.type.bounds[0] >= rows.bound:  # as in decode, where every row is wanted
         return set()
-    kept_whole = outputs
+    kept_whole = outputs | {node for node in graph.nodes if _stays_with_its_write(node, graph, outputs)}
     while True:
         narrowed = {take}
         for node in reversed(graph.nodes):
@@ -33,12 +36,24 @@ def _wanted_only_by(take: Node, graph: Graph) -> set[Node]:
         kept_whole |= blocked
 
 
+def _stays_with_its_write(node: Node, graph: Graph, outputs: set[Node]) -> bool:
+    """A cache's only attention, whose queries are made and rotated together with the keys.
+
+    Also a read of a version that is replaced later, as what is narrowed may run again after the step.
+    """
+    if not isinstance(node.op, ops.CacheRead):
+        return False
+    cache = node.inputs[1]
+    return cache not in outputs or sum(type(user.op) is type(node.op) for user in graph.users[cache]) == 1
+
+
 def _can_enter(node: Node, rows: Dim) -> bool:
-    """Only matrices of floats can have rows taken from them."""
+    """Only matrices of floats and vectors of integers can have rows taken from them."""
     if not _has_rows(node, rows):
         return len(node.types) == 1  # a result that is picked has the rows of its source
     alias = alias_of(node)
-    return node.types == (ops.f32(rows, node.shape[-1]),) and alias is not None and alias.strides[-1] == 1
+    suits = node.types in ((ops.f32(rows, node.shape[-1]),), (ops.i32(rows),))
+    return suits and alias is not None and alias.strides[-1] == 1
 
 
 def _has_rows(node: Node, rows: Dim) -> bool:
@@ -46,7 +61,8 @@ def _has_rows(node: Node, rows: Dim) -> bool:
 
 
 def _treats_rows_alone(node: Node, rows: Dim) -> bool:
-    shapes = [node.shape, *(operand.shape for operand in node.inputs)]
+    # Integers address rows, as positions do, unless the op reads them as values.
+    shapes = [node.shape, *(x.shape for x in node.inputs if x.type != ops.i32(rows) or node.op.reads_values)]
     # A first axis of `rows` must mean rows: not a vector along the last axis, nor one that is summed over.
     return node.op.row_by_row and _has_rows(node, rows) and all(rows not in s[1:] and s != (rows,) for s in shapes)
 

@@ -10,14 +10,15 @@ from ..graph.node import Graph, Node, Placement
 from ..graph.splits import does_work
 from ..graph.types import Symbol
 from .boundaries import settle_boundaries
+from .cache_copies import with_cache_copies
 from .target import Compilation
 
 
 def place(graph: Graph, compilation: Compilation) -> Graph:
     placer = _Placer(graph, compilation)
-    for node in filter(does_work, graph.nodes):
+    for node in filter(does_work, placer.graph.nodes):
         placer.decide(node)
-    settle_boundaries(graph, placer.placements, placer.free, placer.devices)
+    settle_boundaries(placer.graph, placer.placements, placer.free, placer.devices)
     return placer.rebuild()
 
 
@@ -38,6 +39,7 @@ class _Placer:
         self.weight_homes: dict[Node, str] = {}
         """Where each node's weights live, unless pinned."""
         self.before_layers = self._before_layers()
+        self.graph, self._cache_copies = with_cache_copies(graph, lambda node: self._meant_for_cache(node).device)
         self._scores: dict[Node, Placement] = {}
         """The values with a column for each position of a cache, and where they were made."""
         self._place_caches()
@@ -60,6 +62,11 @@ class _Placer:
             return Placement(self.hosts[0], "the input stays on the host")
         return Placement(self.target.head or self.hosts[0], "with the output head")
 
+    def _meant_for_cache(self, user: Node) -> Placement:
+        meant = self._meant(user)
+        stays = self.target.kv_offload or self.devices[meant.device].is_host
+        return meant if stays else Placement(self.hosts_beside[meant.device][0], "kv_offload is off")
+
     def _place_caches(self) -> None:
         """A layer's keys and values stay together, on a device that runs every op on them."""
         groups: dict[int | None, dict[Node, list[Node]]] = {}
@@ -68,9 +75,9 @@ class _Placer:
                 groups.setdefault(cache.layer, {}).setdefault(cache, []).append(node)
         for caches in groups.values():
             users = [user for each in caches.values() for user in each]
-            meant = self._meant(users[0])
-            if not self.target.kv_offload and not self.devices[meant.device].is_host:
-                meant = Placement(self.hosts_beside[meant.device][0], "kv_offload is off")
+            meant = self._meant_for_cache(users[0])
+            if self._cache_copies.issuperset(caches):
+                meant = Placement(meant.device, "a copy, for the layers here that share it")
             self.placements.update(dict.fromkeys(caches, self._first_willing(users, meant)))
 
     def decide(self, node: Node) -> None:

@@ -454,6 +454,10 @@ CASES = [
     Case("rope-adjacent-divided", partial(rope, rotary=Rotary(64, 5e5, adjacent=True), divided=True)),
     Case("rope-partial", partial(rope, rotary=Rotary(20, magnitude=1.2), head_size=42)),
     Case("rope-yarn", partial(rope, rotary=Rotary(38, adjacent=True, factor=4, yarn=Yarn(4096)), head_size=38)),
+    Case(
+        "take_rows-of-integers",
+        lambda m: m.g.take_rows(m.ints([7, 1, 0, 70001], 4), m.ints([3, 1, 3], m.symbol("R", 3))),
+    ),
     Case("take_rows-of-values", lambda m: m.g.take_rows(_rows(m), m.ints([4, 1], m.symbol("R", 2)))),
     Case("route", lambda m: m.g.route(_rows(m, 37), 5)),
     Case("route-plain-softmax", lambda m: m.g.route(_rows(m, 8), 8, renormalise=False)),

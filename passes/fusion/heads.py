@@ -12,14 +12,14 @@ from ..rewrite import Rewrite
 def fuse_heads(values: Node, ctx: Rewrite) -> Node | None:
     """Matches at the write of the values, which comes last. Gives that write's replacement."""
     match ctx.users(values):
-        case [Node(Attention(), [old_queries, old_keys, _, _, _, old_values, *_])] if ctx.rewritten(old_values) is None:
+        case [Node(Attention(), [old_queries, old_keys, _, _, _, old_values, *_]), *_] if not ctx.rewritten(old_values):
             queries, keys = ctx.rewritten(old_queries), ctx.rewritten(old_keys)
         case _:
             return None
     if not (keys and isinstance(keys.op, WriteRows) and keys.inputs[2] is values.inputs[2]):
         return None
-    # The keys are written later than before, which only their attention may notice.
-    if len(ctx.users(keys)) != 1 or len(ctx.users(keys.inputs[0])) != 1:
+    # The keys are written later than before, which only the attention that reads both may notice.
+    if ctx.users(keys) != ctx.users(values) or len(ctx.users(keys.inputs[0])) != 1:
         return None
     (key_cache, k, slots), (value_cache, v, _) = keys.inputs, values.inputs
     op, results, parts, heads = RotateAndWrite(None), [keys, values], [], [k]

@@ -19,6 +19,16 @@ def test_a_router_with_more_rows_than_there_are_experts_is_refused():
         g.expert_linear(x, g.weight("experts", [5, 8, 8]), g.copy(chosen))
 
 
+def test_indices_that_are_looked_up_are_checked():
+    g = Builder()
+    chosen = g.take_rows(g.input("ids", [3], I32), g.input("rows", [2], I32))
+    with seamline.compile(g.finish(y=g.take_rows(g.input("x", [4, 1]), chosen)), devices="cpu") as program:
+        x = [[10], [11], [12], [13]]
+        assert program(x=x, ids=[3, 9, 1], rows=[2, 0])["y"].tolist() == [[11], [13]]
+        with pytest.raises(seamline.OptionError, match=r"holds 3 to 9, but .* takes 0 to 3"):
+            program(x=x, ids=[3, 9, 1], rows=[1, 0])
+
+
 @pytest.fixture
 def own_model(tmp_path):
     """Loads a file with an architecture that sums the embedding and what `extra` gives."""

@@ -33,7 +33,7 @@ ALLOWANCES = {
     "deepseek2": Allowance(3, 29),  # the latent's norm, and two that choose groups of experts
     "gemma2": Allowance(2, 9),  # a norm before each addition
     "gemma3": Allowance(2, 9),
-    "gemma4": Allowance(4, 18),  # also the layers' embeddings
+    "gemma4": Allowance(4, 15),  # also the layers' embeddings
     "gemma4moe": Allowance(4, 16),  # also the experts' scale
     "glm4moe": Allowance(0, 15),
     "gpt-oss": Allowance(0, 13),
@@ -106,8 +106,8 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
             assert (ops["attention"], ops["scores"], ops["copy"]) == (attentions, 0, 0)
             after_convolution = ops["convolve"] * devices.startswith("cuda")  # a card's has no epilogue
             assert ops["map"] <= ALLOWANCES.get(name, Allowance()).expressions + after_convolution
-            # Where attention and the feed-forward share a norm, the last one's rows are dropped between them.
-            if (ops["cache"] or ops["state"]) and not (name == "cohere2" and ops["take_rows"]):
+            # A norm stays apart where rows are dropped for only some of the matrices that it feeds.
+            if (ops["cache"] or ops["state"]) and not (name in ("cohere2", "gemma4") and ops["take_rows"]):
                 assert next(node for node in nodes if node.op.name == "linear").op.prologue
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import cast
 
+from ....graph.dtypes import I32
 from ....graph.expressions import Expression, operand
 from ....graph.matmuls import Linear, Projected, Projection
 from ....graph.ops import Map
 from ....graph.types import TensorType
-from ...axes import broadcast_strides, leading_axes
+from ...axes import broadcast_strides, leading_axes, with_trailing_axes
 from ...interface import aligned
 from ..kernels import activations, experts, matmul, value_product
 from ..kernels import take_rows as take_rows_kernels
@@ -54,6 +55,8 @@ def matmul_of_values(call: Call, context: Context) -> list[Stage]:
 def take_rows(call: Call, context: Context) -> list[Stage]:
     """Also copies a quantized weight, by taking all its rows."""
     (table, *rows), (out,) = call.operands, call.results
+    if table.type.dtype == I32:  # they pass as bits
+        table, out = (with_trailing_axes(x, 1) for x in (table, out))
     arguments: dict[str, object] = {"width": table.width, "rows": rows[0].dense() if rows else 0, "out": out.matrix()}
     if table.form == "value":
         kernel, arguments["table"] = take_rows_kernels.take_rows(), table.matrix()

@@ -147,7 +147,7 @@ def unpack_rows(
         row = tl.where(live, first + target, 0)
     start = tl.program_id(1) * WIDTH
     column = start + tl.arange(0, WIDTH)[None, :]
-    tile = tl.where(column < L.columns, weight_tile(w, start * 0, row.to(tl.int64), start, L, WIDTH), 0.0)
+    tile = tl.where(column < L.columns, weight_tile(w, start * 0, row.to(tl.int64), start, L, WIDTH), 0)
     tl.store(y + target.to(tl.int64) * STRIDE + column, tile.to(y.dtype.element_ty), live & (column < STRIDE))
 
 

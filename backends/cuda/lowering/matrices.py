@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from ....graph.dtypes import BF16, F32
+from ....graph.dtypes import BF16, F32, I32
 from ....graph.expressions import operand
 from ....graph.matmuls import Linear
 from ....graph.node import Precision
 from ....graph.ops import Map
 from ....graph.types import Dim
+from ...axes import with_trailing_axes
 from ..layout import Layout, layout_of
 from .call import (
     Call,
@@ -221,7 +222,9 @@ def _by_stack(product: Product, context: Context) -> list[Work]:
 
 def take_rows(call: Call, context: Context) -> list[Work]:
     (table, indices), (result,) = call.operands, call.results
-    if table.strides[1] != 1:
+    if table.type.dtype == I32:
+        table, result = (with_trailing_axes(x, 1) for x in (table, result))
+    if table.strides[1] != 1 and table.width > 1:
         raise DeclinedError("it takes rows whose values are neighbours")
     layout = layout_of(table.type) if table.is_weight else replace(layout_of(table.type), stride=table.strides[0])
     return [_unpack(table, layout, indices.dense, 0, indices.type.shape[0], result.dense, result.width, context)]
