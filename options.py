@@ -12,7 +12,7 @@ from typing import Any
 from .errors import OptionError
 
 CACHE_TYPES = ("f16", "f32", "q8_0", "q4_0")
-QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m")
+QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m", "q2_0", "q1_0")
 SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
 DEFAULT_BATCH = 512
 LOOKUP, MTP = "lookup", "mtp"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import GraphError
-from ..formats.codec import can_decode
 from ..graph.alias import storage_of, weight_of
 from ..graph.node import Node
 from ..graph.ops import Cache
@@ -21,9 +20,6 @@ class ReferenceBackend(HostMemoryBackend):
     def _supports_op(self, node: Node) -> Support:
         if not is_defined(node.op):
             return Support(f"{type(node.op).__name__} has no NumPy definition: give it a method evaluate(*arrays)")
-        for operand in node.inputs:
-            if not can_decode(operand.type.dtype):
-                return Support(f"there is no decoder for the type {operand.type.dtype}")
         return SUPPORTED
 
     def compile(self, nodes: Sequence[Node], bindings: Bindings) -> Executable:

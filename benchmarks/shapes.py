@@ -10,11 +10,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFWriter, LlamaFileType, TokenType, quants
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFWriter, TokenType
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
+
+from seamline.formats.codec import encode
+from seamline.formats.gguf_header import TENSOR_TYPES, TYPE_NUMBERS
+from seamline.formats.gguf_writer import file_type
+from seamline.graph import dtypes
 
 from .peer_cache import cached, whole_or_absent
 from .processes import BenchmarkError
@@ -188,7 +194,7 @@ SHAPES = {
     # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
     "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
 }
-MIXES = {
+MIXES: dict[str, int] = {
     "F32": Type.F32,
     "F16": Type.F16,
     "BF16": Type.BF16,
@@ -196,13 +202,15 @@ MIXES = {
     "Q4_0": Type.Q4_0,
     "Q4_K_M": Type.Q4_K,
     "MXFP4": Type.Q8_0,
+    **{each.name.upper(): TYPE_NUMBERS[each] for each in (dtypes.Q1_0, dtypes.Q2_0, dtypes.NVFP4, dtypes.F8_E4M3)},
 }
-"""The type of most matrices. MXFP4 is for experts only."""
-_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
+"""The type of most matrices, by its number, as the gguf package lacks some. MXFP4 is for experts only."""
+_SCALED_MIXES = ("NVFP4", "F8_E4M3")
+"""Their blocks' matrices have a `.scale` each, and the embedding is Q8_0."""
 
 _QWEN35 = ("qwen35", "qwen35moe")
-_ONES = dict.fromkeys(("norm", "norm_1", "norm_2", "scale", "rope_freqs", "ssm_d"), (1.0, 1.0))
-_SMALL_TENSORS = _ONES | {"ssm_a": (-0.2, -0.01), "ssm_conv1d": (-0.5, 0.5)}
+_ONES = dict.fromkeys(("norm", "norm_1", "norm_2", "_scale", "rope_freqs", "ssm_d"), (1.0, 1.0))
+_SMALL_TENSORS = _ONES | {".scale": (0.5, 1.5), "ssm_a": (-0.2, -0.01), "ssm_conv1d": (-0.5, 0.5)}
 """The ranges of values, by the end of the name. With these a state lasts for some tens of tokens."""
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
@@ -223,7 +231,9 @@ def write_shape(model: str | Shape, mix: str, path: str | os.PathLike[str], fill
         raise BenchmarkError(f"Shapes do not come in {mix}. Choose one of: {', '.join(MIXES)}.")
     shape = SHAPES[model] if isinstance(model, str) else model
     tensors = [_Tensor(name, dims, _stored_type(shape, mix, name, dims)) for name, dims in tensor_dims(shape)]
-    if ragged := [each.kind.name for each in tensors if each.dims[-1] % GGML_QUANT_SIZES[each.kind][0]]:
+    for name, dims in [(each.name, each.dims) for each in tensors if mix in _SCALED_MIXES and each.kind == MIXES[mix]]:
+        tensors.append(_Tensor(name.replace(".weight", ".scale"), dims[:-2] or (1,), Type.F32))
+    if ragged := [each.dtype.name.upper() for each in tensors if each.dims[-1] % each.dtype.block_values]:
         raise BenchmarkError(f"This shape's rows are not whole {ragged[0]} blocks. Choose Q8_0 or MXFP4.")
     with whole_or_absent(Path(path)) as draft:
         _write_header(draft, shape, mix, tensors)
@@ -234,12 +244,15 @@ def write_shape(model: str | Shape, mix: str, path: str | os.PathLike[str], fill
 class _Tensor:
     name: str
     dims: Dims
-    kind: Type
+    kind: int
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return TENSOR_TYPES[self.kind]
 
     @property
     def nbytes(self) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.kind]
-        return prod(self.dims) // block_values * block_bytes
+        return self.dtype.nbytes(prod(self.dims))
 
 
 def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
@@ -398,10 +411,12 @@ def _range_of_small(name: str, dims: Dims) -> tuple[float, float] | None:
     return next((bounds for end, bounds in _SMALL_TENSORS.items() if name.removesuffix(".weight").endswith(end)), zeros)
 
 
-def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
+def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> int:
     """The type that this tensor has in published files of this mix."""
     if _range_of_small(name, dims) or "ffn_gate_inp" in name:
         return Type.F32
+    if mix in _SCALED_MIXES and not name.startswith("blk."):
+        return Type.Q8_0
     if mix == "MXFP4" and "_exps" in name:
         return Type.MXFP4
     if mix.startswith("Q") and name == "per_layer_model_proj.weight":
@@ -422,11 +437,12 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> Type:
 
 def _write_header(path: Path, shape: Shape, mix: str, tensors: list[_Tensor]) -> None:
     writer = GGUFWriter(path, shape.architecture)
-    writer.add_file_type(LlamaFileType[_FILE_TYPES.get(mix, f"MOSTLY_{mix}")])
+    writer.add_file_type(file_type(mix.lower()))
     _add_hyperparameters(writer, shape)
     _add_vocabulary(writer, shape.vocab)
     for tensor in tensors:
-        writer.add_tensor_info(tensor.name, tensor.dims, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.kind)
+        kind = cast(Type, tensor.kind)
+        writer.add_tensor_info(tensor.name, tensor.dims, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -497,13 +513,19 @@ def _aligned(offset: int) -> int:
     return offset + -offset % GGUF_DEFAULT_ALIGNMENT
 
 
-def _run_pool(kind: Type, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _run_pool(kind: int, rng: np.random.Generator) -> NDArray[np.uint8]:
     """Valid runs of weights with a mean near 0 and a deviation near 0.02, one to a row."""
-    if kind not in (Type.Q4_K, Type.Q5_K, Type.Q6_K):
-        return quants.quantize(rng.normal(0, 0.02, (_POOL_RUNS, _RUN)).astype(np.float32), kind).view(np.uint8)
-    # The gguf package cannot quantize to K types, so take random bits and set the scales.
-    pool = rng.integers(0, 256, (_POOL_RUNS, GGML_QUANT_SIZES[kind][1]), np.uint8)
-    if kind == Type.Q6_K:
+    dtype = TENSOR_TYPES[kind]
+    if dtype.block_values <= 32:
+        return encode(rng.normal(0, 0.02, (_POOL_RUNS, _RUN)).astype(np.float32), dtype)
+    # The gguf package cannot quantize to the others, so take random bits and set the scales.
+    pool = rng.integers(0, 256, (_POOL_RUNS, dtype.nbytes(_RUN)), np.uint8)
+    blocks = pool.reshape(-1, dtype.block_bytes)
+    if dtype == dtypes.NVFP4:
+        blocks[:, :4] = rng.integers(2, 6, (len(blocks), 4))
+    elif dtype in (dtypes.Q1_0, dtypes.Q2_0):
+        blocks[:, :2] = (rng.choice([-0.02, 0.02], (len(blocks), 1))).astype(np.float16).view(np.uint8)
+    elif kind == Type.Q6_K:
         sub_scales = rng.integers(8, 24, (_POOL_RUNS, 16)) * rng.choice([-1, 1], (_POOL_RUNS, 16))
         pool[:, 192:208] = sub_scales.astype(np.uint8)
         pool[:, 208:] = np.array([6.5e-5], np.float16).view(np.uint8)

@@ -11,7 +11,6 @@ from ..backends.accelerator import OFFLOAD_TOKENS
 from ..backends.interface import WeightData
 from ..errors import ModelFileError, OptionError, UnsupportedError
 from ..formats import ModelFile
-from ..formats.codec import can_decode
 from ..formats.mixes import Mix
 from ..graph.dtypes import DTYPES
 from ..graph.indices import index_uses
@@ -94,7 +93,7 @@ class Model:
 
     def quantizes_again(self, weights: dict[str, WeightData]) -> bool:
         changes = ((self.stored_weights[name].type.dtype, weight.type.dtype) for name, weight in weights.items())
-        return any(old.quantized and new.quantized and old != new for old, new in changes)
+        return any(old.encoded and new.quantized and old != new for old, new in changes)
 
     @lazy
     def encoder(self) -> "Encoder":
@@ -175,7 +174,7 @@ class Model:
     def _check_weight_types(self, unused: tuple[str, ...]) -> None:
         for name, weight in self.stored_weights.items():
             dtype = weight.type.dtype
-            if (dtype.name not in DTYPES or not can_decode(dtype)) and name not in unused:
+            if dtype.name not in DTYPES and name not in unused:
                 raise UnsupportedError(
                     f"Seamline cannot read {dtype} weights, such as {name} of {self.file.name}. "
                     "Use a version of the model in another type, such as Q4_K_M or bf16."

@@ -1,4 +1,4 @@
-"""Stored bytes to floats and back, in NumPy. The `gguf` package is the definition of each quant type."""
+"""Stored bytes to floats and back, in NumPy. The `gguf` package defines each quant type that it has."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -7,22 +7,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UnsupportedError
 from ..graph import dtypes
 from ..graph.dtypes import DType
-from .quants import BLOCK_FORMATS
+from .packed_floats import byte_values, nearest_e4m3
+from .quants import BLOCK_FORMATS, BlockFormat
 
 if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
 _CHUNK_VALUES = 1 << 21
-_UNDEFINED_IN_GGUF = (dtypes.Q1_0, dtypes.Q2_0)
-_INFINITIES = {dtypes.F32: 0x7F800000, dtypes.F16: 0x7C00, dtypes.BF16: 0x7F80}
+_INFINITIES = {dtypes.F32: 0x7F800000, dtypes.F16: 0x7C00, dtypes.BF16: 0x7F80, dtypes.F8_E4M3: 0x7F}
+"""Or a NaN, in a type that has no infinity."""
 _NAN_EXPONENT = 255
-
-
-def can_decode(dtype: DType) -> bool:
-    return dtype not in _UNDEFINED_IN_GGUF
 
 
 def decode(stored: NDArray[np.uint8], dtype: DType) -> NDArray[np.float32]:
@@ -34,12 +30,24 @@ def decode(stored: NDArray[np.uint8], dtype: DType) -> NDArray[np.float32]:
             return stored.view(np.float16).astype(np.float32)
         case dtypes.BF16:
             return (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if not can_decode(dtype):
-        raise UnsupportedError(f"Seamline cannot read {dtype} weights. Use a version of the model in another type.")
+        case dtypes.F8_E4M3:
+            return byte_values(dtype.name)[stored]
+        case dtypes.Q1_0 | dtypes.Q2_0:
+            return _scaled_codes(stored, BLOCK_FORMATS[dtype])
     from gguf import quants
 
     with np.errstate(all="ignore"):  # a damaged scale is reported later, by its tensor or in the logits
-        return np.asarray(quants.dequantize(np.ascontiguousarray(stored), ggml_type(dtype)), np.float32)
+        return np.asarray(quants.dequantize(np.ascontiguousarray(stored), _ggml_type(dtype)), np.float32)
+
+
+def _scaled_codes(stored: NDArray[np.uint8], form: BlockFormat) -> NDArray[np.float32]:
+    """For blocks that start with their only scale, and whose codes each lie in one piece."""
+    blocks, codes = stored.reshape(*stored.shape[:-1], -1, form.dtype.block_bytes), form.codes
+    places, shifts, _ = np.array([piece for (piece,) in codes.pieces], np.uint8).T
+    values = (blocks.take(places, -1) >> shifts & (1 << codes.bits) - 1).view(np.int8) * codes.step - codes.zero
+    scales = decode(np.ascontiguousarray(blocks[..., :2]), dtypes.F16)
+    with np.errstate(all="ignore"):
+        return np.asarray(values * scales, np.float32).reshape(*stored.shape[:-1], -1)
 
 
 def encode(values: NDArray[np.float32], dtype: DType) -> NDArray[np.uint8]:
@@ -50,9 +58,11 @@ def encode(values: NDArray[np.float32], dtype: DType) -> NDArray[np.uint8]:
             return values.view(np.uint8)
         case dtypes.F16:
             return values.astype(np.float16).view(np.uint8)
+        case dtypes.F8_E4M3:
+            return nearest_e4m3(values)
     from gguf import quants
 
-    return np.asarray(quants.quantize(values, ggml_type(dtype))).view(np.uint8)
+    return np.asarray(quants.quantize(values, _ggml_type(dtype))).view(np.uint8)
 
 
 def all_finite(stored: NDArray[np.uint8], dtype: DType) -> bool:
@@ -61,7 +71,7 @@ def all_finite(stored: NDArray[np.uint8], dtype: DType) -> bool:
         return bool((stored.reshape(-1, dtype.block_bytes)[:, 0] < _NAN_EXPONENT).all())
     if form := BLOCK_FORMATS.get(dtype):
         blocks = stored.reshape(-1, dtype.block_bytes)
-        factors = (blocks[:, factor.byte : factor.byte + 2] for factor in (form.scale, form.minimum) if factor)
+        factors = (blocks[:, factor.byte : factor.byte + 2] for factor in form.factors.values())
         return all(all_finite(factor, dtypes.F16) for factor in factors)
     if dtype not in _INFINITIES:
         return True
@@ -70,7 +80,7 @@ def all_finite(stored: NDArray[np.uint8], dtype: DType) -> bool:
 
 
 @cache
-def ggml_type(dtype: DType) -> "GGMLQuantizationType":
+def _ggml_type(dtype: DType) -> "GGMLQuantizationType":
     from gguf import GGMLQuantizationType
 
     return GGMLQuantizationType[dtype.name.upper()]

@@ -52,12 +52,14 @@ TENSOR_TYPES: dict[int, DType] = {
     40: dtypes.NVFP4,
     41: dtypes.Q1_0,
     42: dtypes.Q2_0,
+    43: dtypes.F8_E4M3,
     # Seamline has no such types. Their sizes are known, so they are an error only when read.
     24: DType("i8", 1, 1),
     25: DType("i16", 1, 2),
     27: DType("i64", 1, 8),
     28: DType("f64", 1, 8),
 }
+TYPE_NUMBERS = {dtype: number for number, dtype in TENSOR_TYPES.items()}
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _STRING, _ARRAY = 8, 9

@@ -8,19 +8,25 @@ from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
-from gguf import GGUF_VERSION, GGUFValueType
+from gguf import GGUF_VERSION, GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 
 from ..graph.types import TensorType
-from .codec import ggml_type
-from .gguf_header import MAGIC
+from .gguf_header import MAGIC, TYPE_NUMBERS
 
+_FILE_TYPES = {"f32": 0, "q4_k": 14, "q5_k": 16, "q1_0": 40, "q2_0": 41, "f8_e4m3": 42, "mxfp4": 38, "nvfp4": 39}
+"""Those that the `gguf` package may lack, or does not call MOSTLY_ and the label."""
 _NUMBER_CODES = {
     GGUFValueType.BOOL: "?",
     GGUFValueType.UINT32: "I",
     GGUFValueType.INT32: "i",
     GGUFValueType.FLOAT32: "f",
 }
+
+
+def file_type(label: str) -> int:
+    """The value of `general.file_type` for a mixture such as `q4_k_m`."""
+    return _FILE_TYPES[label] if label in _FILE_TYPES else LlamaFileType[f"MOSTLY_{label.upper()}"].value
 
 
 def stored_value(value: Any, *, signed: bool = False) -> bytes:
@@ -48,7 +54,7 @@ def write_gguf(
     for name, (kind, _) in tensors.items():
         shape = kind.bounds
         file.write(_string(name))
-        file.write(struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), ggml_type(kind.dtype), offset))
+        file.write(struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), TYPE_NUMBERS[kind.dtype], offset))
         offset += kind.nbytes + -kind.nbytes % alignment
     file.write(bytes(-file.tell() % alignment))
     for _, pieces in tensors.values():

@@ -19,8 +19,8 @@ _LINK = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
-_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[MN][XV]FP4)\w*)(?=[-./]|$)", re.IGNORECASE)
-_PREFERRED = "Q4_K_M Q8_0 Q4_K Q4([_01]{,2}$|K) IQ4 MXFP4 Q5 Q6 Q8 B?FP?16 I?Q3 FP?32 I?Q2"
+_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|B?FP?(?:\d\d|8)|[MN][XV]FP4)\w*)(?=[-./]|$)", re.IGNORECASE)
+_PREFERRED = "Q4_K_M Q8_0 Q4_K Q4([_01]{,2}$|K) IQ4 MXFP4 NVFP4 Q5 Q6 Q8 FP?8 B?FP?16 I?Q3 FP?32 I?Q2"
 """Where no tag is given: llama.cpp's two, then the nearest to four bits that lose little."""
 
 

@@ -8,7 +8,8 @@ from ..graph.dtypes import DTYPES, DType
 from ..graph.types import TensorType
 
 _FALLBACKS = {dtypes.Q4_K: dtypes.Q5_0, dtypes.Q5_K: dtypes.Q5_1, dtypes.Q6_K: dtypes.Q8_0}
-"""For rows that are no multiple of 256."""
+_FALLBACKS |= dict.fromkeys((dtypes.Q1_0, dtypes.Q2_0), dtypes.Q4_0)
+"""For rows that are not whole blocks."""
 _KEPT_AS_F32 = re.compile(
     r"_norm\.|ffn_gate_inp(_shexp)?\.|position_embd\.|ssm_(a$|d$|conv1d)|shortconv\.conv\.|\.bias$"
 )
@@ -44,6 +45,8 @@ class Mix:
             return usual
         if name == ("token_embd.weight" if self.tied else "output.weight"):
             return dtypes.Q6_K
+        if name == "token_embd.weight" and usual == dtypes.Q2_0:
+            return dtypes.Q4_K
         in_block = _IN_BLOCK.fullmatch(name)
         return (in_block and self._raised(int(in_block[1]), in_block[2], usual)) or usual
 

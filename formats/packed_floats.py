@@ -25,6 +25,14 @@ def byte_values(type_name: str) -> NDArray[np.float32]:
     return values.astype(np.float32)
 
 
+def nearest_e4m3(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """As ggml rounds: a tie goes to the even code, and what is too large to ±448."""
+    sizes = byte_values("f8_e4m3")[:127]
+    low, high = (np.searchsorted((sizes[:-1] + sizes[1:]) / 2, np.abs(values), side) for side in ("left", "right"))
+    codes = np.where(low & 1, high, low) | np.signbit(values) << 7
+    return np.where(np.isnan(values), 127, codes).astype(np.uint8)
+
+
 def mxfp4_blocks(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """GGUF's blocks from a checkpoint's [n, 16] codes and [n, 1] exponents.
 

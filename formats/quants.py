@@ -1,13 +1,13 @@
 """Each quant format, described once: where its integers lie in a block, and what turns them into weights.
 
-    weight = scale · group_scale · (code - zero)  -  minimum · group_minimum
+    weight = scale · group_scale · (step · code - zero)  -  minimum · group_minimum
 
 Back ends read these descriptions to repack and to multiply, so a new format needs no new kernel.
 `BLOCK_FORMATS` hold each code in bits of its own. `PACKED_FORMATS` do not fit that mould, and must be expanded first.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -28,12 +28,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Integers:
-    """A block's worth of unsigned integers, each in pieces, lowest first. They stand for `value - zero`."""
+    """A block's worth of unsigned integers, each in pieces, lowest first. They stand for `step · value - zero`."""
 
     pieces: tuple[tuple[Piece, ...], ...]
     zero: int = 0
     flip: int = 0
     """Bits to invert on reading: 0x80 with a zero of 128 reads a signed byte."""
+    step: Literal[1, 2] = 1
 
     @property
     def bits(self) -> int:
@@ -59,13 +60,19 @@ class Factor:
 class BlockFormat:
     dtype: DType
     codes: Integers
-    scale: Factor
+    scale: Factor | None
     group_scales: Integers | None = None
     minimum: Factor | None = None
     minimum_is_added: bool = False
     group_minimums: Integers | None = None
     code_book: tuple[int, ...] | None = None
     """Maps each 4-bit code to a signed byte."""
+    group_encoding: Literal["integer", "half_e4m3"] = "integer"
+    """The second is half of an FP8 number, whose sign is ignored. The byte 0x7F is 0."""
+
+    @property
+    def factors(self) -> dict[str, Factor]:
+        return {name: each for name, each in (("scale", self.scale), ("minimum", self.minimum)) if each}
 
     @property
     def group(self) -> int:
@@ -156,6 +163,16 @@ _FORMATS = (
     ),
     BlockFormat(dtypes.MXFP4, _integers(32, _plane(1, 4, 16)), Factor(0, "half_e8m0"), code_book=_DOUBLED_E2M1),
     BlockFormat(dtypes.TQ2_0, _integers(256, _plane(0, 2, 32), zero=1), Factor(64)),
+    BlockFormat(dtypes.Q2_0, _integers(64, _plane(2, 2, 1), zero=1), Factor(0)),
+    BlockFormat(dtypes.Q1_0, replace(_integers(128, _plane(2, 1, 1), zero=1), step=2), Factor(0)),
+    BlockFormat(
+        dtypes.NVFP4,
+        _integers(64, _plane(4, 4, 8)),
+        None,
+        _integers(4, _plane(0, 8, 1)),
+        code_book=_DOUBLED_E2M1,
+        group_encoding="half_e4m3",
+    ),
 )
 BLOCK_FORMATS = {block_format.dtype: block_format for block_format in _FORMATS}
 
@@ -179,19 +196,13 @@ class TernaryCodes:
 
 
 @dataclass(frozen=True)
-class BookCodes:
-    indices: Integers
-    code_book: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class PackedFormat:
     """weight = scale · group_factors[group_scale] · code, where a code is a signed byte."""
 
     dtype: DType
-    codes: GridCodes | TernaryCodes | BookCodes
+    codes: GridCodes | TernaryCodes
     largest_code: int
-    scale: tuple[Piece, ...] | None
+    scale: tuple[Piece, ...]
     """The bits of an f16."""
     group_scales: Integers | None = None
     group_factors: tuple[float, ...] = ()
@@ -225,11 +236,6 @@ def _bytes(start: int) -> Locate:
 
 def _odd_multiples(count: int, unit: float) -> tuple[float, ...]:
     return tuple((2 * n + 1) * unit for n in range(count))
-
-
-def _half_e4m3(byte: int) -> float:
-    exponent, mantissa = byte >> 3 & 15, byte & 7
-    return 0.0 if byte == 0x7F else (mantissa + 8 * (exponent > 0)) * 2.0 ** (max(exponent, 1) - 11)
 
 
 def _digits(start: int, span: int, count: int) -> list[tuple[int, int]]:
@@ -300,14 +306,6 @@ _PACKED = (
         TernaryCodes((*_digits(0, 32, 5), *_digits(32, 16, 5), *_digits(48, 4, 4))),
         1,
         (Piece(52, 0, 16),),
-    ),
-    PackedFormat(
-        dtypes.NVFP4,
-        BookCodes(_integers(64, _plane(4, 4, 8)), _DOUBLED_E2M1),
-        12,
-        None,
-        _integers(4, _bytes(0)),
-        tuple(map(_half_e4m3, range(256))),
     ),
 )
 PACKED_FORMATS = {packed_format.dtype: packed_format for packed_format in _PACKED}

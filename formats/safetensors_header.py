@@ -12,7 +12,7 @@ from .file_tensor import FileTensor, check_extents
 from .folders import parse_json_object
 from .sources import Source
 
-_TYPES = {"F32": dtypes.F32, "F16": dtypes.F16, "BF16": dtypes.BF16, "I32": dtypes.I32}
+_TYPES = {"F32": dtypes.F32, "F16": dtypes.F16, "BF16": dtypes.BF16, "F8_E4M3": dtypes.F8_E4M3, "I32": dtypes.I32}
 _LENGTH_BYTES = 8
 
 

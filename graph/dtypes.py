@@ -15,6 +15,11 @@ class DType:
     def quantized(self) -> bool:
         return self.block_values > 1
 
+    @property
+    def encoded(self) -> bool:
+        """Whether only matmuls, look-ups of rows and copies can read it: a quant format, or a float of one byte."""
+        return self.quantized or self.block_bytes == 1
+
     def nbytes(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
 
@@ -25,6 +30,7 @@ class DType:
 F32 = DType("f32", 1, 4)
 F16 = DType("f16", 1, 2)
 BF16 = DType("bf16", 1, 2)
+F8_E4M3 = DType("f8_e4m3", 1, 1)
 I32 = DType("i32", 1, 4)
 Q4_0 = DType("q4_0", 32, 18)
 Q4_1 = DType("q4_1", 32, 20)

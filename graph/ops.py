@@ -219,7 +219,7 @@ class Map(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(len(operands) == self.expression.arity, f"the expression takes {self.expression.arity} operands")
-        require(not any(x.dtype.quantized for x in operands), "a quantized operand must be copied first")
+        require(not any(x.dtype.encoded for x in operands), "a quantized operand must be copied first")
         return f32(*self.expression.shape([x.shape for x in operands]))
 
     def result_range(self, *operands: Range) -> Range:

@@ -87,9 +87,9 @@ def norm_add(m):
 
 
 def _own_cases():
-    for dtype in (*BLOCK_FORMATS, *PACKED_FORMATS):
+    for dtype in (*BLOCK_FORMATS, *PACKED_FORMATS, DTYPES["f8_e4m3"]):
         yield Case(f"unrounded-{dtype}", partial(unrounded, name=dtype.name))
-    for name in (*(dtype.name for dtype in PACKED_FORMATS), "tq2_0"):
+    for name in (*(dtype.name for dtype in PACKED_FORMATS), "tq2_0", "q1_0", "q2_0", "nvfp4", "f8_e4m3"):
         yield Case(f"linear-{name}-9", partial(packed_linear, name=name))
     for name, settings in {
         "no-rope": {"rotary": None},

@@ -38,7 +38,7 @@ def random_blocks(rng, dtype, shape):
     form = BLOCK_FORMATS[dtype]
     blocks = rng.integers(0, 256, (int(np.prod(shape)) // dtype.block_values, dtype.block_bytes), np.uint8)
     spread = max(form.code_book or [2**form.codes.bits]) * 2 ** (form.group_scales.bits if form.group_scales else 0)
-    for factor in filter(None, (form.scale, form.minimum)):
+    for factor in form.factors.values():
         if factor.encoding == "f16":
             scales = rng.uniform(1, 4, len(blocks)) * rng.choice([-1, 1], len(blocks)) / spread
             blocks[:, factor.byte : factor.byte + 2] = scales.astype(np.float16)[:, None].view(np.uint8)

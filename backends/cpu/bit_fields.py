@@ -37,8 +37,9 @@ def parts_of(bits: int, quad: int) -> list[Part]:
     return [Part(low + quad * n // 8, quad * n % 8, low, n) for n, low in zip(planes, lowest, strict=True)]
 
 
-def unpack_quad(bits: int, word: Callable[[int], Words], quad: int) -> Words:
-    return reduce(or_, (_shifted(word(p.word), p.lowest - p.shift) & p.mask for p in parts_of(bits, quad)))
+def unpack_quad(bits: int, word: Callable[[int], Words], quad: int, up: int = 0) -> Words:
+    """Each code is shifted `up` by so many bits, at no cost."""
+    return reduce(or_, (_shifted(word(p.word), p.lowest + up - p.shift) & p.mask << up for p in parts_of(bits, quad)))
 
 
 def pack_quads(bits: int, quads: Sequence[Words]) -> list[Words]:

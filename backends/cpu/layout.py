@@ -14,7 +14,7 @@ An expanded slab is a field of four bytes for each quad, then a field of f32 sca
 from dataclasses import dataclass
 
 from ...formats.quants import BLOCK_FORMATS, PACKED_FORMATS, BlockFormat, Factor, PackedFormat
-from ...graph.dtypes import FLOATS, DType
+from ...graph.dtypes import F8_E4M3, FLOATS, DType
 from .bit_fields import QUADS
 
 SLAB = 32
@@ -24,7 +24,7 @@ BAND_VECTORS = 2
 
 
 def has_layout(dtype: DType) -> bool:
-    return dtype in FLOATS or dtype in BLOCK_FORMATS or dtype in PACKED_FORMATS
+    return dtype in (*FLOATS, F8_E4M3) or dtype in BLOCK_FORMATS or dtype in PACKED_FORMATS
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ class Layout:
 
     @property
     def factors(self) -> list[tuple[Factor, int]]:
-        """The block's scale and any minimum, each with its offset in the block."""
-        form = self.format
-        return [(form.scale, 0), *([(form.minimum, form.scale.size * self.band_rows)] if form.minimum else [])]
+        """The block's scale and minimum, where it has them, each with its offset in the block."""
+        factors = list(self.format.factors.values())
+        return [(factor, n * factors[0].size * self.band_rows) for n, factor in enumerate(factors)]
 
     def slab_offset(self, slab: int) -> int:
         factors = 0 if self.packed else sum(factor.size for factor, _ in self.factors)

@@ -43,6 +43,7 @@ class Layout:
     signed: bool = False
     """Whether the codes are signed bytes, once they are looked up."""
     zero: int = 0
+    step: int = 1
     book: bool = False
     book0: int = 0
     book1: int = 0
@@ -50,6 +51,7 @@ class Layout:
     book3: int = 0
     block_slabs: int = 1
     scale_encoding: str = "f16"
+    """Of a block's scale, or of its groups' if it has none."""
     factor_bytes: int = 0
     minimum_sign: int = 0
     halves: bool = False
@@ -84,8 +86,7 @@ def planes_of(dtype: DType) -> dict[str, list[Bit | None]]:
                 for word, byte, bit in np.ndindex(bits, 4, 8)
             ]
             lowest += bits
-    factors = [(name, factor) for name in ("scale", "minimum") if (factor := getattr(form, name))]
-    planes["at_factors"] = [(name, 0, bit) for name, factor in factors for bit in range(8 * factor.size)]
+    planes["at_factors"] = [(name, 0, bit) for name, factor in form.factors.items() for bit in range(8 * factor.size)]
     if form.group_scales:
         fields = [(name, integers) for name in ("group_scales", "group_minimums") if (integers := getattr(form, name))]
         groups: list[Bit | None] = [
@@ -150,13 +151,14 @@ def layout_of(kind: TensorType) -> Layout:
         at_groups=places.get("at_groups", 0),
         signed=signed,
         zero=0 if signed else form.codes.zero,
+        step=form.codes.step,
         book=bool(form.code_book),
         book0=book[0],
         book1=book[1],
         book2=book[2],
         book3=book[3],
         block_slabs=slabs,
-        scale_encoding=form.scale.encoding,
+        scale_encoding=form.scale.encoding if form.scale else form.group_encoding,
         factor_bytes=len(planes["at_factors"]) // 8,
         minimum_sign=0 if form.minimum is None else -1 if form.minimum_is_added else 1,
         halves=form.group < SLAB,

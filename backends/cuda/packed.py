@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from ...formats.quants import PACKED_FORMATS, BookCodes, GridCodes, Integers, PackedFormat, Piece, grid_rows
+from ...formats.quants import PACKED_FORMATS, GridCodes, Integers, PackedFormat, Piece, grid_rows
 from ...graph.dtypes import DType
 
 _SLAB = 32
@@ -47,9 +47,8 @@ def _entries(pieces: Sequence[Piece], add: int = 0) -> list[int]:
 def _indices(form: PackedFormat) -> tuple[list[list[int]], bytes]:
     """Each index's entries, and the signed bytes that indices look up."""
     codes = form.codes
-    if isinstance(codes, (GridCodes, BookCodes)):
-        rows = grid_rows(codes.grid) if isinstance(codes, GridCodes) else np.array(codes.code_book, np.int8)
-        return [_entries(pieces) for pieces in codes.indices.pieces], rows.tobytes()
+    if isinstance(codes, GridCodes):
+        return [_entries(pieces) for pieces in codes.indices.pieces], grid_rows(codes.grid).tobytes()
     digits = [(byte * 3**before % 256 * 3 >> 8) - 1 for before in range(_DIGITS) for byte in range(256)]
     return [_entries([Piece(byte, 0, 8)], before) for byte, before in codes.digits], np.int8(digits).tobytes()  # type: ignore[arg-type]
 
@@ -69,7 +68,7 @@ def packing_of(dtype: DType) -> tuple[Packing, bytes]:
     (indices, codes), signs = _indices(form), form.codes.signs if isinstance(form.codes, GridCodes) else None
     by_slab = np.array(indices, np.int32).reshape(slabs, -1)
     rest = [
-        [*_spread(signs, slab, 4, slabs), *_spread(form.group_scales, slab, 2, slabs), *_entries(form.scale or ())]
+        [*_spread(signs, slab, 4, slabs), *_spread(form.group_scales, slab, 2, slabs), *_entries(form.scale)]
         for slab in range(slabs)
     ]
     entries = np.concatenate([by_slab, np.array(rest, np.int32)], axis=1)
@@ -82,7 +81,7 @@ def packing_of(dtype: DType) -> tuple[Packing, bytes]:
         bool(((by_slab >> 8 & 7) + (by_slab >> 11 & 31) > 8).any()),
         signs.bits if signs else 0,
         form.group_scales is not None,
-        len(form.scale or ()),
+        len(form.scale),
         entries.nbytes,
         entries.nbytes + len(factors),
     )

@@ -75,7 +75,7 @@ class WeightLoader:
                 self._hardware.launch(repack, grid, arguments | own)
 
     def _untangle(self, target: torch.Tensor, kind: TensorType, bands: Bands, pieces: Iterable[_Piece]) -> None:
-        element, columns = torch.int32 if kind.dtype.block_bytes == 4 else torch.int16, kind.bounds[-1]
+        element, columns = getattr(torch, f"int{8 * kind.dtype.block_bytes}"), kind.bounds[-1]
         for first_row, rows, content in pieces:
             self._transfers.send(self._blocks, content)
             arguments = {"source": self._blocks[: len(content)].view(element), "w": target.view(element)}

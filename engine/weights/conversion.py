@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gguf import GGML_QUANT_VERSION, LlamaFileType
+from gguf import GGML_QUANT_VERSION
 
 from ...backends.host_memory import upload_spans
 from ...backends.interface import WeightData
@@ -17,7 +17,7 @@ from ...formats.codec import all_finite
 from ...formats.diagnosis import quoted
 from ...formats.file_tensor import FileTensor
 from ...formats.gguf_header import DEFAULT_ALIGNMENT
-from ...formats.gguf_writer import stored_value, write_gguf
+from ...formats.gguf_writer import file_type, stored_value, write_gguf
 from ...formats.model_file import SIGNED_KEYS
 from ...graph.types import TensorType
 from ...scheduler.trials import DECODE
@@ -29,9 +29,6 @@ from ..progress import byte_progress
 from .rope_order import in_adjacent_order
 from .weight_data import Bytes
 
-_FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S"}
-"""Those that are not MOSTLY_ and the label."""
-
 
 def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     _spare_the_source(model, path)
@@ -42,7 +39,7 @@ def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     else:
         keys, weights = _from_checkpoint(model, weights)
         alignment = DEFAULT_ALIGNMENT
-    keys["general.file_type"] = stored_value(LlamaFileType[_FILE_TYPES.get(label, f"MOSTLY_{label.upper()}")].value)
+    keys["general.file_type"] = stored_value(file_type(label))
     keys["general.quantization_version"] = stored_value(GGML_QUANT_VERSION)
     if model.quantizes_again(weights):
         _warn(f"{model.file.name} is quantized already: quantizing it again loses more than starting from f16 or bf16")

@@ -108,9 +108,9 @@ class NodeList:
     def _as_values(self, x: Node) -> Node:
         """A weight that is read value by value lies in row-major order, in the shape that it is read in."""
         source = x
-        while isinstance(source.op, (ops.Reshape, ops.Copy)) and not source.inputs[0].type.dtype.quantized:
+        while isinstance(source.op, (ops.Reshape, ops.Copy)) and not source.inputs[0].type.dtype.encoded:
             source = source.inputs[0]
-        if not isinstance(source.op, ops.Weight) or source.type.dtype.quantized or (source is x and source.op.dense):
+        if not isinstance(source.op, ops.Weight) or source.type.dtype.encoded or (source is x and source.op.dense):
             return x
         stored = source.op.file_type or source.type
         return self._leaf(ops.Weight(source.op.key, TensorType(stored.dtype, x.shape), file_type=stored))
@@ -118,7 +118,7 @@ class NodeList:
     def _add(self, op: Op, inputs: tuple[Node, ...], name: str, kind: type[Node] = Node) -> Node:
         require_nodes(op.name, *inputs)
         if op.reads_values:
-            decoded = [self.copy(x) if x.type.dtype.quantized and not isinstance(op, ops.Copy) else x for x in inputs]
+            decoded = [self.copy(x) if x.type.dtype.encoded and not isinstance(op, ops.Copy) else x for x in inputs]
             inputs = tuple([self._as_values(x) for x in decoded])
         try:
             types = result_types(op, inputs)

@@ -1,7 +1,6 @@
 from dataclasses import replace
 from math import prod
 
-import gguf
 import numpy as np
 import pytest
 from tiny_gguf import relative_error
@@ -11,6 +10,8 @@ from seamline.benchmarks import llama_cpp, llama_cpp_logits
 from seamline.benchmarks.processes import BenchmarkError
 from seamline.benchmarks.shapes import MIXES, SHAPES, Shape, write_shape
 from seamline.formats import open_model
+from seamline.formats.codec import decode
+from seamline.formats.gguf_header import TENSOR_TYPES
 
 
 def small(model: str, layers: int = 1) -> Shape:
@@ -54,12 +55,12 @@ def test_a_shape_has_its_models_parameter_count(tmp_path, model, billions):
 @pytest.mark.parametrize("mix", MIXES)
 def test_random_weights_have_the_spread_of_trained_ones(tmp_path, mix):
     write_shape(small("phi-3-mini"), mix, tmp_path / "m.gguf", fill=True)
-    tensors = gguf.GGUFReader(tmp_path / "m.gguf").tensors
-    assert MIXES[mix] in {tensor.tensor_type for tensor in tensors}
-    for tensor in tensors:
-        values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
-        mean, deviation = (1, 0) if "norm" in tensor.name else (0, 0.02)
-        assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.005), tensor.name
+    tensors = open_model(tmp_path / "m.gguf").tensors
+    assert TENSOR_TYPES[MIXES[mix]] in {tensor.type.dtype for tensor in tensors.values()}
+    for name in (name for name in tensors if not name.endswith(".scale")):
+        values = decode(tensors[name].data(), tensors[name].type.dtype)
+        mean, deviation = (1, 0) if "norm" in name else (0, 0.02)
+        assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.005), name
 
 
 def test_gpt_oss_has_the_published_files_size_and_types(tmp_path):

@@ -45,6 +45,7 @@ SCENARIOS = {
     "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
     "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
+    **{mix: (replace(SHAPES["llama-3.1-8b"], layers=2), mix, {}) for mix in ("Q1_0", "Q2_0", "NVFP4", "F8_E4M3")},
 }
 _NO_RESERVE = 0x4000
 

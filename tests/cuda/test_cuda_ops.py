@@ -45,7 +45,7 @@ def test_other_devices_run_or_decline_the_cards_fused_forms(case, device):
     check_case(case if device == "sim" else type(case)(case.name, case.build, case.tolerance), device, 5e-3)
 
 
-@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, *QUANT_TYPES, "tq2_0", "iq2_xs"])
+@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, *QUANT_TYPES, "tq2_0", "iq2_xs", "q1_0", "nvfp4", "f8_e4m3"])
 def test_a_host_weight_streams_through_the_card_in_pieces(dtype, card, monkeypatch):
     monkeypatch.setattr(weights, "_BLOCK_ROOM", 40_000)
     m = Maker()
@@ -59,7 +59,7 @@ def test_a_host_weight_streams_through_the_card_in_pieces(dtype, card, monkeypat
         assert_close(program(**m.inputs)["y"], wanted, 3e-3)
 
 
-@pytest.mark.parametrize("dtype", ["q4_k", "q3_k", "q8_0", "mxfp4", "iq1_s"])
+@pytest.mark.parametrize("dtype", ["q4_k", "q3_k", "q8_0", "mxfp4", "iq1_s", "nvfp4", "f8_e4m3"])
 def test_a_card_gives_a_weight_back_as_the_file_had_it(dtype, card):
     m = Maker()
     weight = stored_weight(m, dtype, 9, 256)

@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from seamline.formats import open_model
-from seamline.formats.codec import ggml_type
+from seamline.formats.gguf_header import TYPE_NUMBERS
 
 INTEGERS = (0, 1, 2, 3, 7, 16, 33, 64, 255, 4096, 10**6, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**63 - 1, -1, -(2**31))
 FRACTIONS = (0.0, 0.5, 1.0, 1.5, -1.0, 1e-45, 1e-320, 1e9, 3e38, 1e308, inf, -inf, nan)
@@ -169,7 +169,7 @@ def _read_gguf(path):
     model = open_model(path)
     first = min(tensor.start for tensor in model.tensors.values())
     tensors = [
-        Tensor(name, list(each.type.shape), ggml_type(each.type.dtype), each.start - first, each.type.nbytes)
+        Tensor(name, list(each.type.shape), TYPE_NUMBERS[each.type.dtype], each.start - first, each.type.nbytes)
         for name, each in model.tensors.items()
     ]
     return model, tensors, path.read_bytes()[first:]

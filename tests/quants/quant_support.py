@@ -5,16 +5,22 @@ from functools import cache
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, quants
 
+from seamline.formats.codec import decode
+from seamline.formats.gguf_header import TYPE_NUMBERS
 from seamline.graph.dtypes import DTYPES
 
-DECODABLE = [name for name, dtype in DTYPES.items() if dtype.quantized and name not in ("q1_0", "q2_0")]
+DECODABLE = [name for name, dtype in DTYPES.items() if dtype.encoded]
+NOT_IN_GGUF = ("q1_0", "q2_0", "f8_e4m3")
+"""For these the standard is Seamline's NumPy decoder, which a test holds to llama.cpp's."""
 
 
 def ggml_type(name):
-    return GGMLQuantizationType[name.upper()]
+    return TYPE_NUMBERS[DTYPES[name]] if name in NOT_IN_GGUF else GGMLQuantizationType[name.upper()]
 
 
 def dequantized(stored, name):
+    if name in NOT_IN_GGUF:
+        return decode(stored, DTYPES[name]).astype(np.float64)
     with np.errstate(all="ignore"):
         return quants.dequantize(stored, ggml_type(name)).astype(np.float64)
 

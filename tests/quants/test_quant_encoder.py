@@ -91,7 +91,7 @@ def test_bytes_depend_only_on_the_values(name, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("name", ["f16", "bf16", "q8_0", "q4_0", "q5_0", "q5_1", *K_TYPES])
+@pytest.mark.parametrize("name", ["f16", "bf16", "q8_0", "q4_0", "q5_0", "q5_1", "q1_0", "q2_0", *K_TYPES])
 def test_a_value_that_is_not_finite_is_not_hidden(name, fault):
     values = GAUSSIAN[:2].copy()
     values[1, 300] = fault

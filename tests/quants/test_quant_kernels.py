@@ -1,4 +1,4 @@
-"""Every type that the gguf package decodes, on the cpu back end."""
+"""Every type of weights, on the cpu back end."""
 
 from dataclasses import replace
 
@@ -12,7 +12,6 @@ import seamline
 from seamline.backends import host_probe
 from seamline.backends.cpu.isa import ISA_VARIABLE, runnable_isas
 from seamline.benchmarks import llama_cpp
-from seamline.cli.main import execute
 from seamline.graph import Builder
 from seamline.graph.dtypes import DTYPES, I32
 from seamline.graph.types import Symbol
@@ -62,8 +61,8 @@ def test_ops_agree_with_gguf(name):
 
 
 @pytest.mark.parametrize("isa", ISAS[1:])
-@pytest.mark.parametrize("name", ["iq1_m", "iq2_xxs", "iq3_s", "tq1_0", "nvfp4"])
-def test_each_way_of_expanding_on_the_other_instruction_sets(name, isa, monkeypatch):
+@pytest.mark.parametrize("name", ["iq1_m", "iq2_xxs", "iq3_s", "tq1_0", "nvfp4", "q1_0", "f8_e4m3"])
+def test_each_way_of_decoding_on_the_other_instruction_sets(name, isa, monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, isa)
     check_every_op(name, 1, devices="cpu")
 
@@ -103,19 +102,21 @@ def test_host_weights_stream_through_an_accelerator(name):
         assert program.memory()["sim:0"]["weights"] == 0
 
 
-def model_of_type(folder, name, blocks=random_blocks):
+def model_of_type(folder, name):
     """Every matrix has that type. The norms undo the blocks' size."""
     reader = GGUFReader(write_tiny(folder / "f32.gguf", WIDE))
     writer = GGUFWriter(folder / f"{name}.gguf", "llama")
     for field in reader.fields.values():
         if field.name.startswith(("llama.", "tokenizer.")):
             writer.add_key_value(field.name, field.contents(), field.types[0])
-    size = 16 * rms(dequantized(random_blocks(name, 4, 256), name)) if name in DECODABLE else 1
+    size = 16 * rms(dequantized(random_blocks(name, 4, 256), name))
     for tensor in reader.tensors:
         if tensor.data.ndim == 1:
             writer.add_tensor(tensor.name, (tensor.data / size).astype(np.float32))
         else:
-            writer.add_tensor(tensor.name, blocks(name, *tensor.data.shape), raw_dtype=ggml_type(name))
+            # As int8, the writer takes the shape as it is given, and needs to know nothing of the type.
+            shape = tensor.data.shape
+            writer.add_tensor(tensor.name, random_blocks(name, *shape).view(np.int8), shape, ggml_type(name))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -143,20 +144,8 @@ def test_a_model_runs_from_its_file_as_from_memory(name, tmp_path, monkeypatch):
     assert np.array_equal(mapped, resident)
 
 
-def test_types_that_gguf_cannot_decode_are_refused(tmp_path, capsys):
-    path = model_of_type(tmp_path, "q1_0", lambda _, rows, width: np.zeros((rows, width // 128 * 18), np.uint8))
-    with pytest.raises(seamline.UnsupportedError, match="q1_0"):
-        seamline.load(path, devices="cpu")
-    assert execute(["quantize", str(path), str(tmp_path / "out.gguf"), "q8_0"]) == 1
-    assert "cannot read q1_0 weights" in capsys.readouterr().err
-    g = Builder()
-    graph = g.finish(y=g.linear(g.input("x", (1, 64)), g.weight("w", (1, 64), DTYPES["q2_0"])))
-    with pytest.raises(seamline.UnsupportedError, match="q2_0"):
-        seamline.compile(graph, {"w": np.zeros(18, np.uint8)}, devices="cpu")
-
-
 @pytest.mark.programs
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_1", "Q5_1", "IQ3_S", "IQ4_XS", "TQ1_0"])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_M", "Q4_1", "Q5_1", "IQ3_S", "IQ4_XS", "TQ1_0", "Q1_0", "Q2_0"])
 def test_files_of_llama_quantize_run(kind, tmp_path):
     path = llama_cpp.quantize(write_tiny(tmp_path / "f32.gguf", WIDE), tmp_path / "quantized.gguf", kind)
     wanted = logits_of(path, devices="reference")[0]

@@ -15,7 +15,7 @@ from seamline.cli.main import execute
 from seamline.options import QUANTIZATIONS
 
 BOTH_WIDTHS = replace(LLAMA, layers=2, width=256, ffn=96, head_size=64)
-BITS = {"q8_0": 8, "q4_0": 4, "q4_k": 4, "q5_k": 5, "q6_k": 6, "q4_k_m": 4, "q5_k_m": 5}
+BITS = {"q8_0": 8, "q4_0": 4, "q4_k": 4, "q5_k": 5, "q6_k": 6, "q4_k_m": 4, "q5_k_m": 5, "q2_0": 2, "q1_0": 1}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,8 @@
 """Stores floats as another type, for caches and for weights. Blocks of 32 get the bytes that ggml gives them."""
 
+from functools import reduce
+from operator import add
+
 from ....formats.quants import BLOCK_FORMATS, BlockFormat
 from ....graph.dtypes import BF16, F16, FLOATS, Q5_0, Q5_1, Q8_0, DType
 from ..dsl import (
@@ -32,8 +35,7 @@ def quantize_block(values: Value, dtype: DType) -> tuple[Value, Value]:
     """The bits of the f16 scale, and the codes as bytes. Q4_0's codes i and i + 16 share one."""
     if dtype == Q8_0:
         scale = largest_size(values) / 127.0
-        scaled = values * inverse(scale)
-        return narrow_to_f16(scale), _truncate(scaled + intrinsic("copysign", 0.49999997, scaled)).to(u8)
+        return narrow_to_f16(scale), _rounded(values * inverse(scale)).to(u8)
     scale, codes = _around_zero(values, zero=8)
     low, high = codes.parts(BLOCK // 2)
     return narrow_to_f16(scale), low | high << 4
@@ -62,7 +64,21 @@ def _store_five_bits(values: Value, form: BlockFormat, block: Pointer) -> None:
         (block + form.minimum.byte).view(u16).store(narrow_to_f16(low))
     else:
         scale, codes = _around_zero(values, form.codes.zero)
-    (block + form.scale.byte).view(u16).store(narrow_to_f16(scale))
+    block.view(u16).store(narrow_to_f16(scale))
+    write_integers(block, (form.codes, codes))
+
+
+def _store_few_bits(start: Pointer, source_type: DType, form: BlockFormat, block: Pointer) -> None:
+    """One bit is a sign, and its scale the mean size. Two bits are -1, 0 or 1, and their scale the largest size."""
+    values = load_floats(start, source_type, form.dtype.block_values)
+    if form.codes.bits == 1:
+        sizes = intrinsic("fabs", values)
+        scale = reduce(add, (sizes[n] for n in range(len(sizes)))) / len(sizes)  # in ggml's order, for its bytes
+        codes = select(values >= 0, u8(1, len(values)), 0)
+    else:
+        scale = largest_size(values)
+        codes = (_rounded(values * inverse(scale)) + 1).to(u8)
+    block.view(u16).store(narrow_to_f16(scale))
     write_integers(block, (form.codes, codes))
 
 
@@ -72,6 +88,11 @@ def _narrowed(values: Value, dtype: DType) -> Value:
         nearest_even = bits + 0x7FFF + (bits >> 16 & 1) >> 16
         return select(bits & 0x7FFFFFFF > 0x7F800000, bits >> 16 | 0x40, nearest_even).to(u16)
     return narrow_to_f16(values) if dtype == F16 else values
+
+
+def _rounded(values: Value) -> Value:
+    """A tie goes away from zero."""
+    return _truncate(values + intrinsic("copysign", 0.49999997, values))
 
 
 def _truncate(values: Value) -> Value:
@@ -90,7 +111,8 @@ def encode_blocks(work: Work, source: Bytes, blocks: Bytes, *, source_type: DTyp
     for index in work.units():
         start, block = source + index * source_type.nbytes(count), blocks + index * dtype.nbytes(count)
         if count > BLOCK:
-            encode_searched(start, source_type, BLOCK_FORMATS[dtype], block)
+            form = BLOCK_FORMATS[dtype]
+            (encode_searched if form.group_scales else _store_few_bits)(start, source_type, form, block)
             continue
         values = load_floats(start, source_type, BLOCK)
         if dtype in FLOATS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ....formats.quants import BookCodes, GridCodes, PackedFormat, TernaryCodes, grid_rows
+from ....formats.quants import GridCodes, PackedFormat, TernaryCodes, grid_rows
 from ..bit_fields import QUADS
 from ..dsl import (
     Pointer,
@@ -12,17 +12,15 @@ from ..dsl import (
     i64,
     intrinsic,
     join,
-    look_up,
     select,
     table,
-    target,
     u8,
     u16,
     u32,
     widen_f16,
 )
 from ..layout import EXPANDED_GROUP, SLAB, Layout
-from .fields import gather, read_integer, read_integers
+from .fields import gather, read_integer
 
 _SIGNS_PER_BYTE = 8
 
@@ -43,7 +41,7 @@ def expand_block(layout: Layout, stored: Pointer, expanded: Pointer, lane: Value
 
 
 def _scales(form: PackedFormat, stored: Pointer) -> list[Value]:
-    scale = widen_f16(read_integer(stored, form.scale).to(u16)) if form.scale else f32(1)
+    scale = widen_f16(read_integer(stored, form.scale).to(u16))
     if not form.group_scales:
         return [scale]
     factors = table(f32, form.group_factors)
@@ -61,10 +59,6 @@ def _slabs(form: PackedFormat, stored: Pointer) -> Iterator[Value]:
                 offsets, earlier = zip(*digits[span], strict=True)
                 fractions = gather(stored, offsets) * u8(3**count for count in earlier)
                 yield (fractions.to(u16) * 3 >> 8).to(u8) - 1
-        case BookCodes(indices, book):
-            register_bytes = 4 * target().lanes
-            values = join([read_integers(stored, indices, span) for span in spans])
-            yield from join([look_up(book, part) for part in values.parts(register_bytes)]).parts(SLAB)
 
 
 def _from_grid(codes: GridCodes, stored: Pointer) -> Iterator[Value]:

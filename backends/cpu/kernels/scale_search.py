@@ -138,7 +138,7 @@ def _store_with_minimums(groups: _Groups, form: BlockFormat, block: Pointer) -> 
     assert form.minimum and form.group_scales and form.group_minimums
     top = (1 << form.group_scales.bits) - 1
     scales, depths = _fit_scale_and_depth(groups)
-    scale_unit = _store_factor(fold(scales, maximum) / top, groups, block + form.scale.byte)
+    scale_unit = _store_factor(fold(scales, maximum) / top, groups, block + form.factors["scale"].byte)
     depth_unit = _store_factor(fold(depths, maximum) / top, groups, block + form.minimum.byte)
     near = scales / scale_unit
     best = _Best(f32(0, groups.lanes), f32(0, groups.lanes))
@@ -188,7 +188,7 @@ def _store_signed_scales(groups: _Groups, form: BlockFormat, block: Pointer) -> 
     scales = _fit_signed_scale(groups)
     # Codes and scales both reach one further below zero than above, so the extreme goes there.
     extreme = _extreme(fold(scales, minimum), fold(scales, maximum))
-    unit = _store_factor(extreme / -zero, groups, block + form.scale.byte)
+    unit = _store_factor(extreme / -zero, groups, block + form.factors["scale"].byte)
     best = _Best(f32(0, groups.lanes))
     for (step,) in _candidates([(step,) for step in _NEIGHBOURS]):
         scale = _nearest(scales / unit + step, -zero, zero - 1)

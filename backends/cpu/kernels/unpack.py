@@ -5,17 +5,26 @@ from functools import partial
 from typing import NamedTuple
 
 from ....formats.quants import Factor
-from ....graph.dtypes import F16, F32, DType
+from ....graph.dtypes import F8_E4M3, F16, F32, DType
 from ..bit_fields import QUADS, unpack_quad
-from ..dsl import Element, Index, OnUse, Pointer, Value, f32, i8, i32, look_up, select, u8, u16, u32, widen_f16
+from ..dsl import Element, Index, OnUse, Pointer, Value, f32, i8, i16, i32, look_up, select, u8, u16, u32, widen_f16
 from ..layout import EXPANDED_GROUP, SLAB, Layout
 
 
 def load_floats(source: Pointer, dtype: DType, lanes: int | None) -> Value:
     if dtype == F32:
         return source.view(f32).load(lanes)
+    if dtype == F8_E4M3:
+        return _widen_e4m3(source.view(i8).load(lanes))
     bits = source.view(u16).load(lanes)
     return widen_f16(bits) if dtype == F16 else (bits.to(u32) << 16).view(f32)
+
+
+def _widen_e4m3(codes: Value) -> Value:
+    """Seven places up, its bits are an f16 that is 256 times too small, with a copy of the sign above the exponent."""
+    bits = (codes.to(i16) << 7).view(u16)
+    # Only a NaN carries into that copy. So this clears it for a number, and makes an f16's NaN of a NaN.
+    return widen_f16(bits ^ (bits + 0x80 & 0x4000)) * 256.0
 
 
 class Slab(NamedTuple):
@@ -34,7 +43,8 @@ def code_range(layout: Layout) -> tuple[int, int]:
     if book := layout.format.code_book:
         zero = 128 if max(book) - min(book) > 127 else -min(book)
         return zero, max(book) + zero
-    return layout.format.codes.zero, (1 << layout.format.codes.bits) - 1
+    codes = layout.format.codes
+    return codes.zero, codes.step * ((1 << codes.bits) - 1)
 
 
 class Block:
@@ -45,7 +55,7 @@ class Block:
         self._first_row = vector * layout.lanes
         if layout.packed:
             return
-        self._scale, *minimum = (self._factor(*each) for each in layout.factors)
+        self._scale, *minimum = [self._factor(*each) for each in layout.factors] or [f32(1, layout.lanes)]
         self._minimum = None if not minimum else minimum[0] if layout.format.minimum_is_added else -minimum[0]
 
     def slab(self, index: Index) -> Slab:
@@ -75,6 +85,9 @@ class Block:
         layout = self._layout
         if not layout.format.group_scales:
             return self._scale, self._minimum
+        if layout.format.group_encoding == "half_e4m3":
+            byte = self._items(field, u8).to(u16)
+            return self._scale * widen_f16(select(byte.equals(0x7F), 0, byte << 7 & 0x3F80)) * 128.0, None
         first = self._items(field, i8).to(i32)
         if self._minimum is None:
             return self._scale * first.to(f32), None
@@ -85,8 +98,8 @@ class Block:
         return self._scale * first.to(f32), self._minimum * second.to(f32)
 
     def _quad(self, slab: Pointer, quad: int) -> Value:
-        layout = self._layout
-        codes: Value = unpack_quad(layout.format.codes.bits, partial(self._words, slab), quad).view(u8)
+        layout, stored = self._layout, self._layout.format.codes
+        codes: Value = unpack_quad(stored.bits, partial(self._words, slab), quad, up=stored.step - 1).view(u8)
         if book := layout.format.code_book:
             codes = look_up([entry + (0 if self._signed else code_range(layout)[0]) for entry in book], codes)
         elif self._signed:

@@ -47,11 +47,8 @@ def expand_slabs(blocks: tensor, tables: tensor, block: tensor, slab: tensor, P:
     at = blocks + block * P.block_bytes
     entries = tables.to(tl.pointer_type(tl.int32)) + slab * P.entries
     GROUPS: constexpr = 32 // P.run * P.index_pieces + 4 * (P.sign_bits > 0)
-    if P.scale_pieces > 0:
-        bits = _integer(at, entries, GROUPS + 2 * P.group_factors, P.scale_pieces, True)
-        scale = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    else:
-        scale = tl.full(at.shape, 1.0, tl.float32)
+    bits = _integer(at, entries, GROUPS + 2 * P.group_factors, P.scale_pieces, True)
+    scale = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     expanded = ()
     for half in tl.static_range(2):
         if P.group_factors:

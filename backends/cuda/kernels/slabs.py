@@ -82,7 +82,10 @@ def _load_planes(w: tensor, first: tensor, row: tensor, slab: tensor, L: constex
     # Told that these are not contiguous, Triton leaves a slab's scales in the thread that has its codes.
     index = tl.max_contiguous(row * SLABS + slab, [1, 1])
     block = tl.max_contiguous(row * BLOCKS + slab // L.block_slabs, [1, 1])
-    factors = _small(w, first * BLOCKS, block, L.at_factors, L.factor_bytes)
+    if L.factor_bytes > 0:
+        factors = _small(w, first * BLOCKS, block, L.at_factors, L.factor_bytes)
+    else:
+        factors = block * 0
     groups = factors.to(tl.int32)
     if L.group_bytes > 0:
         groups = _small(w, first * SLABS, index, L.at_groups, L.group_bytes).to(tl.int32)
@@ -124,6 +127,8 @@ def quad(loaded: tl.tuple, Q: constexpr, L: constexpr) -> tensor:
             codes |= _plane_bits(loaded, Q, 2, L.bits & 4)
         if L.bits & 1:
             codes |= _plane_bits(loaded, Q, 1, L.bits & 6)
+        if L.step == 2:
+            codes <<= 1
     if L.book:
         none = codes & 0
         nibbles = pick_bytes(codes | codes >> 4, none, none + 0x4420)
@@ -139,6 +144,13 @@ def _f16(bits: tensor) -> tensor:
 
 
 @triton.jit
+def _e4m3(codes: tensor) -> tensor:
+    """From int8, on any card: shifted, its bits are an f16 that is 256 times too small. Only a NaN carries on."""
+    bits = codes.to(tl.int32) << 7
+    return _f16(bits ^ (bits + 0x80 & 0x4000)) * 256.0
+
+
+@triton.jit
 def scale_and_minimum(loaded: tl.tuple, HALF: constexpr, L: constexpr) -> tl.tuple:
     """Of one half of a slab: weight = scale · (code - zero) - minimum."""
     factors, groups = loaded[0], loaded[1]
@@ -146,10 +158,13 @@ def scale_and_minimum(loaded: tl.tuple, HALF: constexpr, L: constexpr) -> tl.tup
         scale = _f16(factors)
     elif L.scale_encoding == "f32":
         scale = loaded[HALF].to(tl.float32, bitcast=True)
+    elif L.scale_encoding == "half_e4m3":
+        byte = groups >> (8 * HALF) & 255
+        scale = _f16(tl.where(byte == 0x7F, 0, (byte & 0x7F) << 7)) * 128.0
     else:
         scale = tl.where(factors < 2, 0x00200000 << (factors & 1), (factors - 1) << 23).to(tl.float32, bitcast=True)
     minimum = _f16(factors >> 16) * L.minimum_sign
-    if L.group_bytes > 0:
+    if L.group_bytes > 0 and L.factor_bytes > 0:
         MASK: constexpr = (1 << L.group_bits) - 1
         if L.halves:
             groups = groups >> (HALF * L.group_bits * (1 + L.group_minimums))
@@ -199,6 +214,8 @@ def weight_tile(w: tensor, first: tensor, row: tensor, start: tensor, L: constex
             tile = tl.load(at, column < L.columns, 0.0)
         if w.dtype.element_ty == tl.bfloat16:
             tile = tile.to(tl.float32)
+        if w.dtype.element_ty == tl.int8:
+            tile = _e4m3(tile)
     else:
         SPAN: constexpr = WIDTH // 32
         loaded = load_slabs(w, first, row, start // 32 + tl.arange(0, SPAN)[None, :], L, SPAN)

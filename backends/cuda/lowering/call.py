@@ -10,7 +10,7 @@ from ....graph.types import Dim, Symbol, TensorType
 from ...interface import aligned
 from ..layout import layout_of
 
-_ELEMENTS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
+_ELEMENTS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "int8", "i32": "int32"}
 _ELEMENT_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1}
 
 

@@ -232,7 +232,7 @@ def take_rows(call: Call, context: Context) -> list[Work]:
 
 def copy(call: Call, context: Context) -> list[Work]:
     (weight,), (result,) = call.operands, call.results
-    if not weight.type.dtype.quantized:
+    if not weight.type.dtype.encoded:
         return map_launches(operand(0), call.operands, result, context)
     return [_unpack(weight, _layout(weight), None, 0, row_total(weight, context), result.dense, result.width, context)]
 
