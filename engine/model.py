@@ -31,7 +31,7 @@ from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .weights.checkpoint_mapping import read_as, stored_names_shown
 from .weights.leftovers import leftover_warnings, refuse_other_contents
-from .weights.weight_data import converted
+from .weights.weight_data import converted, with_scales_folded
 
 if TYPE_CHECKING:
     from ..backends.cpu.encoder import Encoder
@@ -88,7 +88,7 @@ class Model:
         experts = self.params.integer("expert_count", 0, lowest=0)
         blocks = self.params.layers + len(self.stored.mtp_blocks)
         mix = Mix(label, blocks, "output.weight" not in self.stored_weights, experts)
-        weights = self.stored_weights.items()
+        weights = with_scales_folded(self.stored_weights).items()
         return {name: converted(w, mix.type_of(name, w.type), self.encoder.convert) for name, w in weights}
 
     def quantizes_again(self, weights: dict[str, WeightData]) -> bool:

@@ -33,14 +33,11 @@ def nearest_e4m3(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     return np.where(np.isnan(values), 127, codes).astype(np.uint8)
 
 
-def mxfp4_blocks(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """GGUF's blocks from a checkpoint's [n, 16] codes and [n, 1] exponents.
+def fp4_blocks(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """GGUF's blocks of MXFP4 or NVFP4, from a checkpoint's codes [n, groups, bytes] and scales [n, groups].
 
-    There a byte holds two neighbours. Here it holds values i and i + 16, and the exponent comes first.
+    There a byte holds two neighbours. Here it holds a value from each half of its group, and the scales come first.
     """
-    first, second = codes[:, :8], codes[:, 8:]
-    blocks = np.empty((len(codes), 17), np.uint8)
-    blocks[:, :1] = exponents
-    blocks[:, 1::2] = first & 15 | second << 4
-    blocks[:, 2::2] = first >> 4 | second & 240
-    return blocks
+    first, second = np.split(codes, 2, -1)
+    pairs = np.stack([first & 15 | second << 4, first >> 4 | second & 240], -1)
+    return np.concatenate([scales, pairs.reshape(len(codes), -1)], -1)

@@ -190,19 +190,13 @@ def cache_owner(p: Params, layer: int) -> int:
 
 
 def experts(g: Builder, p: Params, w: Weights, x: Node) -> Node:
-    count = p.integer("expert_count")
-
-    def route(logits: Node, used: int) -> tuple[Node, Node]:
-        chosen, weights = g.route(logits, used)
-        return chosen, weights * g.take_along(w.shaped("ffn_down_exps.scale", count), chosen)
-
+    """`ffn_down_exps.scale` weighs each expert, and is applied as any scale beside a matrix is."""
     return mixture_of_experts(
         g,
         p,
         w,
         normed(g, w, "pre_ffw_norm_2", x),
         inner=p.integer("expert_feed_forward_length", layer=w.index),
-        route=route,
         route_by=normed(g, w, "ffn_gate_inp.scale", x) * p.width**-0.5,
         gate=lambda gate, up: g.activation(gate, "gelu_tanh") * up,
     )

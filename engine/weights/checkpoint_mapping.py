@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.host_memory import ArrayWeight
 from ...backends.interface import WeightData
 from ...errors import ModelFileError, UnsupportedError
 from ...formats import ModelFile
-from ...graph.dtypes import F32
-from ...graph.types import TensorType
 from ...models.common.checkpoint import Checkpoint, Names, Source
 from ...models.common.decoder_config import decoder_settings
 from ...models.common.params import Params
@@ -23,7 +20,7 @@ from ...models.common.unread_keys import Watched, unread_keys_fault
 from ...models.common.weights import tensor_name
 from .quantized_checkpoint import with_scales_applied
 from .tensor_finder import TensorFinder
-from .weight_data import FileWeight
+from .weight_data import FileWeight, array_weights, scaled
 
 
 @dataclass(frozen=True)
@@ -110,10 +107,7 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
     params = Params(keys, file.name)
     params.integer("context_length")  # planning needs it, and by then cannot tell whose fault its absence is
     implied = {name: keys.pop(name) for name, value in list(keys.items()) if isinstance(value, np.ndarray)}
-    weights: dict[str, WeightData] = {
-        f"{name}.weight": ArrayWeight(TensorType(F32, array.shape), array.astype(np.float32).view(np.uint8))
-        for name, array in implied.items()
-    }
+    weights = array_weights({f"{name}.weight": array for name, array in implied.items()})
     layers = params.integer("block_count")
     moved = _mtp_tensors(tensors, checkpoint.mtp_prefixes, layers)
     mtp_blocks, keys = range(layers, layers + bool(moved)), _with_one_more_layer(keys, layers) if moved else keys
@@ -159,8 +153,17 @@ def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, bl
     for pattern, sources in names.items():
         choices = _choices(sources)
         for layer in range(layers if "{layer}" in pattern else 1):
-            for suffix in ("weight", "bias", "scale"):
-                found = (finder.find(source, layer, suffix) for source in choices)
-                if weight := next(filter(None, found), None):
-                    weights[tensor_name(pattern.format(layer=layer), suffix)] = weight
+            for suffix, weight in finder.first_of(choices, layer).items():
+                name = tensor_name(pattern.format(layer=layer), suffix)
+                clash = name in weights and name.endswith(".scale")
+                weights[name] = _both_scales(name, weights[name], weight, params) if clash else weight
     return weights | dict(finder.unclaimed())
+
+
+def _both_scales(name: str, first: WeightData, second: WeightData, params: Params) -> WeightData:
+    """A model's own scale for each expert has the same name as that of an FP8 or NVFP4 checkpoint."""
+    if first.type.shape != second.type.shape or len(first.type.shape) != 1:
+        raise ModelFileError(
+            f"{params.source} has both {first.type} and {second.type} for {name}. Use the plain model with `quantize`."
+        )
+    return scaled(first, second)

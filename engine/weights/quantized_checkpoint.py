@@ -1,4 +1,4 @@
-"""Shows the tensors of an MXFP4 or FP8 checkpoint as those of the plain model: each joined with its scales."""
+"""Shows the tensors of an MXFP4, NVFP4 or FP8 checkpoint as those of the plain model: each joined with its scales."""
 
 import re
 import reprlib
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ...backends.interface import WeightData
 from ...errors import ModelFileError, UnsupportedError
 from ...formats.codec import decode
-from ...formats.packed_floats import EXPONENT_TYPES, FP8_TYPES, byte_values, mxfp4_blocks
-from ...graph.dtypes import F16, FLOATS, MXFP4
+from ...formats.packed_floats import EXPONENT_TYPES, FP8_TYPES, byte_values, fp4_blocks
+from ...graph.dtypes import F8_E4M3, F16, F32, FLOATS, MXFP4, NVFP4, DType
 from ...graph.types import TensorType
 from ...models.common.settings import Settings
 from .weight_data import Bytes, Derived, FileWeight, transposed
@@ -22,8 +22,11 @@ Block = tuple[int, int]
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 """After a weight's name. Both multiply."""
-_ACTIVATION_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub|output_scale|[qkv]_scale|kv_scale)$")
-"""For engines that round activations and the cache to FP8 too."""
+_ACTIVATION_SCALES = re.compile(r"[._]((activation|input|input_global|output|[qkv]|kv)_scale|input_scale_ub)$")
+"""For engines that round activations and the cache to FP8 or FP4 too."""
+_MODELOPT_ALGORITHMS = ("FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+_COMPRESSED_FORMATS = ("float-quantized", "nvfp4-pack-quantized")
+_NVFP4_GROUP = 16
 
 
 def with_scales_applied(tensors: Stored, config: Settings) -> Mapping[str, WeightData]:
@@ -36,19 +39,24 @@ def with_scales_applied(tensors: Stored, config: Settings) -> Mapping[str, Weigh
             return _from_mxfp4(tensors, config.source)
         case "fp8" | "fbgemm_fp8" if scheme.get("expert_dtype", "fp8") == "fp8":
             return _from_fp8(tensors, _block(scheme, "weight_block_size"), config.source)
-        case "compressed-tensors" if _is_plain_fp8(scheme):
+        case "modelopt" | "modelopt_mixed" if scheme.get("quant_algo") in _MODELOPT_ALGORITHMS:
+            return _from_nvfp4_and_fp8(tensors, None, config.source)
+        case "compressed-tensors" if _has_plain_floats(scheme):
             groups = scheme.section("config_groups")
             blocks = [_block(groups.section(name).section("weights"), "block_structure") for name in groups.values]
-            return _from_fp8(tensors, next(filter(None, blocks), None), config.source)
+            return _from_nvfp4_and_fp8(tensors, next(filter(None, blocks), None), config.source)
     raise UnsupportedError(
         f"{config.source} is quantized in a format of another engine ({reprlib.repr(method)}); of checkpoints, only "
-        "MXFP4 and FP8 weights are read. Use its GGUF, or the plain model with `quantize`."
+        "MXFP4, NVFP4 and FP8 weights are read. Use its GGUF, or the plain model with `quantize`."
     )
 
 
-def _is_plain_fp8(scheme: Settings) -> bool:
+def _has_plain_floats(scheme: Settings) -> bool:
+    groups, formats = scheme.section("config_groups"), [scheme.get("format")]
+    if formats == ["mixed-precision"]:
+        formats = [groups.section(name).get("format") for name in groups.values]
     dense = scheme.section("sparsity_config").get("format", "dense") == "dense"
-    return scheme.get("format") == "float-quantized" and dense and not scheme.get("transform_config")
+    return all(each in _COMPRESSED_FORMATS for each in formats) and dense and not scheme.get("transform_config")
 
 
 def _block(scheme: Settings, key: str) -> Block | None:
@@ -70,19 +78,45 @@ def _from_mxfp4(tensors: Stored, source: str) -> dict[str, WeightData]:
             raise _damaged(source, f"{stem}_blocks needs {stem}_scales, with a byte for each of its blocks")
         del weights[f"{stem}_blocks"], weights[f"{stem}_scales"]
         # The plain checkpoint has these matrices with inputs first. A Source that transposes them gets the blocks back.
-        weights[stem] = transposed(_mxfp4_weight(codes, exponents))
+        weights[stem] = transposed(_fp4_weight(codes, exponents, MXFP4))
     return weights
 
 
-def _mxfp4_weight(codes: FileWeight, exponents: FileWeight) -> WeightData:
-    *stack, blocks = exponents.type.bounds
+def _fp4_weight(codes: FileWeight, scales: FileWeight, dtype: DType) -> WeightData:
+    *stack, groups = scales.type.bounds
+    in_block = dtype.block_bytes - dtype.block_values // 2
+    blocks = groups // in_block
 
     def compute(start: int, stop: int) -> Bytes:
         span = slice(start * blocks, stop * blocks)
-        joined = mxfp4_blocks(codes.stored.raw().reshape(-1, 16)[span], exponents.stored.raw().reshape(-1, 1)[span])
-        return joined.reshape(-1, blocks * MXFP4.block_bytes)
+        own = codes.stored.raw().reshape(-1, in_block, dtype.block_values // in_block // 2)[span]
+        return fp4_blocks(own, scales.stored.raw().reshape(-1, in_block)[span]).reshape(-1, blocks * dtype.block_bytes)
 
-    return Derived(TensorType(MXFP4, (*stack, blocks * MXFP4.block_values)), [codes, exponents], compute)
+    return Derived(TensorType(dtype, (*stack, blocks * dtype.block_values)), [codes, scales], compute)
+
+
+def _from_nvfp4_and_fp8(tensors: Stored, block: Block | None, source: str) -> dict[str, WeightData]:
+    """ModelOpt's scale for the whole matrix multiplies it. That of compressed-tensors divides it."""
+    others, weights = dict(tensors), dict[str, WeightData]()
+    for name, codes in tensors.items():
+        if codes.type.dtype.name != "u8" or not name.endswith((".weight", ".weight_packed")):
+            continue
+        stem, shape, divides = name.rpartition(".")[0], codes.type.bounds, name.endswith("_packed")
+        names = f"{stem}.weight_scale", f"{stem}.weight_global_scale" if divides else f"{stem}.weight_scale_2"
+        groups, whole = (others.pop(each, None) for each in names)
+        if len(shape) != 2 or not all(shape) or 2 * shape[1] % NVFP4.block_values:
+            raise UnsupportedError(
+                f"In {source}, the tensor {name} is {codes.type}, but Seamline reads NVFP4 only as matrices whose "
+                f"rows are a multiple of {NVFP4.block_values} long. Use the plain model with `quantize`."
+            )
+        if not groups or groups.type != TensorType(F8_E4M3, (shape[0], 2 * shape[1] // _NVFP4_GROUP)):
+            raise _damaged(source, f"{name} needs {names[0]}, with an E4M3 for each {_NVFP4_GROUP} of its weights")
+        if not whole or whole.type.dtype not in FLOATS or prod(whole.type.bounds) != 1:
+            raise _damaged(source, f"{name} needs {names[1]}, a single float")
+        del others[name]
+        weights[f"{stem}.weight"] = _fp4_weight(codes, groups, NVFP4)
+        weights[f"{stem}.scale"] = _matrix_scales(whole, -1 if divides else 1)
+    return _from_fp8(others, block, source) | weights
 
 
 def _from_fp8(tensors: Stored, block: Block | None, source: str) -> dict[str, WeightData]:
@@ -98,7 +132,11 @@ def _from_fp8(tensors: Stored, block: Block | None, source: str) -> dict[str, We
         if tile is None:
             raise _damaged(source, f"{scale_name} is {scales.type}, which does not suit {codes.type}")
         del weights[scale_name]
-        weights[name] = _fp8_weight(codes, scales, tile)
+        beside = f"{name.removesuffix('.weight')}.scale"
+        if codes.type.dtype == F8_E4M3 and tile == codes.type.bounds[-2:] and beside not in tensors:
+            weights[beside] = _matrix_scales(scales)
+        else:
+            weights[name] = _fp8_weight(codes, scales, tile)
     return weights
 
 
@@ -128,6 +166,16 @@ def _fp8_weight(codes: FileWeight, scales: FileWeight, tile: Block) -> WeightDat
             return np.ascontiguousarray(values * factors, np.float16).view(np.uint8)
 
     return Derived(TensorType(F16, codes.type.shape), [codes, scales], compute)
+
+
+def _matrix_scales(scales: FileWeight, power: int = 1) -> WeightData:
+    """As GGUF's `.scale`, beside weights that stay as they are."""
+
+    def compute(start: int, stop: int) -> Bytes:
+        with np.errstate(all="ignore"):
+            return (_scale_values(scales).reshape(1, -1) ** power).view(np.uint8)
+
+    return Derived(TensorType(F32, (prod(scales.type.bounds),)), [scales], compute)
 
 
 def _scale_values(scales: FileWeight) -> NDArray[np.float32]:

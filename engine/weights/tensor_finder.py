@@ -1,7 +1,7 @@
 """Looks up the tensor that a `Source` names, and makes the changes that it asks for."""
 
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, takewhile
 from math import prod
 
@@ -14,7 +14,7 @@ from ...models.common.checkpoint import Indices, Source
 from ...models.common.mismatch import mismatch
 from ...models.common.params import Params
 from ...passes.weight_scales import is_scale_of
-from .weight_data import reshaped, rows_in_order, some_columns, some_rows, stacked, transposed, value_by_value
+from .weight_data import reshaped, rows_in_order, scaled, some_columns, some_rows, stacked, transposed, value_by_value
 
 _ENDINGS = {"weight": ("", ".weight"), "bias": (".bias", "_bias"), "scale": (".scale",)}
 """A bare parameter, as stacks of experts often are, has no suffix, and its bias lies beside it."""
@@ -28,22 +28,40 @@ class TensorFinder:
     def unclaimed(self) -> Iterator[tuple[str, WeightData]]:
         return ((name, weight) for name, weight in self._tensors.items() if name not in self._claimed)
 
-    def find(self, source: Source, layer: int, suffix: str) -> WeightData | None:
+    def first_of(self, choices: Sequence[Source], layer: int) -> dict[str, WeightData]:
+        """By GGUF's suffixes: the first weight that there is, with any scale, and the first bias."""
+        found: dict[str, WeightData] = {}
+        for source in choices:
+            if "weight" not in found and (names := self._names(source, layer, "weight")):
+                weight, scales = self._claim(names, source, 2), self._names(source, layer, "scale")
+                if self._are_scales(scales, names):
+                    scale = self._claim(scales, source, 1)
+                    found["scale"] = reshaped(scale, TensorType(scale.type.dtype, (prod(scale.type.bounds),)))
+                    if source.function or source.add or source.shape is not None:  # it would not hold after these
+                        weight = scaled(weight, found.pop("scale"))
+                found["weight"] = self._changed(weight, source, names[0])
+            if "bias" not in found and (names := self._names(source, layer, "bias")):
+                bias = self._part(self._claim(names, source, 1), source, names[0], -1)
+                found["bias"] = self._ordered(bias, source.row_order, names[0], -1)
+        return dict(sorted(found.items(), reverse=True))
+
+    def _claim(self, names: list[str], source: Source, rank: int) -> WeightData:
+        self._claimed.update(names)
+        return self._stack(names, rank) if "{expert}" in source.name else self._tensors[names[0]]
+
+    def _names(self, source: Source, layer: int, suffix: str) -> list[str]:
         def stored_name(expert: int) -> str:
             stem = source.name.format(layer=layer, expert=expert)
             return next((stem + ending for ending in _ENDINGS[suffix] if stem + ending in self._tensors), "")
 
-        is_stack = "{expert}" in source.name
-        names = list(takewhile(bool, map(stored_name, count() if is_stack else [0])))
-        if not names or (suffix == "scale" and not self._scales_a_matrix(source, names)):
-            return None
-        self._claimed.update(names)
-        name = names[0]
-        weight = self._stack(names, 2 if suffix == "weight" else 1) if is_stack else self._tensors[name]
-        if suffix == "scale":  # whichever rows and columns are taken
-            return reshaped(weight, TensorType(weight.type.dtype, (prod(weight.type.bounds),)))
-        if suffix == "bias":
-            return self._ordered(self._part(weight, source, name, -1), source.row_order, name, -1)
+        return list(takewhile(bool, map(stored_name, count() if "{expert}" in source.name else [0])))
+
+    def _are_scales(self, scales: list[str], weights: list[str]) -> bool:
+        """Some models give the name `scale` to a norm's weight."""
+        pairs = ((self._tensors[w].type, self._tensors[s].type) for w, s in zip(weights, scales, strict=True))
+        return len(scales) == len(weights) and all(is_scale_of(*pair) for pair in pairs)
+
+    def _changed(self, weight: WeightData, source: Source, name: str) -> WeightData:
         if source.shape is not None:
             weight = self._reshaped(weight, source, name)
         if source.transpose:
@@ -57,13 +75,6 @@ class TensorFinder:
             function = source.function or np.asarray
             weight = value_by_value(weight, lambda values: function(values) + np.float32(source.add))
         return weight
-
-    def _scales_a_matrix(self, source: Source, names: list[str]) -> bool:
-        """Some models give the name `scale` to a norm's weight."""
-        stems = [name.removesuffix(".scale") for name in names]
-        weights = [self._tensors.get(f"{stem}.weight") or self._tensors.get(stem) for stem in stems]
-        suit = (w and is_scale_of(w.type, self._tensors[name].type) for w, name in zip(weights, names, strict=True))
-        return all(suit) and not (source.function or source.add)
 
     def _stack(self, names: list[str], rank: int) -> WeightData:
         parts = [self._tensors[name] for name in names]

@@ -1,18 +1,20 @@
 """Weights as back ends take them: row by row, straight from the file or converted on the way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.host_memory import row_count
+from ...backends.host_memory import ArrayWeight, row_count
 from ...backends.interface import WeightData
 from ...formats import StoredTensor
 from ...formats.codec import decode
-from ...graph.dtypes import F32, DType
+from ...graph.dtypes import F8_E4M3, F32, NVFP4, DType
 from ...graph.types import TensorType
 from ...models.common.checkpoint import Indices, Values
+from ...passes.weight_scales import is_scale_of
 
 Bytes = NDArray[np.uint8]
 
@@ -52,6 +54,11 @@ class Derived:
             source.release()
 
 
+def array_weights(arrays: Mapping[str, Values]) -> dict[str, WeightData]:
+    floats = {name: array.astype(np.float32) for name, array in arrays.items()}
+    return {name: ArrayWeight(TensorType(F32, array.shape), array.view(np.uint8)) for name, array in floats.items()}
+
+
 def converted(source: WeightData, dtype: DType, convert: Callable[[Bytes, DType, DType], Bytes]) -> WeightData:
     if dtype == source.type.dtype:
         return source
@@ -68,6 +75,30 @@ def value_by_value(source: WeightData, function: Callable[[Values], Values]) -> 
             return np.ascontiguousarray(values, np.float32).view(np.uint8)
 
     return Derived(TensorType(F32, source.type.shape), [source], compute)
+
+
+def scaled(source: WeightData, scales: WeightData) -> WeightData:
+    """Each matrix times its own number, in f32. A vector's values have one each."""
+    height = row_count(source.type) // prod(source.type.bounds[:-2])
+
+    def compute(start: int, stop: int) -> Bytes:
+        factors = decode(scales.rows(slice(None)), scales.type.dtype).reshape(-1)
+        if len(source.type.shape) > 1:
+            factors = factors[np.arange(start, stop) // height, None]
+        with np.errstate(all="ignore"):  # what is not finite is reported later
+            return (decode(source.rows(slice(start, stop)), source.type.dtype) * factors).view(np.uint8)
+
+    return Derived(TensorType(F32, source.type.shape), [source, scales], compute)
+
+
+def with_scales_folded(weights: Mapping[str, WeightData]) -> dict[str, WeightData]:
+    """For converting to another type, which has no need of the scale that FP8 and NVFP4 keep apart."""
+    folded = dict(weights)
+    for name, weight in weights.items():
+        scale = name.removesuffix("weight") + "scale"
+        if weight.type.dtype in (F8_E4M3, NVFP4) and scale in folded and is_scale_of(weight.type, folded[scale].type):
+            folded[name] = scaled(weight, folded.pop(scale))
+    return folded
 
 
 @dataclass(frozen=True)
@@ -127,13 +158,15 @@ def rows_in_order(source: WeightData, order: Indices) -> WeightData:
 
 
 def some_columns(source: WeightData, chosen: range | Indices) -> WeightData:
-    """Blocks run along rows, so a quantized weight becomes f32."""
-    if source.type.dtype.quantized:
-        source = value_by_value(source, np.asarray)
+    """Blocks run along rows, so a quantized weight becomes f32, unless whole blocks are chosen."""
+    size = source.type.dtype.block_values
+    blocks = np.asarray(chosen)[::size] // size
+    if not np.array_equal(chosen, (blocks[:, None] * size + np.arange(size)).ravel()):
+        return some_columns(value_by_value(source, np.asarray), chosen)
     dtype = source.type.dtype
 
     def compute(start: int, stop: int) -> Bytes:
-        return source.rows(slice(start, stop)).view(f"u{dtype.block_bytes}").take(chosen, -1).view(np.uint8)
+        return source.rows(slice(start, stop)).view(f"V{dtype.block_bytes}").take(blocks, -1).view(np.uint8)
 
     return Derived(TensorType(dtype, (*source.type.shape[:-1], len(chosen))), [source], compute)
 

@@ -1,4 +1,4 @@
-"""MXFP4 and FP8 checkpoints, against transformers on the same weights decoded in float64."""
+"""MXFP4, NVFP4 and FP8 checkpoints, against transformers on the same weights decoded in float64."""
 
 import json
 import shutil
@@ -6,14 +6,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from model_edits import exact_logits, logits_of
+from model_edits import exact_logits, logits_of, written
 from safetensors.torch import load_file, save_file
-from tiny_models import KL_LIMIT, checkpoint, expected_logits, gguf_of, worst_kl
+from tiny_models import KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, worst_kl
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import seamline
+from seamline.benchmarks import llama_cpp_logits
 from seamline.cli.main import execute
 from seamline.engine.loading import describe
+from seamline.engine.weights.weight_data import with_scales_folded
 from seamline.formats import open_model
 from seamline.formats.codec import decode
 from seamline.formats.packed_floats import byte_values
@@ -33,6 +35,9 @@ FP8_FORMS = {  # the config, the rows and columns that share a scale, and the sc
         "_scale",
     ),
 }
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+PACKED = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "config_groups": {}}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 SCALE = "model.layers.0.mlp.up_proj.weight_scale_inv"
 CODES = "model.layers.0.mlp.experts.down_proj_blocks"
 
@@ -77,6 +82,27 @@ def in_mxfp4(source):
     return stored, plain
 
 
+def in_nvfp4(source, folder, scheme, edit=lambda stored: None):
+    """The checkpoint, and the plain one that it stands for. Matrices too narrow for a block stay floats."""
+    plain = load_file(source / "model.safetensors")
+    stored, generator = dict(plain), torch.Generator().manual_seed(0)
+    for name in [name for name, each in plain.items() if "_proj" in name and each.shape[-1] % 64 == 0]:
+        (height, width), stem = stored.pop(name).shape, name.removesuffix("weight")
+        codes = torch.randint(16, (height, width), generator=generator, dtype=torch.uint8)
+        groups = (100 + 348 * torch.rand(height, width // 16, generator=generator)).to(torch.float8_e4m3fn)
+        whole = (0.5 + torch.rand((), generator=generator)) / 900 / width**0.5
+        plain[name] = (E2M1[codes.long()] * groups.double().repeat_interleave(16, -1) * whole).float()
+        own = {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": groups}
+        if scheme == PACKED:
+            own["weight_packed"] = own.pop("weight")
+            own |= {"weight_global_scale": 1 / whole[None], "input_global_scale": torch.tensor([3.0])}
+        else:
+            own |= {"weight_scale_2": whole, "input_scale": torch.tensor(3.0)}
+        stored |= {stem + key: each for key, each in own.items()}
+    edit(stored)
+    return saved(source, folder / "a", stored, scheme), saved(source, folder / "b", plain)
+
+
 @pytest.fixture(scope="module")
 def mxfp4(tmp_path_factory):
     """The checkpoint, and its logits."""
@@ -100,6 +126,7 @@ def test_each_byte_has_torchs_value(name):
         ("qwen3", "blocks", {"dtype": torch.float8_e5m2, "scale_type": torch.float8_e8m0fnu}),
         ("mistral3", "tensor", {"scale_type": torch.bfloat16}),
         ("qwen3moe", "blocks", {}),
+        ("qwen3moe", "tensor", {}),
         ("stacked", "blocks", {}),
         ("stacked", "tensor", {}),
     ],
@@ -110,10 +137,70 @@ def test_fp8(model, form, types, tmp_path):
     folders = saved(source, tmp_path / "a", stored, FP8_FORMS[form][0]), saved(source, tmp_path / "b", plain)
     assert worst_kl(expected_logits(folders[1]), logits_of(folders[0], strict=True)) < KL_LIMIT
     ours, wanted = (describe(folder, Options(), download=False).weights for folder in folders)
+    assert ours["blk.0.attn_q.weight"].type.dtype.name == ("f8_e4m3" if form == "tensor" else "f16")
+    ours = with_scales_folded(ours)
     assert ours.keys() == wanted.keys()
     for name, weight in ours.items():
         values = (decode(each.rows(slice(None)), each.type.dtype) for each in (weight, wanted[name]))
         np.testing.assert_allclose(*values, rtol=2**-11, atol=2**-25)
+
+
+def test_a_models_own_scale_for_each_expert_joins_that_of_fp8(tmp_path):
+    stored, plain = in_fp8(source := checkpoint("gemma4moe"), "tensor")
+    folder = saved(source, tmp_path / "a", stored, FP8_FORMS["tensor"][0])
+    wanted = expected_logits(saved(source, tmp_path / "b", plain))
+    assert worst_kl(wanted, exact_logits(folder)) < KL_LIMIT
+    assert worst_kl(wanted, exact_logits(written(folder, tmp_path))) < KL_LIMIT
+
+
+@pytest.mark.parametrize(("model", "scheme"), [("qwen3moe", MODELOPT), ("llama", PACKED), ("qwen35", MODELOPT)])
+def test_nvfp4_stays_nvfp4(model, scheme, tmp_path):
+    changes = {"linear_value_head_dim": 64, "mtp_num_hidden_layers": 0} if model == "qwen35" else {}
+    folder, plain = in_nvfp4(checkpoint(model, **changes), tmp_path, scheme)
+    weights = describe(folder, Options(), download=False).weights
+    matrix = "blk.0.ssm_out.weight" if changes else "blk.0.attn_q.weight"  # the first has its columns reordered
+    assert weights[matrix].type.dtype.name == "nvfp4"
+    assert worst_kl(expected_logits(plain), logits_of(folder, strict=True, precision="high")) < KL_LIMIT
+    file = written(folder, tmp_path)
+    assert not any(name.endswith("scale") for name in open_model(file).tensors)
+    np.testing.assert_allclose(exact_logits(file), expected_logits(plain), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("weight_scale_2", torch.ones(2), r"needs .*weight_scale_2, a single float"),
+        ("weight_scale", torch.ones(96, 4), r"needs .*weight_scale, with an E4M3 for each 16"),
+        ("weight", torch.ones(96, 24, dtype=torch.uint8), r"a multiple of 64 long"),
+        ("pre_quant_scale", torch.ones(64), r"scales beside its weights.*pre_quant_scale"),
+    ],
+)
+def test_nvfp4_that_cannot_be_applied_is_refused(name, tensor, message, tmp_path):
+    added = {f"model.layers.0.mlp.up_proj.{name}": tensor}
+    folder, _ = in_nvfp4(checkpoint("qwen3"), tmp_path, MODELOPT, lambda stored: stored.update(added))
+    with pytest.raises(seamline.SeamlineError, match=message):
+        seamline.plan(folder)
+
+
+@pytest.mark.programs
+@pytest.mark.parametrize("kind", ["nvfp4", "f8_e4m3"])
+def test_the_converters_file_with_scales_gives_llama_cpps_logits(kind, tmp_path):
+    source = checkpoint("qwen3moe", moe_intermediate_size=64)
+    if kind == "nvfp4":
+        folder, plain = in_nvfp4(source, tmp_path, MODELOPT)
+    else:
+        stored, values = in_fp8(source, "tensor")
+        folder = saved(source, tmp_path / "a", stored, FP8_FORMS["tensor"][0])
+        plain = saved(source, tmp_path / "b", values)
+    file = gguf_of(folder)
+    tensors = open_model(file).tensors
+    assert tensors["blk.0.ffn_down_exps.weight"].type.dtype.name == kind
+    assert {"blk.0.ffn_down_exps.scale", "blk.0.attn_q.scale", "blk.0.attn_q.input_scale"} <= tensors.keys()
+    ours = logits_of(file, strict=True, precision="high")
+    assert worst_kl(expected_logits(plain), ours) < KL_LIMIT
+    # llama.cpp rounds activations to 8 bits, which now and then changes the choice of experts.
+    theirs = llama_cpp_logits.logits(file, TOKENS)
+    assert np.median(np.abs(theirs - ours)) < 0.02 * np.median(np.abs(ours))
 
 
 def test_mxfp4_stays_mxfp4(mxfp4):
@@ -160,6 +247,8 @@ def test_a_damaged_tensor_is_named(name, edit, message, tmp_path):
     [
         {"quant_method": "gptq"},
         {"load_in_4bit": True},
+        MODELOPT | {"quant_algo": "W4A8_AWQ"},
+        COMPRESSED | {"format": "mixed-precision", "config_groups": {"a": {"format": "int-quantized"}}},
         BLOCKS | {"expert_dtype": "fp4"},
         COMPRESSED | {"format": "pack-quantized"},
         COMPRESSED | {"transform_config": {"config_groups": {}}},
@@ -167,5 +256,5 @@ def test_a_damaged_tensor_is_named(name, edit, message, tmp_path):
 )
 def test_any_other_scheme_is_refused(scheme, tmp_path):
     source = checkpoint("qwen3")
-    with pytest.raises(seamline.UnsupportedError, match=r"only MXFP4 and FP8.*Use its GGUF"):
+    with pytest.raises(seamline.UnsupportedError, match=r"only MXFP4, NVFP4 and FP8.*Use its GGUF"):
         seamline.plan(saved(source, tmp_path / "a", load_file(source / "model.safetensors"), scheme))

@@ -23,7 +23,7 @@ def found(source, suffix="weight", **tensors):
         for name, each in tensors.items()
     }
     finder = TensorFinder(weights, Params({"attention.head_count": 5}, "model"))
-    weight = finder.find(source, 0, suffix)
+    weight = finder.first_of([source], 0)[suffix]
     assert not list(finder.unclaimed())
     pieces = [weight.rows(slice(start, start + 7)) for start in range(0, row_count(weight.type), 7)]
     return decode(np.concatenate(pieces), weight.type.dtype).reshape(weight.type.shape)
