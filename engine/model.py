@@ -22,6 +22,7 @@ from ..models.common.registry import ModelGraph
 from ..models.common.step import LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
 from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
+from ..passes.weight_rotations import apply_rotation
 from ..passes.weight_scales import apply_scales, scales_among
 from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
@@ -30,8 +31,9 @@ from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .weights.checkpoint_mapping import read_as, stored_names_shown
+from .weights.hadamard_keys import has_transform, rotation_of
 from .weights.leftovers import leftover_warnings, refuse_other_contents
-from .weights.weight_data import converted, with_scales_folded
+from .weights.weight_data import array_weights, converted, with_scales_folded
 
 if TYPE_CHECKING:
     from ..backends.cpu.encoder import Encoder
@@ -53,6 +55,8 @@ class Model:
         self._rewrites = rewrites_for(options.plugin)
         stored, beside = read_as(file, self.architecture), draft_file and is_only_mtp_block(draft_file)
         if draft_file and beside:
+            if has_transform(draft_file):
+                raise UnsupportedError(f"{draft_file.name} is an MTP block with rotated weights. Use --draft lookup.")
             stored = with_mtp_block(stored, read_as(draft_file, self.architecture), draft_file.name)
         self.stored, self.drafts_itself = stored, bool(beside) or options.draft == MTP
         self.stored_weights = stored.weights
@@ -63,6 +67,8 @@ class Model:
                 f"{file.name} has {len(self.stored_weights)} tensors, too few for {self.params.layers} layers. "
                 "It may hold only a vocabulary; use a file with weights."
             )
+        self._rotation = rotation_of(file, self.stored_weights, self.params)
+        self._constants = array_weights(self._rotation.constants() if self._rotation else {})
         self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.draft else 0
@@ -72,9 +78,9 @@ class Model:
 
     @property
     def all_weights(self) -> dict[str, WeightData]:
-        """With the draft model's."""
-        drafts = self.draft.weights if self.draft else {}
-        return {**self.weights, **{DRAFT_KEY + name: weight for name, weight in drafts.items()}}
+        """With the draft model's, and those that only the graph has."""
+        drafts = self.draft.all_weights if self.draft else {}
+        return {**self.weights, **self._constants, **{DRAFT_KEY + name: weight for name, weight in drafts.items()}}
 
     def check(self) -> None:
         """Raise whatever the headers rule out on any device."""
@@ -149,7 +155,8 @@ class Model:
         built = replace(built, unused=tuple(name for name in built.unused if name not in scales.values()))
         warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
-        graph = apply_scales(graph, scales, tensors)  # after the rewrites, which would not expect them
+        # These come after the rewrites, which would not expect them.
+        graph = apply_scales(apply_rotation(graph, self._rotation) if self._rotation else graph, scales, tensors)
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
         for node, source, _ in index_uses(built.graph):

@@ -1,6 +1,7 @@
 """Changed copies of model files, and their logits."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -48,7 +49,9 @@ def edited_gguf(source, path, *, keys=None, whole_keys=None, tensors=None, archi
         if not key.startswith("GGUF.") and key != "general.architecture" and key not in changes:
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in changes.items():
-        if value is not None:
+        if isinstance(value, np.uint32):
+            writer.add_uint32(key, int(value))
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     arrays = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
     if tensors:
@@ -76,6 +79,39 @@ def keys_of(path):
     """Each key's types and value."""
     fields = gguf.GGUFReader(path).fields.values()
     return {field.name: (field.types, field.contents()) for field in fields if not field.name.startswith("GGUF.")}
+
+
+def rotated_gguf(source, path, block, signed=True, keys=None):
+    """The same model, with its matrices rotated. `keys` change those under `prism.hadamard`."""
+    shapes = {tensor.name: tensor.data.shape for tensor in gguf.GGUFReader(source).tensors}
+    names = [name for name, shape in shapes.items() if len(shape) > 1 and not re.search("_inp|conv|alpha|beta", name)]
+    widths, rng = sorted({shapes[name][-1] for name in names}), np.random.default_rng(0)
+    signs = {width: rng.choice([1, -1] if signed else [1], width) for width in widths}
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for i in range(block)] for j in range(block)]) / block**0.5
+
+    def rotate(tensors):
+        for name in names:
+            data = tensors[name]
+            if "ssm_out" in name:  # back to a checkpoint's order, for HYBRID's two key heads and four value heads
+                data = data.reshape(len(data), 2, 2, -1).swapaxes(1, 2).reshape(data.shape)
+            tensors[name] = np.float32((data * signs[data.shape[-1]]).reshape(-1, block) @ hadamard).reshape(data.shape)
+
+    own = {
+        "version": 1 if "output.weight" in names else 2,
+        "tied_output": "output.weight" not in names,
+        "block_size": block,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit" if signed else "identity",
+        "sign_widths": widths if signed else None,
+        "sign_values": np.concatenate(list(signs.values())).tolist() if signed else None,
+        "weight_names": [name for name in names if name != "token_embd.weight"],
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": True,
+    }
+    whole = {f"prism.hadamard.{key}": value for key, value in (own | (keys or {})).items()}
+    unsigned = {key: np.uint32(value) for key, value in whole.items() if type(value) is int}
+    return edited_gguf(source, path, whole_keys=whole | unsigned, tensors=rotate)
 
 
 def written(model, folder, label="f32"):

@@ -161,7 +161,7 @@ def _load_part(mesh: "Mesh", model: Model, own: Sequence[Backend], orders: Mappi
     mesh.send(0, {"kind": "checksums", "weights": checksums})
     plan = Plan(model.architecture.name, trials.workload.layers, trial, (), (), mesh=mesh)
     try:
-        return Loaded(plan, model.weights, lambda nbytes: mesh.progressed())
+        return Loaded(plan, model.all_weights, lambda nbytes: mesh.progressed())
     finally:
         if model.options.quantize:
             model.encoder.close()

@@ -111,7 +111,7 @@ class _Checker:
     def _operand(self, node: Node, runner: Runner) -> Operand:
         kind, origin = node.type, storage_of(node).node
         if weight := weight_of(node):
-            rows = self._session.model.weights[weight.key].rows(slice(None))
+            rows = self._session.model.all_weights[weight.key].rows(slice(None))
             return Stored(rows.reshape(*kind.bounds[:-1], -1), kind.dtype)
         if isinstance(origin.op, State):
             return self._caches.setdefault(origin.name, np.zeros(kind.bounds, np.float32))

@@ -19,7 +19,7 @@ _HARMLESS_TENSORS = (
     r"(^|\.)(mtp|mtp_layers|nextn|medusa_head)\.",  # they guess further tokens
     r"^(score|classifier|cls|v_head|value_head|dense_[23]|multiple_choice_head|qa_outputs)\.",  # heads for other tasks
 )
-_SCALE_TENSOR = re.compile(r"(.*)\.(scales?|input_scale|weight_scale\w*|weight_global_scale|weight_zero_point)")
+_SCALE_TENSOR = re.compile(r"(.*)\.(scales?|(input|pre_quant|weight_global)_scale|weight_scale\w*|weight_zero_point)")
 _BLOCK = re.compile(r"(?:blk|layers)\.(\d{1,9})\.")
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
@@ -41,8 +41,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
     r"shared_kv|kv_source|^adapters\.|guidance|delay_tokens": (0,),
 }
 """For keys without the architecture's prefix. The first match counts, and None is any value. Sizes need no row."""
-_TRANSFORM_KEYS = "prism."
-"""Of weights that are stored after a Hadamard rotation, which their inputs would need too."""
 _NOT_MODELS = {
     "adapter": "an adapter, which Seamline cannot apply. Merge it into its model with llama-export-lora",
     "mmproj": "a projector for images or sound. Name the language model beside it",
@@ -58,11 +56,6 @@ def refuse_other_contents(file: ModelFile) -> None:
     kind = "adapter" if "adapter.type" in file.metadata else str(file.metadata.get("general.type"))
     if kind in _NOT_MODELS:
         raise UnsupportedError(f"{file.name} is no model but {_NOT_MODELS[kind]}.")
-    if key := next((key for key, value in file.metadata.items() if key.startswith(_TRANSFORM_KEYS) and value), None):
-        raise UnsupportedError(
-            f"{file.name} has the key {key[:80]}: its weights need a transform that Seamline does not apply. "
-            "Use a version of the model in a common quant type such as Q4_K_M."
-        )
 
 
 def leftover_warnings(file: ModelFile, stored: Translated, architecture: Architecture, built: ModelGraph) -> list[str]:

@@ -3,7 +3,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from model_edits import edited_gguf, factored_out
+from model_edits import edited_gguf, factored_out, rotated_gguf
 from tiny_gguf import EXPERTS, planned_memory, relative_error, some_tokens, write_tiny
 from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, worst_kl
 
@@ -46,10 +46,11 @@ def test_options_give_the_references_logits(options, card):
     assert relative_error(logits, wanted) < (4e-2 if options == {"quantize": "q8_0"} else 5e-3)
 
 
-def test_scales_beside_matrices_and_experts_are_applied(card, tmp_path):
+def test_scales_and_rotations_of_matrices_and_experts_are_applied(card, tmp_path):
     plain = write_tiny(tmp_path / "plain.gguf", replace(EXPERTS, layers=2))
+    stored = edited_gguf(rotated_gguf(plain, tmp_path / "a.gguf", 64), tmp_path / "b.gguf", tensors=factored_out)
     logits = []
-    for model, devices in ((plain, "reference"), (edited_gguf(plain, tmp_path / "m.gguf", tensors=factored_out), card)):
+    for model, devices in ((plain, "reference"), (stored, card)):
         with seamline.load(model, devices=devices, strict=True) as llm:
             logits.append(np.array([llm._session.extend(0, part).copy() for part in (some_tokens(20), [7])]))
     assert relative_error(logits[1], logits[0]) < 5e-3

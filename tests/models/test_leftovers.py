@@ -133,7 +133,7 @@ def test_keys_of_no_effect_pass_in_silence(shape, edited):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"prism.hadamard.version": 1}, r"prism\.hadamard\.version: its weights need a transform"),
+        ({"prism.shuffle": 1}, r"prism\.shuffle is 1: its weights need a transform"),
         ({"general.type": "adapter"}, "no model but an adapter"),
         ({"adapter.type": "lora"}, "no model but an adapter"),
         ({"general.type": "mmproj"}, "no model but a projector"),
