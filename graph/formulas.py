@@ -1,7 +1,8 @@
 """Norms, activations and the like, as expressions. No back end knows any of them."""
 
 import math
-from functools import cache
+from functools import cache, partial, reduce
+from operator import add
 from typing import Literal
 
 from .expressions import COLUMN, Expression, call, operands
@@ -42,6 +43,17 @@ def norm(eps: float, *, centred: bool, weighted: bool, biased: bool) -> Expressi
     normed = x * call("rsqrt", call("mean", x * x) + eps)
     normed = normed * Y if weighted else normed
     return normed + (Z if weighted else Y) if biased else normed
+
+
+@cache
+def softmax_mix(count: int, scale: float) -> Expression:
+    """Its operands are the query, then the values."""
+    values = operands(count, first=1)
+    scores = [call("sum", value * X) * scale for value in values]
+    peak = reduce(partial(call, "maximum"), scores)
+    powers = [call("exp", score - peak) for score in scores]
+    total = reduce(add, (value * power for value, power in zip(values, powers, strict=True)))
+    return total * call("div", 1, reduce(add, powers))
 
 
 @cache

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Translated:
     """How many blocks may follow the last that runs."""
     mtp_blocks: range = range(0)
     """Those among them that guess further tokens."""
+    joined_experts: Mapping[str, WeightData] = field(default_factory=dict)
+    """The stacks that hold gate and up together. `weights` has their halves."""
 
     def in_mtp_block(self, name: str) -> bool:
         block = re.match(r"blk\.([0-9]{1,9})\.", name)
@@ -69,7 +71,11 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
     keys.pop("nextn_predict_layers", None)
     blocks = params.integer("block_count")
     weights = _renamed(tensors, _OTHER_GGUF_EXPERTS, params, blocks)
-    return Translated(keys, weights, spare_layers=further, mtp_blocks=range(blocks - further, blocks))
+    return Translated(keys, weights, (), further, range(blocks - further, blocks), _joined_experts(tensors))
+
+
+def _joined_experts(weights: Mapping[str, WeightData]) -> dict[str, WeightData]:
+    return {name: weight for name, weight in weights.items() if ".ffn_gate_up_exps." in name}
 
 
 @contextmanager
@@ -84,8 +90,9 @@ def stored_names_shown(file: ModelFile, checkpoint: Checkpoint) -> Iterator[None
         if file.container == "gguf" or not named:
             raise
         layer, stem, suffix = named.groups()
-        sources = _choices(checkpoint.names.get(stem if layer is None else f"blk.{{layer}}.{stem}", ()))
-        if names := " or ".join(source.name.format(layer=layer, expert="N") for source in sources):
+        key = stem if layer is None else f"blk.{{layer}}.{stem}"
+        sources = _choices(checkpoint.names.get(key) or checkpoint.names.get(f"{key}.{suffix}", ()))
+        if names := " or ".join(source._name_for(int(layer or 0), "N") for source in sources):
             error.args = (f"{error}\n  {named[0]} is the {suffix or 'weight'} of the checkpoint's {names}",)
         raise
 
@@ -114,6 +121,8 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
     tensors = {moved.get(name, name): tensor for name, tensor in tensors.items()}
     renamed, further = _renamed(tensors, checkpoint.names, params, mtp_blocks.stop), set(moved.values())
     weights |= {name: weight for name, weight in renamed.items() if name not in further}  # only one block drafts
+    if joined := _joined_experts(weights):
+        weights = _renamed(weights, _OTHER_GGUF_EXPERTS, params, mtp_blocks.stop)
     if config.get("tie_word_embeddings") is False and "output" in checkpoint.names and "output.weight" not in weights:
         raise ModelFileError(
             f"{file.name} lacks the tensor output.weight (lm_head in most checkpoints), though tie_word_embeddings is "
@@ -121,7 +130,7 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
         )
     # An author who wrote a `settings` function has seen the config, and may have put a key's value into the code.
     warnings = (f"in the config, {fault}",) if fault else ()
-    return Translated(keys, weights, warnings, MOST_LAYERS, mtp_blocks)  # a config may leave blocks out
+    return Translated(keys, weights, warnings, MOST_LAYERS, mtp_blocks, joined)  # a config may leave blocks out
 
 
 def _mtp_tensors(tensors: Mapping[str, WeightData], prefixes: Mapping[str, str], layers: int) -> dict[str, str]:
@@ -151,9 +160,10 @@ def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, bl
     finder, weights = TensorFinder(tensors, params), {}
     layers = min(blocks, len(tensors))
     for pattern, sources in names.items():
-        choices = _choices(sources)
+        choices, (stem, _, ending) = _choices(sources), pattern.rpartition(".")
+        pattern, wanted = (stem, [ending]) if ending in ("weight", "bias") else (pattern, ["weight", "bias"])
         for layer in range(layers if "{layer}" in pattern else 1):
-            for suffix, weight in finder.first_of(choices, layer).items():
+            for suffix, weight in finder.first_of(choices, layer, wanted).items():
                 name = tensor_name(pattern.format(layer=layer), suffix)
                 clash = name in weights and name.endswith(".scale")
                 weights[name] = _both_scales(name, weights[name], weight, params) if clash else weight

@@ -27,7 +27,7 @@ from ...text.tokenizer.to_gguf import gguf_model_name
 from ..model import Model
 from ..progress import byte_progress
 from .rope_order import in_adjacent_order
-from .weight_data import Bytes
+from .weight_data import Bytes, converted, with_scales_folded
 
 
 def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
@@ -39,6 +39,7 @@ def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     else:
         keys, weights = _from_checkpoint(model, weights)
         alignment = DEFAULT_ALIGNMENT
+    written = _with_experts_joined(model, weights)
     keys["general.file_type"] = stored_value(file_type(label))
     keys["general.quantization_version"] = stored_value(GGML_QUANT_VERSION)
     if model.quantizes_again(weights):
@@ -49,10 +50,20 @@ def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
             partial.open("wb") as file,
             byte_progress(f"Writing {label}", sum(weight.type.nbytes for weight in weights.values())) as advance,
         ):
-            tensors = {name: (weight.type, _pieces(name, weight, advance)) for name, weight in weights.items()}
+            tensors = {name: (weight.type, _pieces(name, weight, advance)) for name, weight in written.items()}
             write_gguf(file, keys, tensors, alignment)
     finally:
         model.encoder.close()
+
+
+def _with_experts_joined(model: Model, weights: dict[str, WeightData]) -> dict[str, WeightData]:
+    """Gate and up stay together if they came so: for some architectures llama.cpp reads them in no other way."""
+    written = dict(weights)
+    for name, whole in with_scales_folded(model.stored.joined_experts).items():
+        gate, _ = (written.pop(name.replace("gate_up", part), None) for part in ("gate", "up"))
+        if gate:
+            written[name] = converted(whole, gate.type.dtype, model.encoder.convert)
+    return written
 
 
 def _spare_the_source(model: Model, path: str | os.PathLike[str]) -> None:

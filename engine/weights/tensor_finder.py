@@ -28,42 +28,52 @@ class TensorFinder:
     def unclaimed(self) -> Iterator[tuple[str, WeightData]]:
         return ((name, weight) for name, weight in self._tensors.items() if name not in self._claimed)
 
-    def first_of(self, choices: Sequence[Source], layer: int) -> dict[str, WeightData]:
+    def first_of(
+        self, choices: Sequence[Source], layer: int, wanted: Sequence[str] = ("weight", "bias")
+    ) -> dict[str, WeightData]:
         """By GGUF's suffixes: the first weight that there is, with any scale, and the first bias."""
         found: dict[str, WeightData] = {}
         for source in choices:
-            if "weight" not in found and (names := self._names(source, layer, "weight")):
+            own_rows = source.layer_rows(self._params, layer) if source.layer_rows else None
+            if own_rows is not None and not len(own_rows):
+                continue
+            if "weight" in wanted and "weight" not in found and (names := self._names(source, layer, "weight")):
                 weight, scales = self._claim(names, source, 2), self._names(source, layer, "scale")
                 if self._are_scales(scales, names):
                     scale = self._claim(scales, source, 1)
                     found["scale"] = reshaped(scale, TensorType(scale.type.dtype, (prod(scale.type.bounds),)))
                     if source.function or source.add or source.shape is not None:  # it would not hold after these
                         weight = scaled(weight, found.pop("scale"))
-                found["weight"] = self._changed(weight, source, names[0])
-            if "bias" not in found and (names := self._names(source, layer, "bias")):
+                found["weight"] = self._changed(weight, source, names[0], own_rows)
+            if "bias" in wanted and "bias" not in found and (names := self._names(source, layer, "bias")):
                 bias = self._part(self._claim(names, source, 1), source, names[0], -1)
                 found["bias"] = self._ordered(bias, source.row_order, names[0], -1)
         return dict(sorted(found.items(), reverse=True))
 
     def _claim(self, names: list[str], source: Source, rank: int) -> WeightData:
         self._claimed.update(names)
-        return self._stack(names, rank) if "{expert}" in source.name else self._tensors[names[0]]
+        return self._stack(names, rank) if "{expert}" in source.name or len(names) > 1 else self._tensors[names[0]]
 
     def _names(self, source: Source, layer: int, suffix: str) -> list[str]:
         def stored_name(expert: int) -> str:
-            stem = source.name.format(layer=layer, expert=expert)
+            stem = source._name_for(layer, expert)
             return next((stem + ending for ending in _ENDINGS[suffix] if stem + ending in self._tensors), "")
 
-        return list(takewhile(bool, map(stored_name, count() if "{expert}" in source.name else [0])))
+        names = list(takewhile(bool, map(stored_name, count() if "{expert}" in source.name else [0])))
+        further = source.stacked_with if names and suffix == "weight" else ()
+        return [*names, *further] if all(name in self._tensors for name in further) else []
 
     def _are_scales(self, scales: list[str], weights: list[str]) -> bool:
         """Some models give the name `scale` to a norm's weight."""
         pairs = ((self._tensors[w].type, self._tensors[s].type) for w, s in zip(weights, scales, strict=True))
         return len(scales) == len(weights) and all(is_scale_of(*pair) for pair in pairs)
 
-    def _changed(self, weight: WeightData, source: Source, name: str) -> WeightData:
+    def _changed(self, weight: WeightData, source: Source, name: str, own_rows: Sequence[int] | None) -> WeightData:
         if source.shape is not None:
             weight = self._reshaped(weight, source, name)
+        if own_rows is not None:
+            self._require(len(weight.type.shape) == 2, name, "a matrix")
+            weight = self._ordered(weight, lambda _, __: np.asarray(own_rows), name, -2)
         if source.transpose:
             self._require(len(weight.type.shape) >= 2 and all(weight.type.shape), name, "a matrix, or a stack of them")
             weight = transposed(weight)

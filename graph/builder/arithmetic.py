@@ -117,6 +117,13 @@ class Arithmetic(NodeList):
     def softmax(self, x: Node) -> Node:
         return self._map("softmax", formulas.SOFTMAX, x)
 
+    def softmax_mix(self, query: Node, values: Sequence[Node], *, scale: float) -> Node:
+        """Attention over a list: the values' sum, by a softmax of their products with the query along the last axis."""
+        if not isinstance(values, Sequence) or not values:
+            raise mistake("softmax_mix takes a list of nodes, as in g.softmax_mix(query, [a, b], scale=1)")
+        require_nodes("softmax_mix", query, *values)
+        return self._map("softmax_mix", formulas.softmax_mix(len(values), float(scale)), query, *values)
+
     def rms_norm(self, x: Node, weight: Node | None, eps: float) -> Node:
         return self._norm("rms_norm", x, weight, None, eps)
 

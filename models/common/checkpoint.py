@@ -18,10 +18,11 @@ Values = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Source:
-    """Where a tensor comes from. In `name`, `{layer}` is the block; with `{expert}`, one matrix each is stacked.
+    """Where a tensor comes from. In `name`, `{layer}` is the block and `{previous}` the one before it; with
+    `{expert}`, one matrix each is stacked.
 
-    Changes are made in this order: `shape`, `transpose`, `half` or `rows`, `row_order`, `column_order`, `function`,
-    `add`. A bias follows the changes of rows.
+    Changes are made in this order: `stacked_with`, `shape`, `layer_rows`, `transpose`, `half` or `rows`, `row_order`,
+    `column_order`, `function`, `add`. A bias follows `half`, `rows` and `row_order`.
     """
 
     name: str
@@ -39,6 +40,13 @@ class Source:
     column_order: Callable[[Params, Indices], Indices] | None = None
     function: Callable[[Values], Values] | None = None
     """Of each value."""
+    stacked_with: Sequence[str] = ()
+    """Further matrices like it, by their whole names."""
+    layer_rows: Callable[[Params, int], Sequence[int]] | None = None
+    """Of a matrix that serves several layers: from a layer to its rows, or to none."""
+
+    def _name_for(self, layer: int, expert: int | str) -> str:
+        return self.name.format(layer=layer, previous=layer - 1, expert=expert)
 
     def __post_init__(self) -> None:
         if self.half not in (None, 0, 1) or (self.half is not None and self.rows is not None):
@@ -46,7 +54,10 @@ class Source:
 
 
 Names = Mapping[str, str | Source | Sequence[str | Source]]
-"""From GGUF's names, without `.weight` or `.bias`, to the checkpoint's. Of several, the first that exists counts."""
+"""From GGUF's names, without `.weight` or `.bias`, to the checkpoint's. Of several, the first that exists counts.
+
+A name with one of these endings takes only that tensor of its source.
+"""
 
 DECODER_NAMES: Names = {
     "token_embd": "embed_tokens",

@@ -101,9 +101,8 @@ class Params(Settings):
             )
             yarn = Yarn(self.original_context, fast, slow, truncate=self.flag("rope.scaling.yarn_truncate", True))
         base = self.number("rope.freq_base", 10000, above=1)
-        return Rotary(
-            self.integer("rope.dimension_count", self.head_size), base, self.adjacent_rope, factor, yarn, magnitude
-        )
+        dims = self.integer("rope.dimension_count", self.head_size, lowest=0)  # 0 in a model without rope
+        return Rotary(dims, base, self.adjacent_rope, factor, yarn, magnitude)
 
     def _remedy_for_absent(self) -> str:
         return (

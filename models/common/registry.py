@@ -66,7 +66,7 @@ class Architecture:
                 raise OptionError(f"Seamline cannot draft with the MTP block of {self.name}. Use --draft lookup.")
             graph = g.finish(**{"logits": logits, **step.outputs})
         g._forget_nodes()
-        notes, unused = tuple(step.notes), weights.unused_by(graph)
+        notes, unused = (*weights._loop_notes(), *step.notes), weights.unused_by(graph)
         return ModelGraph(graph, step.pools, notes, unused, frozenset(keys.read), state_slots=step.state_slots)
 
     def _check_result(self, logits: object, step: Step) -> None:

@@ -1,9 +1,12 @@
 """A model's tensors by their GGUF names. Looking one up adds its node to the graph."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from itertools import groupby
 
+from ...errors import GraphError
 from ...graph.builder import Builder
 from ...graph.node import Graph, Node
 from ...graph.ops import Weight
@@ -32,6 +35,7 @@ class Weights:
     _tensors: Mapping[str, TensorType]
     _index: int | None = None
     _ignored: set[str] = field(default_factory=set)
+    _passes: Counter[int] = field(default_factory=Counter)
 
     def __getitem__(self, name: str) -> Node:
         node = self.get(name)
@@ -73,12 +77,26 @@ class Weights:
         used = {node.name for node in graph.nodes if isinstance(node.op, Weight)} | self._ignored
         return tuple(name for name in self._tensors if name not in used)
 
-    def blocks(self) -> Iterator["Weights"]:
-        """Each repeating layer's weights. Nodes that are added meanwhile belong to that layer."""
-        for index in range(self.params.layers):
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator["Weights"]:
+        """Each repeating layer's weights. Nodes that are added meanwhile belong to that layer.
+
+        A loop goes through some layers again. Its passes share the layer's weights and device, but no cache or state.
+        """
+        layers = self.params.layers
+        if not 0 <= start <= (stop := layers if stop is None else stop) <= layers:
+            raise GraphError(f"there are no blocks from {start} up to {stop}: the model has {layers}")
+        for index in range(start, stop):
             self._builder.layer = index
+            self._passes[index] += 1
             yield replace(self, _index=index)
         self._builder.layer = None
+
+    def _loop_notes(self) -> Iterator[str]:
+        for passes, run in groupby(range(self.params.layers), self._passes.__getitem__):
+            first, *others = run
+            if passes > 1:
+                which = f"layers {first} to {others[-1]} run" if others else f"layer {first} runs"
+                yield f"{which} {passes} times: the weights are stored once, and each pass has its own cache"
 
     def block_after_last(self) -> "Weights":
         return replace(self, _index=self.params.layers)

@@ -12,6 +12,7 @@ from seamline.cli.main import execute
 from seamline.graph.state_ops import Convolve, Scan
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "granitehybrid", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe")
+HYBRIDS += ("inkling2", "inkling2_loop")
 
 
 def prefill_and_decode(llm, prompt=46, decoded=2):
@@ -98,5 +99,6 @@ def test_a_hybrid_plans_strictly_with_its_scans_on_the_card(name, device):
     for phase in plan.phases.values():
         scans = [node for node in phase.graph.nodes if isinstance(node.op, Scan)]
         assert {node.device for node in scans} == {"cuda:0"}
-        # LFM2's gate is the prologue of the next matmul.
-        assert "lfm2" in name or all(node.op.epilogue for node in scans if isinstance(node.op, Convolve))
+        # LFM2's gate is the prologue of the next matmul. Rows are dropped right after Inkling's last convolution.
+        convolutions = [node for node in scans if isinstance(node.op, Convolve)]
+        assert "lfm2" in name or sum(not node.op.epilogue for node in convolutions) <= ("inkling" in name)

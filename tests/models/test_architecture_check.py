@@ -46,7 +46,8 @@ def built_in(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_built_in_architecture_passes(name):
-    assert check(config_of(name)) < 1e-5
+    # With a looped layer tripled, one ulp in each weight moves transformers' own result by 4e-5.
+    assert check(config_of(name)) < (1e-4 if name == "inkling2_loop" else 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ def test_freshly_saved_variant_matches_transformers(name):
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("gpt2", "olmo2", "qwen3", "gemma3")])
 def test_keys_that_are_left_out_take_the_defaults_of_transformers(name, tmp_path):
     optional = ("rms_norm_eps", "rope_theta", "sliding_window", "norm_topk_prob", "num_experts_per_tok")
-    source = checkpoint(name, **({"num_experts": 10} if name == "qwen3moe" else {}))
+    experts = {"qwen3moe": "num_experts", "inkling2": "n_routed_experts", "inkling2_loop": "n_routed_experts"}
+    source = checkpoint(name, **({experts[name]: 10} if name in experts else {}))
 
     def leave_out(config):
         for key in list(config):

@@ -40,6 +40,8 @@ ALLOWANCES = {
     "gpt2": Allowance(0, 9),
     "granitehybrid": Allowance(2, 10),  # the time step, and the gate
     "granitemoe": Allowance(1, 13),  # the scale on the experts
+    "inkling2": Allowance(4, 28),  # the clips of q and k, and the mixes over depth for attention and for the experts
+    "inkling2_loop": Allowance(22, 134),  # those in three passes; in two also the messages, and what their gates see
     "lfm2moe": Allowance(0, 14),
     "mistral3": Allowance(1),  # the scale on the queries
     "mixtral": Allowance(0, 13),

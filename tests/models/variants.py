@@ -35,6 +35,7 @@ DEEPSEEK_V2 = {"model_type": "deepseek_v2", "q_lora_rank": None, "scoring_func":
 GLM_FLASH = {"model_type": "glm4_moe_lite", "rope_scaling": None, "rms_norm_eps": 0.1, "n_group": 1, "topk_group": 1}
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5, "rope_theta": 300.0}
+LOOP = CONFIGS["inkling2_loop"]["loop_config"]
 
 IN_BOTH_CONTAINERS = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -76,6 +77,15 @@ IN_BOTH_CONTAINERS = {
     "deepseek-v2-lite": ("deepseek2", DEEPSEEK_V2 | {"n_group": 1, "topk_group": 1, "n_routed_experts": 6}),
     "deepseek-v2-groups": ("deepseek2", DEEPSEEK_V2 | {"topk_method": "group_limited_greedy", "q_lora_rank": 32}),
     "deepseek-yarn-without-mscale": ("deepseek2", {"rope_scaling": YARN, "attention_bias": True}),
+    "inkling2-global-first": (
+        "inkling2",
+        {"layer_types": ["hybrid", "hybrid_sliding", "hybrid"], "swa_head_dim": 16, "conv_kernel_size": 3, "d_rel": 4},
+    ),
+    "inkling2-one-pass": ("inkling2_loop", {"loop_config": LOOP | {"num_passes": 1, "is_varloop": True}}),
+    "inkling2-core-at-the-end": (
+        "inkling2_loop",
+        {"loop_config": LOOP | {"core_start": 2, "core_end": 4, "num_passes": 2}, "n_layers_per_attn_res_block": 2},
+    ),
     "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
     "glm4moe-air": ("glm4moe", {"use_qk_norm": False, "n_group": 2, "n_shared_experts": 2}),
@@ -141,6 +151,13 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "deepseek-mscale": ("deepseek2", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
     "glm-4.7-flash": ("deepseek2", GLM_FLASH),
     "glm-listed-layers": ("deepseek2", GLM_FLASH | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "inkling2-usual-layers": ("inkling2", {"layer_types": None, "num_hidden_layers": 6, "n_routed_experts": 2}),
+    "inkling2-aliases": ("inkling2", {"sliding_window": 9, "sconv_kernel_size": 2, "routed_scaling_factor": 1.5}),
+    "inkling2-flat-loop-keys": (
+        "inkling2_loop",
+        {"loop_config": None, "loop_layer_index_start": 2, "loop_layer_index_end": 3, "loop_num_passes": 2},
+    ),
+    "inkling2-bf16": ("inkling2_loop", {"dtype": "bfloat16"}),
     "lfm2-biases": ("lfm2", {"conv_bias": True}),
     "lfm2-listed-attention": ("lfm2", {"layer_types": None, "full_attn_idxs": [0, 2], "sliding_window": 9}),
     "lfm2moe-scaled": ("lfm2moe", {"norm_topk_prob": False, "routed_scaling_factor": 1.7}),
