@@ -6,6 +6,7 @@ from functools import lru_cache
 from ..backends.interface import Backend
 from ..graph.alias import is_cache
 from ..graph.node import Graph, Node, Placement
+from ..graph.ops import Pick, Reshape
 from ..graph.splits import does_work
 
 _HERE, _THERE = -1, -2
@@ -35,6 +36,14 @@ def settle_boundaries(
                 placements[movable[number]] = Placement(there, "where the fewest bytes cross")
 
 
+def crossing_for(value: Node, graph: Graph) -> Node:
+    """What brings `value` to another device. One that is read in several shapes crosses once, and is reshaped there."""
+    if isinstance(value.op, Reshape) and (source := value.inputs[0]).inputs and len(graph.users[source]) > 1:
+        is_whole = isinstance(source.op, Pick) or not source.op.is_view
+        return source if is_whole and not is_cache(source) else value
+    return value
+
+
 def _values_touching(graph: Graph) -> dict[Node, dict[Node, list[Node]]]:
     """For each working node, the values that it makes or reads, each with all the nodes that touch it."""
     touching: dict[Node, dict[Node, list[Node]]] = {}
@@ -43,7 +52,7 @@ def _values_touching(graph: Graph) -> dict[Node, dict[Node, list[Node]]]:
         if not does_work(node):
             continue
         touching[node] = {}
-        for value in node.inputs:
+        for value in (crossing_for(x, graph) for x in node.inputs):
             maker = value
             while maker.op.is_view:
                 maker = maker.inputs[0]

@@ -9,6 +9,7 @@ from ..graph.matmuls import ExpertLinear
 from ..graph.node import Graph, Node, Placement
 from ..graph.ops import Transfer, Weight
 from ..graph.splits import does_work
+from .boundaries import crossing_for
 from .target import Compilation
 
 
@@ -38,13 +39,22 @@ def split(graph: Graph, compilation: Compilation) -> Graph:
         nodes[node] = None
         return node
 
+    def bring(value: Node, user: Node) -> Node:
+        if (key := (value, user.device)) not in arrived:
+            if (source := crossing_for(value, graph)) is value:
+                arrived[key] = transfer(value, user)
+            else:
+                view = value.placed(Placement(user.device, "a view"), (bring(source, user),))
+                arrived[key], nodes[view] = view, None
+        return arrived[key]
+
     for device, run in groupby(_few_crossings(graph), key=lambda node: node.device):
         members = list(run)
         # Values cross first, all together. A borrowed weight waits for its turn, so that the next can reuse its memory.
         for node in members:
             for x in node.inputs:
-                if x.device != device and not isinstance(x.op, Weight) and (x, device) not in arrived:
-                    arrived[x, device] = transfer(x, node)
+                if x.device != device and not isinstance(x.op, Weight):
+                    bring(x, node)
         for node in members:
             local = {x: arrived.get((x, device)) or emit(x) for x in node.inputs}
             for x in (x for x in local if x.device != device and isinstance(x.op, Weight)):
