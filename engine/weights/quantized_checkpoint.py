@@ -26,18 +26,18 @@ _ACTIVATION_SCALES = re.compile(r"[._]((activation|input|input_global|output|[qk
 """For engines that round activations and the cache to FP8 or FP4 too."""
 _MODELOPT_ALGORITHMS = ("FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 _COMPRESSED_FORMATS = ("float-quantized", "nvfp4-pack-quantized")
-_NVFP4_GROUP = 16
+_NVFP4_GROUP, _MXFP8_GROUP = 16, 32
 
 
 def with_scales_applied(tensors: Stored, config: Settings) -> Mapping[str, WeightData]:
     holder = config if "quantization_config" in config else config.section("text_config")
     if "quantization_config" not in holder:
-        return tensors
+        return _by_their_companions(tensors, config.source)
     scheme = holder.section("quantization_config")
     match method := scheme.get("quant_method"):
         case "mxfp4":
             return _from_mxfp4(tensors, config.source)
-        case "fp8" | "fbgemm_fp8" if scheme.get("expert_dtype", "fp8") == "fp8":
+        case "fp8" | "mxfp8" | "fbgemm_fp8" if scheme.get("expert_dtype", "fp8") == "fp8":
             return _from_fp8(tensors, _block(scheme, "weight_block_size"), config.source)
         case "modelopt" | "modelopt_mixed" if scheme.get("quant_algo") in _MODELOPT_ALGORITHMS:
             return _from_nvfp4_and_fp8(tensors, None, config.source)
@@ -104,12 +104,8 @@ def _from_nvfp4_and_fp8(tensors: Stored, block: Block | None, source: str) -> di
         stem, shape, divides = name.rpartition(".")[0], codes.type.bounds, name.endswith("_packed")
         names = f"{stem}.weight_scale", f"{stem}.weight_global_scale" if divides else f"{stem}.weight_scale_2"
         groups, whole = (others.pop(each, None) for each in names)
-        if len(shape) != 2 or not all(shape) or 2 * shape[1] % NVFP4.block_values:
-            raise UnsupportedError(
-                f"In {source}, the tensor {name} is {codes.type}, but Seamline reads NVFP4 only as matrices whose "
-                f"rows are a multiple of {NVFP4.block_values} long. Use the plain model with `quantize`."
-            )
-        if not groups or groups.type != TensorType(F8_E4M3, (shape[0], 2 * shape[1] // _NVFP4_GROUP)):
+        _require_nvfp4_rows(codes, 2, name, source)
+        if not groups or groups.type != TensorType(F8_E4M3, _nvfp4_groups(shape)):
             raise _damaged(source, f"{name} needs {names[0]}, with an E4M3 for each {_NVFP4_GROUP} of its weights")
         if not whole or whole.type.dtype not in FLOATS or prod(whole.type.bounds) != 1:
             raise _damaged(source, f"{name} needs {names[1]}, a single float")
@@ -117,6 +113,40 @@ def _from_nvfp4_and_fp8(tensors: Stored, block: Block | None, source: str) -> di
         weights[f"{stem}.weight"] = _fp4_weight(codes, groups, NVFP4)
         weights[f"{stem}.scale"] = _matrix_scales(whole, -1 if divides else 1)
     return _from_fp8(others, block, source) | weights
+
+
+def _by_their_companions(tensors: Stored, source: str) -> Mapping[str, WeightData]:
+    """Stacks of experts that the config is silent about: MXFP8, or NVFP4 whose scale is `amax` over a denominator."""
+    if not any(
+        weight.type.dtype.name in ("u8", *FP8_TYPES) and f"{n}_scale" in tensors for n, weight in tensors.items()
+    ):
+        return tensors
+    others, weights = dict(tensors), dict[str, WeightData]()
+    for name, codes in tensors.items():
+        if codes.type.dtype.name != "u8" or f"{name}_amax" not in tensors:
+            continue
+        names, shape = [name + end for end in ("_scale", "_amax", "_outer_scale_denominator")], codes.type.bounds
+        _require_nvfp4_rows(codes, 3, name, source)
+        wanted = [TensorType(F8_E4M3, _nvfp4_groups(shape)), TensorType(F32, shape[:1]), TensorType(F32, (1,))]
+        for companion, kind in zip(names, wanted, strict=True):
+            if companion not in tensors or tensors[companion].type != kind:
+                raise _damaged(source, f"{name} needs {companion}, as {kind}")
+        _, groups, largest, denominator = map(others.pop, (name, *names))
+        weights[name] = _fp4_weight(codes, groups, NVFP4)
+        weights[f"{name}.scale"] = _matrix_scales(largest, over=denominator)
+    return _from_fp8(others, None, source) | weights
+
+
+def _require_nvfp4_rows(codes: FileWeight, rank: int, name: str, source: str) -> None:
+    if len(shape := codes.type.bounds) != rank or not all(shape) or 2 * shape[-1] % NVFP4.block_values:
+        raise UnsupportedError(
+            f"In {source}, the tensor {name} is {codes.type}, but Seamline reads NVFP4 only as matrices whose "
+            f"rows are a multiple of {NVFP4.block_values} long. Use the plain model with `quantize`."
+        )
+
+
+def _nvfp4_groups(codes: tuple[int, ...]) -> tuple[int, ...]:
+    return *codes[:-1], 2 * codes[-1] // _NVFP4_GROUP
 
 
 def _from_fp8(tensors: Stored, block: Block | None, source: str) -> dict[str, WeightData]:
@@ -148,6 +178,8 @@ def _tile(weight: TensorType, scales: TensorType, block: Block | None) -> Block 
     *stack, height, width = weight.bounds
     if block and scales.bounds == (*stack, -(-height // block[0]), -(-width // block[1])):
         return block
+    if scales.dtype.name in EXPONENT_TYPES and scales.bounds == (*stack, height, width / _MXFP8_GROUP):
+        return 1, _MXFP8_GROUP
     if scales.bounds in ((*stack, height, 1), (*stack, height)):
         return 1, width
     return (height, width) if prod(scales.bounds) == prod(stack) else None
@@ -159,8 +191,8 @@ def _fp8_weight(codes: FileWeight, scales: FileWeight, tile: Block) -> WeightDat
 
     def compute(start: int, stop: int) -> Bytes:
         matrices, rows = np.divmod(np.arange(start, stop), height)
-        grid = _scale_values(scales).reshape(prod(stack), -(-height // tile[0]), -1)
-        factors = grid[matrices, rows // tile[0]][:, np.arange(width) // tile[1]]
+        grid = scales.stored.raw().reshape(prod(stack), -(-height // tile[0]), -1)
+        factors = _scale_values(scales, grid[matrices, rows // tile[0]])[:, np.arange(width) // tile[1]]
         values = byte_values(codes.type.dtype.name)[codes.stored.raw().reshape(-1, width)[start:stop]]
         with np.errstate(all="ignore"):  # a damaged scale is reported later, by its tensor or in the logits
             return np.ascontiguousarray(values * factors, np.float16).view(np.uint8)
@@ -168,18 +200,19 @@ def _fp8_weight(codes: FileWeight, scales: FileWeight, tile: Block) -> WeightDat
     return Derived(TensorType(F16, codes.type.shape), [codes, scales], compute)
 
 
-def _matrix_scales(scales: FileWeight, power: int = 1) -> WeightData:
+def _matrix_scales(scales: FileWeight, power: int = 1, over: FileWeight | None = None) -> WeightData:
     """As GGUF's `.scale`, beside weights that stay as they are."""
 
     def compute(start: int, stop: int) -> Bytes:
         with np.errstate(all="ignore"):
-            return (_scale_values(scales).reshape(1, -1) ** power).view(np.uint8)
+            values = _scale_values(scales).reshape(1, -1) ** power
+            return (values / _scale_values(over) if over else values).view(np.uint8)
 
     return Derived(TensorType(F32, (prod(scales.type.bounds),)), [scales], compute)
 
 
-def _scale_values(scales: FileWeight) -> NDArray[np.float32]:
-    stored, dtype = scales.stored.raw(), scales.type.dtype
+def _scale_values(scales: FileWeight, part: Bytes | None = None) -> NDArray[np.float32]:
+    stored, dtype = scales.stored.raw() if part is None else part, scales.type.dtype
     return decode(stored, dtype) if dtype in FLOATS else byte_values(dtype.name)[stored]
 
 

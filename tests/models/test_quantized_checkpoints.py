@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from model_edits import exact_logits, logits_of, written
 from safetensors.torch import load_file, save_file
 from tiny_models import KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, worst_kl
+from transformers.core_model_loading import Inkling2LoopDequantizeExperts
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import seamline
@@ -201,6 +203,51 @@ def test_the_converters_file_with_scales_gives_llama_cpps_logits(kind, tmp_path)
     # llama.cpp rounds activations to 8 bits, which now and then changes the choice of experts.
     theirs = llama_cpp_logits.logits(file, TOKENS)
     assert np.median(np.abs(theirs - ours)) < 0.02 * np.median(np.abs(ours))
+
+
+def with_packed_experts(folder, scheme=None, edit=lambda stored: None):
+    """As Inkling-2 is published. The stacks of gate and up are NVFP4 unless there is a scheme, and the others MXFP8."""
+    source = checkpoint("inkling2_loop")
+    plain = load_file(source / "model.safetensors")
+    stored, generator = dict(plain), torch.Generator().manual_seed(0)
+    for name, weight in [(name, each) for name, each in plain.items() if name.endswith(("w13_weight", "w2_weight"))]:
+        experts, height, width = weight.shape
+        if "w13" in name and not scheme:
+            codes = torch.randint(16, weight.shape, generator=generator, dtype=torch.uint8)
+            groups = (100 + 348 * torch.rand(experts, height, width // 16, generator=generator)).to(torch.float8_e4m3fn)
+            largest, denominator = 0.2 + 0.3 * torch.rand(experts, generator=generator), torch.tensor([2688.0])
+            own = {"": codes[..., ::2] | codes[..., 1::2] << 4, "_scale": groups, "_amax": largest}
+            own["_outer_scale_denominator"] = denominator
+        else:
+            exponents = torch.randint(119, 124, (experts, height, width // 32), generator=generator, dtype=torch.uint8)
+            codes = weight / (2.0 ** (exponents - 127.0)).repeat_interleave(32, -1)
+            own = {"": codes.to(torch.float8_e4m3fn), "_scale": exponents}
+        stored |= {name + ending: each for ending, each in own.items()}
+        float32 = SimpleNamespace(get_parameter=lambda _, weight=weight: weight)
+        endings = ["", "_scale", "_amax", "_outer_scale_denominator"]
+        plain |= Inkling2LoopDequantizeExperts().convert(own, endings, [name], float32)
+    edit(stored)
+    return saved(source, folder / "a", stored, scheme), saved(source, folder / "b", plain)
+
+
+@pytest.mark.parametrize("scheme", [None, {"quant_method": "mxfp8"}], ids=["undeclared", "mxfp8"])
+def test_stacks_of_experts_in_mxfp8_and_nvfp4(scheme, tmp_path):
+    folder, plain = with_packed_experts(tmp_path, scheme)
+    gate = describe(folder, Options(), download=False).weights["blk.0.ffn_gate_exps.weight"]
+    assert gate.type.dtype.name == ("f16" if scheme else "nvfp4")
+    assert worst_kl(expected_logits(plain), logits_of(folder, strict=True, precision="high")) < KL_LIMIT
+    file = written(folder, tmp_path)
+    assert "blk.0.ffn_gate_up_exps.weight" in open_model(file).tensors
+    np.testing.assert_allclose(exact_logits(file), expected_logits(plain), atol=1e-3)
+
+
+@pytest.mark.parametrize("ending", ["w13_weight_outer_scale_denominator", "w13_weight_amax", "w2_weight_scale"])
+def test_a_stack_without_one_of_its_scales_is_refused(ending, tmp_path):
+    def lose(stored):
+        del stored[next(name for name in stored if name.endswith(ending))]
+
+    with pytest.raises(seamline.ModelFileError, match=ending.partition("_")[0]):
+        seamline.plan(with_packed_experts(tmp_path, edit=lose)[0])
 
 
 def test_mxfp4_stays_mxfp4(mxfp4):
