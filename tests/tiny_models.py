@@ -289,6 +289,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         **_DECODER,
         **_EXPERTS,
         "model_type": "phimoe",
+        "architectures": ["PhiMoEForCausalLM"],
         "num_local_experts": 5,
         "attention_bias": True,
         "lm_head_bias": True,
