@@ -28,6 +28,7 @@ _END_SPELLINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),  # Llama-3
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "<|eot|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+    *("<turn|>", "<|tool_response>"),  # Gemma 4, which opens the response to its own call
 )
 _HARMONY_ENDS = ("<|return|>", "<|call|>")
 """In a vocabulary with both, as gpt-oss's, `<|end|>` closes one of the several messages of a reply."""

@@ -6,9 +6,11 @@ from functools import cache
 import gguf
 import pytest
 import tokenizers
+import transformers
 from text_support import (
     CONTROL,
     SMOLLM2,
+    USER_DEFINED,
     folder_file,
     mixed_text,
     sentencepiece_json,
@@ -161,6 +163,35 @@ def test_scores_made_from_merges_tokenize_like_llama_2s_own(tmp_path):
     prose = (llama_cpp.source() / "README.md").read_text("utf-8")
     text = prose + mixed_text(3000, ("<s>", "</s>")) + "".join("x" + " " * length for length in range(70))
     assert llama_tokenize(written, text) == llama_tokenize(original, text)
+
+
+def test_gemma_4_chats_and_ends_alike_from_either_container(tmp_path):
+    original, keys = vocabulary_path("gemma-4"), tokenizer_keys(vocabulary_path("gemma-4"))
+    tokens, types, merges = (keys[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges"))
+    theirs = transformers.GemmaTokenizer(
+        {text: token for token, text in enumerate(tokens)},
+        [tuple(merge.split(" ")) for merge in merges],
+        extra_special_tokens=[
+            text for text, kind in zip(tokens, types, strict=True) if kind in (CONTROL, USER_DEFINED)
+        ],
+        chat_template=keys["tokenizer.chat_template"],
+    )
+    files = {"tokenizer.json": theirs.backend_tokenizer.to_str(), "chat_template.jinja": theirs.chat_template}
+    folder = folder_file(files | {"tokenizer_config.json": {"bos_token": "<bos>", "eos_token": "<eos>"}})
+    written = write_vocabulary(tmp_path / "ours.gguf", gguf_tokenizer_metadata(folder, len(tokens)))
+    text = mixed_text(2000, ("</s>",)) + "".join("x" + "\n" * length + " " * length for length in range(40))
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *user("Hi"),
+        {"role": "assistant", "content": "Hm."},
+        *user(text),
+    ]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    for file in (open_model(original), folder, open_model(written)):
+        ours = read_tokenizer(file)
+        assert ours.encode_chat(messages) == expected
+        assert {tokens[token] for token in ours.end_ids} == {"<eos>", "<turn|>", "<|tool_response>"}
+    assert llama_tokenize(written, f"<bos>{text}") == llama_tokenize(original, text)
 
 
 def test_real_templates_render_as_in_transformers():
