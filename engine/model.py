@@ -1,6 +1,6 @@
 """A model as its headers describe it: architecture, hyper-parameters, weights and graphs. It loads no weight."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -69,7 +69,8 @@ class Model:
             )
         self._rotation = rotation_of(file, self.stored_weights, self.params)
         self._constants = array_weights(self._rotation.constants() if self._rotation else {})
-        self.weights = self.weights_as(options.quantize) if options.quantize else self.stored_weights
+        self.tables = large_tables(self.stored_weights)
+        self.weights = self.weights_as(options.quantize) | self.tables if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.draft else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
@@ -121,6 +122,7 @@ class Model:
             frozenset(name for name, weight in self.weights.items() if weight.window),
             OUTPUT_ROWS,
             self._default_snapshots,
+            frozenset((*self.tables, *(DRAFT_KEY + name for name in (self.draft.tables if self.draft else ())))),
         )
 
     def _default_snapshots(self, context: int, batch: int) -> int:
@@ -206,6 +208,16 @@ class Model:
             yield f"draft has no effect while {self.options.parallel} replies run: they take every row of logits"
         yield from rope_warnings(self.params, self.options, built.graph)
         yield from plugin_warnings(self.options.plugin, self.architecture)
+
+
+def large_tables(weights: Mapping[str, WeightData]) -> dict[str, WeightData]:
+    """Those with a longer row for each token than the embedding has, if they can stay in their file."""
+    embedding = weights.get("token_embd.weight")
+    if not embedding:
+        return {}
+    *tokens, width = embedding.type.bounds
+    outside_layers = {name: each for name, each in weights.items() if each.window and not name.startswith("blk.")}
+    return {n: w for n, w in outside_layers.items() if [*w.type.bounds[:-1]] == tokens and w.type.bounds[-1] > width}
 
 
 def rows_indexed_by(graph: Graph, input_key: str) -> int | None:

@@ -34,6 +34,8 @@ class Mix:
         if len(tensor.shape) < 2 or _KEPT_AS_F32.search(name):
             return dtypes.F32
         dtype, width = self._preferred(name), tensor.bounds[-1]
+        if name == "per_layer_model_proj.weight" and dtype.quantized:
+            return tensor.dtype  # its error would reach every layer
         if tensor.dtype == dtypes.MXFP4 and dtype.quantized and "_exps." in name:
             return dtypes.MXFP4  # every other type would be larger, and no more exact
         if width % dtype.block_values:
@@ -44,7 +46,7 @@ class Mix:
         usual = DTYPES[self.label.removesuffix("_m")]
         if usual in (*dtypes.FLOATS, dtypes.Q8_0):
             return usual
-        if name == ("token_embd.weight" if self.tied else "output.weight"):
+        if name.endswith("token_embd.weight") if self.tied else name == "output.weight":
             return dtypes.Q6_K
         if name == "token_embd.weight" and usual == dtypes.Q2_0:
             return dtypes.Q4_K

@@ -48,6 +48,9 @@ def _choices(trials: Trials, trial: Trial) -> Iterator[str]:
         yield f"{len(used)} of {len(trials.cards)} cards used for layers, {enough}"
     if trials.clustered:
         yield from _cluster_choices(trials, trial)
+    for table in (op for op in trial.footprints[trials.host].in_file if op.key in trials.workload.tables):
+        size = f"{mebibytes(table.type.nbytes)} of {table.type.dtype}"
+        yield f"{table.key} stays in the mapped file, as {size}: a token reads one row of it"
     if not chosen.streams:
         yield f"host weights do not stream through {where} for large batches: there is no room for them"
     for name, phase in trial.phases.items():
@@ -80,7 +83,7 @@ def _fallbacks(trials: Trials, trial: Trial) -> Iterator[str]:
         hosts = " and ".join(trials.hosts)
         yield f"gpu_layers is {trials.options.gpu_layers}, but there is no accelerator: all layers run on {hosts}"
     for host in trials.hosts:
-        if in_file := trial.footprints[host].in_file:
+        if in_file := [op for op in trial.footprints[host].in_file if op.key not in trials.workload.tables]:
             free = mebibytes(trials.devices[host].settings.budget or 0)
             size = mebibytes(sum(weight.type.nbytes for weight in in_file))
             owner = host if trials.clustered else "the host"

@@ -42,6 +42,8 @@ class Workload:
     """The weights that could run from their file."""
     repeat_input: str | None = None
     default_snapshots: Callable[[int, int], int] = lambda context, batch: 0
+    tables: frozenset[str] = frozenset()
+    """Large weights of which a token reads one row. They stay in their file whatever the room."""
 
 
 @dataclass(frozen=True)
@@ -131,12 +133,14 @@ class Trials:
         homes = list(arrangement.homes) or homes
         head = homes.pop() if len(homes) > len(self.workload.layers) else None
         streams = arrangement.streams and name not in (DECODE, MTP) and not name.startswith(DRAFT)
+        # A draft model has no layers, and so nothing that comes before them.
+        tables = dict.fromkeys(self.workload.tables, Placement(self.host, "the input stays on the host"))
         target = Target(
             self.devices,
             layers=dict(zip(reversed(self.workload.layers), reversed(homes), strict=False)),
             head=head,
-            pins={} if name.startswith(DRAFT) else self._pins(graph, arrangement),
-            in_file=arrangement.in_file,
+            pins=tables if name.startswith(DRAFT) else self._pins(graph, arrangement),
+            in_file=arrangement.in_file | self.workload.tables,
             stream_through=self.main_card(arrangement) if streams else None,
             kv_offload=options.kv_offload,
             fuse_attention=options.flash_attn != "off",
