@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
-from ..models.common.step import OUTPUT_ROWS, OUTPUTS, STATE_LOADS, STATE_STORES, TOKENS, for_window
+from ..models.common.step import OUTPUT_ROWS, OUTPUTS, STATE_LOADS, STATE_STORES, TOKENS, for_window, pages_of_a_step
 from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
@@ -50,10 +50,23 @@ class Session:
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())
         self.batch = self._phases[-1][0]
+        self._step_cells = pages_of_a_step(self.batch) * PAGE_CELLS if any(built.pools) else None
         self.most_rows = own[self._phases[-1][1]].outputs["logits"].type.bounds[0]
         self._names = [tuple(for_window(name, window) for name in ("slots", "pages", "S")) for window in built.pools]
         self.loaded: Loaded = target.loaded if target else _load(model, plan)
         self.steps_in_flight = self.loaded.steps_in_flight
+
+    def room(self, start: int) -> int:
+        """How many tokens a step can add to a sequence of this length."""
+        return min(self.batch, self._step_cells - start % PAGE_CELLS) if self._step_cells else self.batch
+
+    def pieces(self, tokens: Sequence[int], start: int = 0) -> list[Sequence[int]]:
+        """One for each step that adds the tokens to a sequence of this length."""
+        found, done = [], 0
+        while done < len(tokens):
+            found.append(tokens[done : done + self.room(start + done)])
+            done += len(found[-1])
+        return found
 
     def step(self, feeds: Sequence[Feed], rows: Sequence[int], runner: Runner | None = None) -> Logits:
         """The logits of the given rows, which count through all the feeds' tokens."""
@@ -127,7 +140,7 @@ class Session:
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Logits:
         """Add any number of tokens. Gives the last one's logits."""
-        pieces, in_flight = chunks(tokens, self.batch), deque[Pending]()
+        pieces, in_flight = self.pieces(tokens, len(self.cache.tokens[sequence])), deque[Pending]()
         for number, chunk in enumerate(pieces, 1):
             if len(in_flight) == self.steps_in_flight:
                 self.collect(in_flight.popleft())
@@ -138,7 +151,7 @@ class Session:
     def all_logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
         """Every token's logits, from an empty context, a few rows at a time."""
         self.cache.release(0)
-        for chunk in chunks(tokens, self.batch):
+        for chunk in self.pieces(tokens):
             runner = self._runner_for(len(chunk))
             first, *later = chunks(range(len(chunk)), OUTPUT_LIMIT)
             yield self.step([Feed(0, chunk)], first, runner)

@@ -79,7 +79,7 @@ class Schedule:
         room = min(batch - len(step), max(batch // _SHARE_BESIDE_REPLIES, PAGE_CELLS) if beside_replies else batch)
         for index, slot in enumerate(sorted(reading, key=self._unfed)):
             unfed, start = self._unfed(slot), len(self._cache.tokens[slot.sequence])
-            count = min(unfed, -(-room // (len(reading) - index)))
+            count = min(unfed, self._session.room(start), -(-room // (len(reading) - index)))
             if count and self._take_pages(slot, count, by_force=not step):
                 step.append(Work(slot, slot.generation.tokens[start : start + count], int(count == unfed)))
                 room -= count

@@ -108,7 +108,7 @@ class _Check:
             with self._load(tokens) as llm:
                 divergence, expected = self._prefill(llm, tokens, "")
                 yield divergence
-                steps = _decoding(tokens, llm._session.batch)
+                steps = _decoding(tokens, llm._session)
                 yield self._stepwise(llm._session, steps, [tokens], [expected], " when it decodes step by step")
             if len(tokens) > 1:
                 yield self._two_sequences(tokens, expected)
@@ -133,7 +133,7 @@ class _Check:
         actual = llm.logits(tokens)
         expected = self.oracle.logits(tokens)
         found = {(position, 0): each for position, each in enumerate(map(self._divergence, expected, actual))}
-        steps = [[Feed(0, chunk)] for chunk in chunks(tokens, llm._session.batch)]
+        steps = [[Feed(0, chunk)] for chunk in llm._session.pieces(tokens)]
         return self._judge(llm._session, steps, [tokens], found, when), expected
 
     def _two_sequences(self, tokens: list[int], expected: Array) -> float:
@@ -177,9 +177,9 @@ def _log_softmax(row: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _decoding(tokens: list[int], batch: int) -> Steps:
+def _decoding(tokens: list[int], session: Session) -> Steps:
     prompt = max(len(tokens) - _DECODED_TOKENS, 0)
-    return [[Feed(0, chunk)] for chunk in (*chunks(tokens[:prompt], batch), *chunks(tokens[prompt:], 1))]
+    return [[Feed(0, chunk)] for chunk in (*session.pieces(tokens[:prompt]), *chunks(tokens[prompt:], 1))]
 
 
 def _side_by_side(first: list[int], second: list[int], batch: int) -> Steps:

@@ -25,7 +25,8 @@ class DraftModel:
         while unread:
             feeds, rows, guessing, total = [], [], [], 0
             for index, tokens in unread.items():
-                sequence, chunk = wanted[index][0].sequence, tokens[:share]
+                sequence = wanted[index][0].sequence
+                chunk = tokens[: min(share, session.room(len(self._cache.tokens[sequence])))]
                 is_known, tentative = max(chunk) < session.embedded_tokens, int(bool(drafts[index]))
                 if is_known and self._cache.reserve(sequence, len(chunk), tentative):
                     feeds.append(Feed(sequence, chunk))

@@ -53,9 +53,16 @@ class StepLimits:
         if window is None:
             return whole
         live = self.parallel * (_pages(window) + 2) + self.batch // PAGE_CELLS
+        if self.parallel == 1:
+            live = _pages(window) + pages_of_a_step(self.batch)
         windows = -(-self.snapshots // SNAPSHOTS_IN_A_WINDOW)
         spare = max(windows * (_pages(window) + 1), _pages(self.snapshots * LEAST_SNAPSHOT_CELLS))
         return min(whole, live + spare * with_snapshots)
+
+
+def pages_of_a_step(batch: int) -> int:
+    """The most that a lone sequence may write to. A full batch that starts inside a page is cut to that."""
+    return max(_pages(batch), 2)
 
 
 def _pages(cells: int) -> int:
