@@ -127,9 +127,9 @@ def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     for block in w.blocks():
         norm = partial(normed, g, block)
         x = x + norm("post_attention_norm", attention(g, p, block, step, norm("attn_norm", x)))
+        routed = experts(g, p, block, x) if "ffn_gate_inp" in block else None  # first, as they need most memory
         h = gated_feed_forward(g, block, norm("ffn_norm", x), "gelu_tanh")
-        if "ffn_gate_inp" in block:
-            routed = experts(g, p, block, x)
+        if routed:
             h = norm("post_ffw_norm_1", h) + norm("post_ffw_norm_2", routed)
         x = x + norm("post_ffw_norm", h)
         if size:

@@ -157,6 +157,8 @@ _INKLING2 = {
     "final_logit_softcapping": 4.0,
     "scoring_func": "sigmoid",
 }
+PUBLISHED_HEADS = {"head_dim": 256, "global_head_dim": 512}
+"""Gemma 4's."""
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,

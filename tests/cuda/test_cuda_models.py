@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from model_edits import edited_gguf, factored_out, rotated_gguf
 from tiny_gguf import EXPERTS, planned_memory, relative_error, some_tokens, write_tiny
-from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, worst_kl
+from tiny_models import BUILT_IN, KL_LIMIT, PUBLISHED_HEADS, TOKENS, checkpoint, expected_logits, worst_kl
 
 import seamline
 from seamline.cli.main import execute
@@ -45,6 +45,13 @@ def test_options_give_the_references_logits(options, card):
     with seamline.load(checkpoint("qwen3"), devices=card, strict=True, **options) as llm:
         logits, _ = prefill_and_decode(llm, 20, 1)
     assert relative_error(logits, wanted) < (4e-2 if options == {"quantize": "q8_0"} else 5e-3)
+
+
+def test_heads_of_512_are_fused(card):
+    folder = checkpoint("gemma4", **PUBLISHED_HEADS)
+    with seamline.load(folder, devices=card, batch=40, strict=True) as llm:
+        logits, rows = prefill_and_decode(llm)
+    assert worst_kl(expected_logits(folder)[rows], logits) < KL_LIMIT
 
 
 def test_scales_and_rotations_of_matrices_and_experts_are_applied(card, tmp_path):
