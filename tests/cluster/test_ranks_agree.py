@@ -68,6 +68,7 @@ def launched(tmp_path_factory):
         3: {
             "three": case(dense, share_of(dense, 0.48)),
             "three windowed": case(windowed, share_of(windowed, 0.48)),
+            "shared caches": case(checkpoint("gemma4"), "cpu", tensor_split="2,1,2"),
             "bare front": case(dense, "cpu", tensor_split="0,1,1"),
         },
     }
@@ -119,6 +120,13 @@ def test_checkpoints_with_experts_or_learned_positions_give_the_very_logits_too(
     expected, replies = alone(each, **options)
     assert (layers(facts), facts["replies"]) == ({"rank0/cpu": 1, "rank1/cpu": 1}, replies)
     assert logits.tobytes() == expected.tobytes()
+
+
+def test_a_step_passes_each_rank_once_though_their_layers_share_caches(launched):
+    each, logits, facts = launched["shared caches"]
+    expected, replies = alone(each)
+    assert (logits.tobytes(), facts["replies"]) == (expected.tobytes(), replies)
+    assert [len(phase["splits"]) for phase in facts["plan"]["phases"].values()] == [4, 4]
 
 
 def test_each_rank_allocates_exactly_its_part_of_the_plan(launched):
