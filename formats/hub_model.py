@@ -12,7 +12,15 @@ from .gguf_model import gguf_models, open_gguf
 from .hub_cache import CachedRepository, HubUnreachableError, Listing
 from .hub_names import HubName, choose_gguf, exact_matches
 from .model_file import ModelFile
-from .safetensors_model import CONFIG, SINGLE_FILE, has_tokenizer, holds_checkpoint, open_safetensors, weights_entry
+from .safetensors_model import (
+    CONFIG,
+    SINGLE_FILE,
+    TIKTOKEN_FILE,
+    has_tokenizer,
+    holds_checkpoint,
+    open_safetensors,
+    weights_entry,
+)
 from .sources import AbsentFileError, MappedFile, Source
 
 Check = Callable[[ModelFile], None]
@@ -20,6 +28,7 @@ _TEXT_FILES = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

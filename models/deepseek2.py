@@ -12,6 +12,7 @@ from ..graph import Builder, Node
 from . import (
     DECODER_NAMES,
     DEEPSEEK_MOE_NAMES,
+    DEEPSEEK_MTP_NAMES,
     Checkpoint,
     Names,
     Params,
@@ -55,6 +56,7 @@ ATTENTION |= {"q_a_norm": "q_a_layernorm", "kv_a_norm": "kv_a_layernorm"}
 NAMES: Names = {
     **DECODER_NAMES,
     **DEEPSEEK_MOE_NAMES,
+    **DEEPSEEK_MTP_NAMES,
     **{f"blk.{{layer}}.attn_{ours}": f"layers.{{layer}}.self_attn.{theirs}" for ours, theirs in ATTENTION.items()},
     **split_by_head("layers.{layer}.self_attn.kv_b_proj"),
 }
@@ -90,14 +92,21 @@ def settings(config: Settings) -> dict[str, Any]:
     return {
         **keys,
         **deepseek_moe_settings(config, "softmax" if first else "sigmoid"),
-        "attention.head_count_kv": 1,
-        "attention.key_length": rank + rotated,
-        "attention.value_length": rank,
+        **sizes(rank, rotated, config.integer("qk_nope_head_dim") + rotated, config.integer("v_head_dim")),
         "attention.q_lora_rank": config.integer("q_lora_rank", 0, lowest=0),
-        RANK: rank,
-        HEAD: config.integer("qk_nope_head_dim") + rotated,
-        VALUE: config.integer("v_head_dim"),
     }
+
+
+def older_gguf(keys: Settings) -> dict[str, Any]:
+    """Files with `attn_kv_b` give a head's sizes where newer ones give the cache's."""
+    if keys.get(HEAD):
+        return {}
+    return sizes(*map(keys.integer, (RANK, "rope.dimension_count", "attention.key_length", "attention.value_length")))
+
+
+def sizes(rank: int, rotated: int, head: int, value: int) -> dict[str, int]:
+    cache = {"attention.head_count_kv": 1, "attention.key_length": rank + rotated, "attention.value_length": rank}
+    return {**cache, RANK: rank, HEAD: head, VALUE: value}
 
 
 def magnitude(log_multiplier: float, factor: float) -> float:
@@ -110,6 +119,8 @@ CHECKPOINT = Checkpoint(
     settings,
     prefixes=["language_model.model.", "model.language_model.", "language_model.", "model."],
     ignored=["rotary_emb.inv_freq", "vision_tower", "mm_projector"],
+    gguf_names=split_by_head("blk.{layer}.attn_kv_b"),
+    gguf_settings=older_gguf,
 )
 
 

@@ -355,7 +355,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
     "olmo2": {**_DECODER, "model_type": "olmo2"},
 }
-_MTP_AS_A_LAYER = ("glm4_moe",)
+_MTP_AS_A_LAYER = ("glm4_moe", "glm4_moe_lite", "deepseek_v3")
 BUILT_IN = tuple(name for name in CONFIGS if name != "olmo2")
 
 

@@ -35,6 +35,8 @@ class Translated:
     """Those among them that guess further tokens."""
     joined_experts: Mapping[str, WeightData] = field(default_factory=dict)
     """The stacks that hold gate and up together. `weights` has their halves."""
+    updated_keys: Mapping[str, Any] = field(default_factory=dict)
+    """Those of `settings` that an older GGUF lacks, or has otherwise."""
 
     def in_mtp_block(self, name: str) -> bool:
         block = re.match(r"blk\.([0-9]{1,9})\.", name)
@@ -57,11 +59,15 @@ _INPUT_SCALE = ".input_scale"
 
 
 def read_as(file: ModelFile, architecture: Architecture) -> Translated:
-    if file.container == "safetensors":
-        with architecture.faults_explained(file.name):
-            return _translate(file, architecture)
-    prefix = f"{architecture.name}."
+    with architecture.faults_explained(file.name):
+        return (_translate if file.container == "safetensors" else _update)(file, architecture)
+
+
+def _update(file: ModelFile, architecture: Architecture) -> Translated:
+    prefix, checkpoint = f"{architecture.name}.", architecture.checkpoint
     keys = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    updated = checkpoint.gguf_settings(Settings(keys, file.name)) if checkpoint.gguf_settings else {}
+    keys |= updated
     tensors = {name: FileWeight(tensor) for name, tensor in file.tensors.items()}
     for name in [name for name in tensors if name.endswith(".weight")]:
         tensors.pop(name.removesuffix(".weight") + _INPUT_SCALE, None)
@@ -70,8 +76,8 @@ def read_as(file: ModelFile, architecture: Architecture) -> Translated:
         keys["block_count"] = params.layers - further
     keys.pop("nextn_predict_layers", None)
     blocks = params.integer("block_count")
-    weights = _renamed(tensors, _OTHER_GGUF_EXPERTS, params, blocks)
-    return Translated(keys, weights, (), further, range(blocks - further, blocks), _joined_experts(tensors))
+    weights = _renamed(tensors, {**_OTHER_GGUF_EXPERTS, **checkpoint.gguf_names}, params, blocks)
+    return Translated(keys, weights, (), further, range(blocks - further, blocks), _joined_experts(tensors), updated)
 
 
 def _joined_experts(weights: Mapping[str, WeightData]) -> dict[str, WeightData]:
@@ -167,7 +173,7 @@ def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, bl
                 name = tensor_name(pattern.format(layer=layer), suffix)
                 clash = name in weights and name.endswith(".scale")
                 weights[name] = _both_scales(name, weights[name], weight, params) if clash else weight
-    return weights | dict(finder.unclaimed())
+    return weights | {name: weight for name, weight in finder.unclaimed() if name not in weights}
 
 
 def _both_scales(name: str, first: WeightData, second: WeightData, params: Params) -> WeightData:

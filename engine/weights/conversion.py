@@ -35,6 +35,8 @@ def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     weights = model.weights_as(label)
     if original_value := model.file.stored_value:
         keys = {key: original_value(key) for key in model.file.metadata if not key.startswith("split.")}
+        for key, value in model.stored.updated_keys.items():  # the weights are in today's form too
+            keys[f"{model.architecture.name}.{key}"] = _stored(key, value, model.file.name)
         alignment = model.file.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     else:
         keys, weights = _from_checkpoint(model, weights)

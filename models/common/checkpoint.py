@@ -107,6 +107,10 @@ class Checkpoint:
     way to `layers.{layer}.` and its value here."""
     when: Callable[[Settings], bool] | None = None
     """Where GGUF divides a `model_type`: whether a config is of this kind. The last registered that suits counts."""
+    gguf_names: Names = field(default_factory=dict)
+    """Like `names`, for older GGUF files that hold a tensor in another form."""
+    gguf_settings: Callable[[Settings], Mapping[str, Any]] | None = None
+    """From a GGUF's keys, those to add or replace, so that an older file reads like today's."""
 
     def __post_init__(self) -> None:
         for name in ("model_types", "prefixes", "ignored"):

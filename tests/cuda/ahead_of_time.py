@@ -46,6 +46,7 @@ SCENARIOS = {
     "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
     "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
     "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),
+    "latent": (replace(SHAPES["glm-4.7-flash"], layers=3), "Q4_K_M", {"context": 8192}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
     **{mix: (replace(SHAPES["llama-3.1-8b"], layers=2), mix, {}) for mix in ("Q1_0", "Q2_0", "NVFP4", "F8_E4M3")},
 }

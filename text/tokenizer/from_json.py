@@ -12,6 +12,7 @@ from . import words
 from .bpe import TextEncoder, WordSplitter, rank_by_merges
 from .markers import Markers, Stripping
 from .side_files import read_json
+from .tiktoken_file import tiktoken_description
 from .tokenizer import Tokenizer
 from .vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types, text_ids
 from .words import Step
@@ -54,7 +55,7 @@ def tokenizer_from_json(file: ModelFile) -> Tokenizer:
 
 
 def read_json_tokenizer(file: ModelFile) -> JsonTokenizer:
-    description = read_json(file, "tokenizer.json")
+    description = read_json(file, "tokenizer.json") or tiktoken_description(file)
     if not description:
         raise ModelFileError(
             f"{file.name} has no tokenizer.json. Write one with transformers' `save_pretrained`, "

@@ -49,7 +49,6 @@ _DEEPSEEK_WORDS = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L
 _DEEPSEEK_3 = f"{_DEEPSEEK_WORDS}|{_SYMBOLS}|{_SPACES}"
 _YOUTU_SCRIPTS = f"[가-힣ㄱ-ㆎ]+|[！…“”‘’—：；，、-〿︰-﹏]+|[ㄅ-ㄯ]+|{_HAN_AND_KANA}"
 _CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2)
-_KIMI = rf"\p{{Han}}+|{_LEAD}[\p{{L}}&&\P{{Han}}]+{_CONTRACTIONS}?|{_UP_TO_THREE_DIGITS}|{_SIGNS}|{_SPACES}"
 _BAILING = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 
 
@@ -87,6 +86,7 @@ class PreTokenizer:
 _ENDING = f"{_CONTRACTIONS}?"
 _LLAMA_3 = (_words(_UP_TO_THREE_DIGITS),)
 _GPT_4O = (_cased_words(_UP_TO_THREE_DIGITS, _ENDING),)
+_KIMI = r"[\p{Han}]+|" + _cased_words(_UP_TO_THREE_DIGITS, _ENDING, _SIGNS).replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
 _TEKKEN = PreTokenizer("tekken pixtral", (_cased_words(DIGIT),), whole_words=True, adds_bos=True)
 _MARKED_SPACES = _replacing(" ", SPACE_MARK)
 _GEMMA_4 = PreTokenizer(
@@ -118,7 +118,6 @@ PRE_TOKENIZERS = (
     PreTokenizer("jais-2", (_words(_UP_TO_THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_HALVED_SPACES}"),)),
     PreTokenizer("k2-horizon", (_words(_UP_TO_THREE_DIGITS, r"(?:\p{L}|\p{M}|\u200C|\u200D)+"),)),
     PreTokenizer("minicpm5", (_UP_TO_THREE_DIGITS, _words(DIGIT_RUN)), whole_words=True),
-    PreTokenizer("kimi-k2", (_KIMI,)),
     # Qwen's, with single digits
     PreTokenizer(
         "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 megrez kormo f2llmv2 domyn-edge", (_words(DIGIT),)
@@ -142,6 +141,7 @@ PRE_TOKENIZERS = (
         published=(_cased_words(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"),),
     ),
     PreTokenizer("gpt-4o llama4 minimax-m2 kanana2 talkie", _GPT_4O),
+    PreTokenizer("kimi-k2", (_KIMI,)),
     PreTokenizer("inkling2 granite-embed-multi-97m", _GPT_4O, whole_words=True),
     PreTokenizer("tiny_aya cohere2moe", (_AFTER_THOUSANDS, *_GPT_4O), published=(r"\d{1,3}(?=(?:\d{3})*\b)", *_GPT_4O)),
     PreTokenizer("youtu", (_YOUTU_SCRIPTS, _cased_words(DIGIT, _ENDING)), whole_words=True),

@@ -50,6 +50,11 @@ def _byte_alphabet() -> dict[int, int]:
 _BYTE_OF_CHARACTER = _byte_alphabet()
 _ASCII_OF_CHARACTER = "".join(chr(_BYTE_OF_CHARACTER.get(code, 0xFF)) for code in range(max(_BYTE_OF_CHARACTER) + 1))
 _ASCII_OF_SENTENCEPIECE = {ord(SPACE_MARK): " "}
+_CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
+
+
+def spelled_in_bytes(token: bytes) -> str:
+    return token.decode("latin-1").translate(_CHARACTER_OF_BYTE)
 
 
 @dataclass(frozen=True)

@@ -56,12 +56,16 @@ def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) 
 
 
 def split_by_patterns(patterns: Iterable[str], normalizers: Sequence[Step], byte_level: bool) -> WordSplitter:
-    """The matches of each pattern in turn, and what lies between them."""
-    steps = [
+    return split_by_steps(normalizers, pattern_steps(patterns, byte_level))
+
+
+def pattern_steps(patterns: Iterable[str], byte_level: bool) -> list[Step]:
+    """They cut out the matches of each pattern in turn, and keep what lies between them."""
+    steps: list[Step] = [
         {"type": "Split", "pattern": {"Regex": text}, "behavior": "Isolated", "invert": False} for text in patterns
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return split_by_steps(normalizers, [*steps, to_bytes] if byte_level else steps)
+    return [*steps, to_bytes] if byte_level else steps
 
 
 def mark_spaces(space_prefix: bool) -> WordSplitter:

@@ -11,6 +11,7 @@ from model_edits import edited_gguf, written
 from safetensors.torch import load_file
 from tiny_gguf import HYBRID, HYBRID_EXPERTS, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
 from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, mtp_prefix, worst_kl
+from variants import GLM_FLASH
 
 import seamline
 from seamline.benchmarks import llama_cpp_logits
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 GREEDY = {"temperature": 0, "ignore_eos": True}
 WITH_A_BLOCK = {
     "glm4moe": {},
+    "deepseek2": GLM_FLASH | {"num_nextn_predict_layers": 1},
     "qwen35": {},
     "qwen35moe": {},
     "qwen3next": {},

@@ -117,8 +117,10 @@ def test_each_pre_tokenizer_equals_llama_tokenize(pre, tmp_path):
     # llama.cpp approximates patterns: it knows only ASCII's case, and no class of its holds a wide space.
     if "Lu" in "".join(entry.patterns):
         text = re.sub(r"([^\x00-\x7f])(?=[^\W\d_])|(?<=[^\W\d_])(?=[^\x00-\x7f])", r"\1.", text)
-    if pre in ("tiny_aya", "cohere2moe", "youtu", "flint"):  # for these it knows no case at all
+    if pre in ("tiny_aya", "cohere2moe", "youtu", "flint", "kimi-k2"):  # for these it knows no case at all
         text = text.lower()
+    if pre == "kimi-k2":  # nor that a word may hold marks
+        text = text.replace("\u0301", "")
     if pre in ("deepseek-llm", "deepseek-coder"):
         text = text.replace("\u3000", " ")
     if pre == "whitespace":  # it aborts on a longer run

@@ -63,6 +63,7 @@ def test_a_call_as_a_published_template_prints_it_is_read_back_and_can_be_forced
     [
         "Qwen-QwQ-32B",
         "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+        "GLM-4.7-Flash",
         "NVIDIA-Nemotron-Nano-v2",
         "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     ],
