@@ -1,7 +1,7 @@
 """Compiles the real launch code for a card that is not there, and describes the machine code.
 
 Triton either interprets or compiles in one process, so this is a program: ahead_of_time.py CAPABILITY JOB...
-A job is a scenario's model, `scans:MODEL` for its convolutions and recurrences alone, or `cases:REGEX` for op cases.
+A job is a scenario's model, `scans:MODEL` or `attention:MODEL` for those ops alone, or `cases:REGEX` for op cases.
 It prints a JSON list with one entry for each kernel.
 """
 
@@ -25,6 +25,7 @@ from seamline.backends.cuda import discovery
 from seamline.backends.cuda.backend import CudaBackend
 from seamline.backends.cuda.hardware import Interpreter
 from seamline.benchmarks.shapes import SHAPES, write_shape
+from seamline.graph.fused_ops import Attention
 from seamline.graph.node import Op
 from seamline.graph.splits import needs_kernel
 from seamline.graph.state_ops import Scan
@@ -46,10 +47,15 @@ SCENARIOS = {
     "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
     "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
     "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),
-    "latent": (replace(SHAPES["glm-4.7-flash"], layers=3), "Q4_K_M", {"context": 8192}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
     **{mix: (replace(SHAPES["llama-3.1-8b"], layers=2), mix, {}) for mix in ("Q1_0", "Q2_0", "NVFP4", "F8_E4M3")},
 }
+WIDE_HEADS = {
+    f"{name}-{kind}": (replace(shape, layers=2), "Q8_0", {"context": 8192, "cache_type_k": kind, "cache_type_v": kind})
+    for name, shape in (("latent", SHAPES["glm-4.7-flash"]), ("wide", replace(SHAPES["llama-3.2-1b"], head_size=512)))
+    for kind in ("f16", "q8_0", "q4_0", "f32")
+}
+KINDS = {"scans": Scan, "attention": Attention}
 _NO_RESERVE = 0x4000
 
 
@@ -90,7 +96,7 @@ def pretend(capability, hardware):
 
 
 def compile_scenario(name, folder, batches, kind=Op):
-    model, mix, options = SCENARIOS[name]
+    model, mix, options = (SCENARIOS | WIDE_HEADS)[name]
     write_shape(model, mix, path := Path(folder, f"{name}.gguf"))
     plan = seamline.plan(path, devices="cuda:0,cpu@64GiB", strict=True, **options)
     card = plan.trial.devices["cuda:0"]
@@ -155,8 +161,8 @@ def main(capability, *jobs):
             hardware.job, (name, _, detail) = job, job.partition(":")
             if name == "cases":
                 compile_cases(detail, hardware)
-            elif name == "scans":
-                compile_scenario(detail, folder, [4, 512], Scan)
+            elif name in KINDS:
+                compile_scenario(detail, folder, [4, 512], KINDS[name])
             else:
                 compile_scenario(name, folder, [int(batch) for batch in detail.split(",") if batch])
     print(json.dumps([describe(*kernel) for kernel in hardware.kernels.values()], default=repr))

@@ -104,6 +104,16 @@ def test_scans_compile_and_take_a_long_step_in_chunks(capability):
 
 
 @slow
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_attention_to_heads_of_512_fits_the_card_with_every_cache_type(capability):
+    jobs = [f"attention:{name}-{kind}" for name in ("latent", "wide") for kind in ("f16", "q8_0", "q4_0", "f32")]
+    kernels = output_of("ahead_of_time.py", capability, *jobs)
+    assert {kernel["job"] for kernel in kernels if kernel["name"] == "attention"} == set(jobs)
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[capability] << 10
+    check_kernels([kernel for kernel in kernels if not kernel["job"].endswith("f32")], capability)  # those spill
+
+
+@slow
 def test_whole_hybrids_fit_the_card():
     kernels = output_of("ahead_of_time.py", 90, "delta-rule:512", "mamba:512")
     assert {"matmul", "attention", "recur"} <= {kernel["name"] for kernel in kernels}

@@ -27,6 +27,7 @@ from .expressions import Formula, Slot
 from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, TENSOR_CORES, exact_dot
 
 _WIDEST_FUSED_HEAD = 512
+_WIDE = 256
 _WIDEST_REST = 128
 _WIDEST_HEAD = 1024
 _MOST_PARTS = 32
@@ -179,7 +180,7 @@ def fused(call: Call, context: Context) -> list[Work]:
         cells,
         call.op.window or _NO_WINDOW,
         call.op.scale,
-        exact_dot(context) if exact else "f16",
+        ("ieee" if widest > _WIDE else exact_dot(context)) if exact else "f16",  # TF32's parts need more memory
     )
     programs = tiles(tokens * tile.span, rows)
     sharing = min(ENOUGH_PROGRAMS // (programs * key_heads.heads), 2 if context.tall else _MOST_PARTS)
@@ -209,10 +210,10 @@ def _attention_tile(size: int, apart: bool, exact: bool, context: Context) -> tu
     """Rows, cache cells, warps and stages."""
     if context.tall:
         return 16 if apart else 128, 128, 4, 1
-    if exact or context.capability < TENSOR_CORES:
-        return 16, 16, 4 if size <= 128 else 8, 1
-    if size > 256:
-        return 16, 32 if apart else 16, 8, 1
+    if exact or context.capability < TENSOR_CORES:  # both operands then lie in shared memory as f32
+        return 8 if size > _WIDE else 16, 16, 4 if size <= 128 else 8, 1
+    if size > _WIDE:
+        return 16, 16, 8, 1
     if apart:
         return 16, 64 if size <= 128 else 32, 4, 2
     if size > 128:
