@@ -27,7 +27,12 @@ if TYPE_CHECKING:
     from .backend import CudaBackend
 
 Submit = Callable[[], None]
-_GIVEN_ALL_REGISTERS = {"convolution.convolve": True, "matmul.prepare": True, "recurrence.prepare_chunks": False}
+_GIVEN_ALL_REGISTERS = {
+    "attention.attention": True,
+    "convolution.convolve": True,
+    "matmul.prepare": True,
+    "recurrence.prepare_chunks": False,
+}
 """The kernels that would spill under the rule in `options_of`."""
 
 
