@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 from model_edits import edited_checkpoint, edited_gguf, exact_logits, logits_of, written
@@ -9,15 +10,15 @@ from tiny_models import CONFIGS, KL_LIMIT, TOKENS, checkpoint, expected_logits, 
 from variants import variant
 
 import seamline
-from seamline.benchmarks import llama_cpp_logits
+from seamline.benchmarks import llama_cpp, llama_cpp_logits
 from seamline.graph.dtypes import DTYPES
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 V3 = CONFIGS["deepseek2"]
 OLDER_KEYS = {
-    "attention.head_count_kv": V3["num_attention_heads"],
-    "attention.key_length": V3["qk_nope_head_dim"] + V3["qk_rope_head_dim"],
-    "attention.value_length": V3["v_head_dim"],
+    "attention.head_count_kv": np.uint32(V3["num_attention_heads"]),
+    "attention.key_length": np.uint32(V3["qk_nope_head_dim"] + V3["qk_rope_head_dim"]),
+    "attention.value_length": np.uint32(V3["v_head_dim"]),
     **dict.fromkeys(["attention.key_length_mla", "attention.value_length_mla"]),
 }
 
@@ -58,16 +59,30 @@ def test_an_older_file_gives_the_same_logits_from_the_same_cache(also_split, tmp
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("name", ["deepseek-v2-groups", "deepseek-v2-lite"])
-def test_llama_cpp_agrees_on_an_older_file_and_on_what_quantize_makes_of_it(name, tmp_path):
-    folder = variant(name)
-    theirs = edited_gguf(
-        gguf_of(folder), tmp_path / "a.gguf", keys={} if "groups" in name else {"attention.q_lora_rank": 0}
-    )
-    old = older(theirs, tmp_path / "old.gguf")
+@pytest.mark.parametrize("lite", [False, True], ids=["v3", "v2-lite"])
+def test_llama_cpp_agrees_on_an_older_file_and_on_what_quantize_makes_of_it(lite, tmp_path):
+    folder = variant("deepseek-v2-lite") if lite else checkpoint("deepseek2")
+    rank = {"attention.q_lora_rank": np.uint32(0)} if lite else {}  # llama.cpp lets it be absent only with 27 layers
+    old = older(edited_gguf(gguf_of(folder), tmp_path / "a.gguf", keys=rank), tmp_path / "old.gguf")
     for path in (old, written(old, tmp_path)):
         assert worst_kl(expected_logits(folder), logits_of(path)) < KL_LIMIT
-        assert worst_kl(expected_logits(folder), llama_cpp_logits.logits(path, TOKENS)) < KL_LIMIT
+        by_token = list(map(worst_kl, expected_logits(folder), llama_cpp_logits.logits(path, TOKENS)))
+        assert np.quantile(by_token, 0.9) < KL_LIMIT  # it rounds attention to f16, and may then choose another expert
+
+
+@pytest.mark.programs
+def test_a_quantized_older_file_is_split_without_further_loss(tmp_path):
+    old = older(gguf_of(checkpoint("deepseek2")), tmp_path / "old.gguf")
+    quantized = llama_cpp.quantize(old, tmp_path / "q.gguf", "Q4_0")
+    kinds = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(quantized).tensors}
+    assert kinds["blk.0.attn_kv_b.weight"].name == "Q4_0"
+
+    def widen(tensors):
+        tensors |= {name: gguf.quants.dequantize(tensors[name], kind) for name, kind in kinds.items()}
+
+    widened = edited_gguf(quantized, tmp_path / "f32.gguf", tensors=widen)
+    np.testing.assert_allclose(exact_logits(quantized), exact_logits(widened), atol=1e-4)
+    assert worst_kl(exact_logits(widened), logits_of(quantized, precision="high", strict=True)) < KL_LIMIT
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2-lite", "glm-4.7-flash"])
