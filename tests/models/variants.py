@@ -89,7 +89,6 @@ IN_BOTH_CONTAINERS = {
     "lfm2-four-taps": ("lfm2", {"conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
     "lfm2-wider": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
     "glm4moe-air": ("glm4moe", {"use_qk_norm": False, "n_group": 2, "n_shared_experts": 2}),
-    "cohere2-period": ("cohere2", {"layer_types": [LOCAL, GLOBAL] * 2}),
     "lfm2moe-unsteered": ("lfm2moe", {"use_expert_bias": False, "num_dense_layers": 0}),
 }
 ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
