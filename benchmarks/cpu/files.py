@@ -46,7 +46,7 @@ def weights_of(file: Path) -> Weights:
     read = 0.0
     for name, tensor in model.tensors.items():
         share = 1.0
-        if name == "token_embd.weight" and "output.weight" in model.tensors:
+        if name == "per_layer_token_embd.weight" or (name == "token_embd.weight" and "output.weight" in model.tensors):
             share = 1 / tensor.type.bounds[0]
         elif "_exps." in name:
             share = model.metadata[f"{prefix}.expert_used_count"] / tensor.type.bounds[0]

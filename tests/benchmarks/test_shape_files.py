@@ -104,10 +104,12 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite", "gemma-4-e2b"])
+@pytest.mark.parametrize(
+    "model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite", "gemma-4-e2b", "gemma-4-26b-a4b"]
+)
 def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
-    for mix in ("F16", "Q4_K_M"):
+    for mix in ("BF16", "Q4_K_M"):
         write_shape(small(model, layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)
-    llama_cpp.quantize(tmp_path / "F16.gguf", tmp_path / "theirs.gguf", "Q4_K_M")
+    llama_cpp.quantize(tmp_path / "BF16.gguf", tmp_path / "theirs.gguf", "Q4_K_M")
     ours, theirs = (open_model(tmp_path / name).tensors for name in ("Q4_K_M.gguf", "theirs.gguf"))
     assert {name: each.type for name, each in ours.items()} == {name: each.type for name, each in theirs.items()}
