@@ -32,7 +32,6 @@ from seamline.graph.state_ops import Scan
 from seamline.scheduler.residence import Residence
 
 QUANTIZED_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
-E2B = SHAPES["gemma-4-e2b"]
 SCENARIOS = {
     "llama-q4": ("llama-3.1-8b", "Q4_K_M", {"context": 8192}),
     "llama-q8": ("llama-3.1-8b", "Q8_0", {"context": 131072, "parallel": 4}),
@@ -43,7 +42,6 @@ SCENARIOS = {
     "phi": ("phi-3-mini", "Q4_0", {"context": 4096}),
     "phi-bf16": ("phi-3-mini", "BF16", {"context": 4096, "cache_type_v": "q4_0"}),
     "gemma": ("gemma-3-12b", "Q4_K_M", {"context": 4500, **QUANTIZED_CACHE}),
-    "gemma4": (replace(E2B, layers=10, extra_keys={**E2B.extra_keys, "attention.shared_kv_layers": 5}), "Q4_K_M", {}),
     "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
     "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
     "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),

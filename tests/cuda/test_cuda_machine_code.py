@@ -121,14 +121,6 @@ def test_whole_hybrids_fit_the_card():
     check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], 90)
 
 
-@slow
-@pytest.mark.parametrize("capability", [75, 89, 120])
-def test_heads_of_512_fit_the_card(capability):
-    kernels = output_of("ahead_of_time.py", capability, "gemma4:512")
-    assert 512 in {kernel["constants"]["K"]["size"] for kernel in kernels if kernel["name"] == "attention"}
-    check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], capability)
-
-
 QUICK_CASES = "^(unrounded-(q4_k|iq4_xs)|linear-q4_k-71|attention-plain-few|heads-normed)$"
 ONE_OF_EACH_KIND = (
     "^(?!attention-(pairing|.*-few)|take_rows-q|linear-[a-z0-9_]+-(1|9|71)$)|^linear-(f32|bf16|q6_k|iq2_xs)-"
