@@ -1,28 +1,35 @@
 """The inner loops for weights that are floats."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
+from ....graph.dtypes import F8_E4M3, F32
 from ..dsl import (
     Index,
     Pointer,
+    Value,
     Variable,
     both_ways,
     f32,
     fma,
+    join,
     loop,
     minimum,
+    stack,
     target,
+    u8,
 )
 from ..layout import BAND_VECTORS, Layout
 from .tiles import Tile
-from .unpack import load_floats
+from .unpack import E4M3_FACTOR, load_floats, load_small_e4m3
 
 _TOKENS_TOGETHER = 6
 """As many as keep their sums in registers."""
 _COLUMNS_PER_TURN = 8
 """For one token, the bands take turns."""
+_PANEL_WEIGHTS = 2048
+"""Of each band. FP8 is widened this many at a time, for all the tokens of a tile."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class FloatProduct:
     def multiply(self, tile: Tile) -> None:
         for single in both_ways(tile.tokens.equals(1)):
             (self._one_token if single else self._any_tokens)(tile)
+        if self.layout.dtype == F8_E4M3:
+            for index in loop(tile.bands.number * tile.tokens):
+                sums = tile.sums + index * self.layout.band_rows
+                sums.store(sums.load(self.layout.band_rows) * E4M3_FACTOR)
 
     def _one_token(self, tile: Tile) -> None:
         layout, lanes = self.layout, self.layout.lanes
@@ -46,19 +57,46 @@ class FloatProduct:
                     sums[n * lanes] = total.value
 
     def _any_tokens(self, tile: Tile) -> None:
-        layout, lanes = self.layout, self.layout.lanes
-        together, height = target().registers // 16, _TOKENS_TOGETHER
+        layout, together = self.layout, target().registers // 16
+        if layout.dtype == F8_E4M3:
+            tile.clear(layout.band_rows)
         for first in loop(0, tile.bands.number, together):
             # The last band and the last token stand in for those that a ragged end lacks.
             bands = [minimum(first + n, tile.bands.number - 1) for n in range(together)]
-            for top in loop(0, tile.tokens, height):
-                tokens = [minimum(top + n, tile.tokens - 1) for n in range(height)]
-                running = [[Variable(f32(0, lanes)) for _ in range(BAND_VECTORS * together)] for _ in tokens]
-                rows = [tile.token(token) for token in tokens]
-                self._add_columns(running, [tile.band(band) for band in bands], rows, (0, tile.x.width))
-                for token, row in zip(tokens, running, strict=True):
-                    for (band, vector), total in zip(product(bands, range(BAND_VECTORS)), row, strict=True):
-                        tile.sums[(band * tile.tokens + token) * layout.band_rows + vector * lanes] = total.value
+            if layout.dtype == F8_E4M3:
+                self._through_panels(tile, bands)
+            else:
+                self._add_tokens(tile, bands, [tile.band(band) for band in bands], None)
+
+    def _through_panels(self, tile: Tile, bands: Sequence[Value]) -> None:
+        """Widening takes as long as six tokens' products, and the registers that their sums need."""
+        layout, wide = self.layout, replace(self.layout, dtype=F32)
+        width, panels = _PANEL_WEIGHTS // layout.band_rows, [stack(f32, _PANEL_WEIGHTS) for _ in bands]
+        for first in loop(0, tile.x.width, width):
+            stop = minimum(first + width, tile.x.width)
+            for column in loop(first, stop):
+                for band, panel in zip(bands, panels, strict=True):
+                    panel[(column - first) * layout.band_rows] = join(self._column(tile.band(band), column))
+            starts = [panel.view(u8) + -first * wide.block_bytes for panel in panels]
+            FloatProduct(wide)._add_tokens(tile, bands, starts, (first, stop))
+
+    def _add_tokens(
+        self, tile: Tile, bands: Sequence[Value], starts: Sequence[Pointer], columns: tuple[Index, Index] | None
+    ) -> None:
+        """Some columns are added to the sums so far. All of them replace the sums."""
+        layout, lanes = self.layout, self.layout.lanes
+
+        def sums_of(token: Value) -> list[Pointer]:
+            places = product(bands, range(0, layout.band_rows, lanes))
+            return [tile.sums + ((band * tile.tokens + token) * layout.band_rows + row) for band, row in places]
+
+        for top in loop(0, tile.tokens, _TOKENS_TOGETHER):
+            tokens = [minimum(top + n, tile.tokens - 1) for n in range(_TOKENS_TOGETHER)]
+            running = [[Variable(at.load(lanes) if columns else f32(0, lanes)) for at in sums_of(t)] for t in tokens]
+            self._add_columns(running, starts, [tile.token(token) for token in tokens], columns or (0, tile.x.width))
+            for token, row in zip(tokens, running, strict=True):
+                for at, total in zip(sums_of(token), row, strict=True):
+                    at.store(total.value)
 
     def _add_columns(
         self,
@@ -67,14 +105,17 @@ class FloatProduct:
         tokens: Sequence[Pointer],
         columns: tuple[Index, Index],
     ) -> None:
-        layout = self.layout
-        vectors = range(0, layout.block_bytes, layout.block_bytes // BAND_VECTORS)
         for column in loop(*columns):
-            starts = [band + column * layout.block_bytes for band in bands]
-            for start in starts:
-                (start + target().fetch_ahead).prefetch(layout.block_bytes)
-            weights = [load_floats(start + at, layout.dtype, layout.lanes) for start in starts for at in vectors]
+            weights = [vector for band in bands for vector in self._column(band, column)]
             for token, row in zip(tokens, sums, strict=True):
                 activation = token.view(f32)[column]
                 for running, weight in zip(row, weights, strict=True):
                     running.value = fma(weight, activation, running.value)
+
+    def _column(self, band: Pointer, column: Value) -> list[Value]:
+        layout, start = self.layout, band + column * self.layout.block_bytes
+        (start + target().fetch_ahead).prefetch(layout.block_bytes)
+        if layout.dtype == F8_E4M3:  # as 16-bit integers, the whole column fits one register
+            return load_small_e4m3(start, layout.band_rows).parts(layout.lanes)
+        vectors = range(0, layout.block_bytes, layout.block_bytes // BAND_VECTORS)
+        return [load_floats(start + at, layout.dtype, layout.lanes) for at in vectors]

@@ -10,21 +10,23 @@ from ..bit_fields import QUADS, unpack_quad
 from ..dsl import Element, Index, OnUse, Pointer, Value, f32, i8, i16, i32, look_up, select, u8, u16, u32, widen_f16
 from ..layout import EXPANDED_GROUP, SLAB, Layout
 
+E4M3_FACTOR = 256.0
+
 
 def load_floats(source: Pointer, dtype: DType, lanes: int | None) -> Value:
     if dtype == F32:
         return source.view(f32).load(lanes)
     if dtype == F8_E4M3:
-        return _widen_e4m3(source.view(i8).load(lanes))
+        return load_small_e4m3(source, lanes) * E4M3_FACTOR
     bits = source.view(u16).load(lanes)
     return widen_f16(bits) if dtype == F16 else (bits.to(u32) << 16).view(f32)
 
 
-def _widen_e4m3(codes: Value) -> Value:
-    """Seven places up, its bits are an f16 that is 256 times too small, with a copy of the sign above the exponent."""
-    bits = (codes.to(i16) << 7).view(u16)
+def load_small_e4m3(source: Pointer, lanes: int | None) -> Value:
+    """Seven places up, its bits are an f16 that lacks `E4M3_FACTOR`, with a copy of the sign above the exponent."""
+    bits = (source.view(i8).load(lanes).to(i16) << 7).view(u16)
     # Only a NaN carries into that copy. So this clears it for a number, and makes an f16's NaN of a NaN.
-    return widen_f16(bits ^ (bits + 0x80 & 0x4000)) * 256.0
+    return widen_f16(bits ^ (bits + 0x80 & 0x4000))
 
 
 class Slab(NamedTuple):
