@@ -1,8 +1,9 @@
 """How weights lie on a card. Floats stay as they are. A quantized tensor is split into planes, for aligned, wide loads.
 
 A slab is 32 columns of one row, and a quad is four of them. A plane of b bits has b words for each slab: quad q lies
-in word q % b, one column to a byte, shifted by q // b * b. Two more planes hold each block's factors, and each slab's
-group scales and minimums. Repacking only moves bits, so one table describes it, in both directions.
+in word q % b, one column to a byte, shifted by q // b * b. Indices into a code book lie in plain order instead, as
+the selectors of a byte permutation. Two more planes hold each block's factors, and each slab's group scales and
+minimums. Repacking only moves bits, so one table describes it, in both directions.
 """
 
 from dataclasses import dataclass, replace
@@ -86,6 +87,8 @@ def planes_of(dtype: DType) -> dict[str, list[Bit | None]]:
                 for word, byte, bit in np.ndindex(bits, 4, 8)
             ]
             lowest += bits
+    if form.code_book:
+        planes["at4"] = [("codes", column, bit) for column in range(dtype.block_values) for bit in range(4)]
     planes["at_factors"] = [(name, 0, bit) for name, factor in form.factors.items() for bit in range(8 * factor.size)]
     if form.group_scales:
         fields = [(name, integers) for name in ("group_scales", "group_minimums") if (integers := getattr(form, name))]

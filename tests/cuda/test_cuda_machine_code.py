@@ -56,12 +56,13 @@ def check_kernel(kernel, capability):
 def check_matvec(kernel, constants):
     layouts = [constants[name] for name in ("L0", "L1", "L2", "UP") if constants[name]]
     wide_loads = sum(n for name, n in kernel["instructions"].items() if name.startswith("LDG") and ".128" in name)
-    # Each row of a thread's tile is one 128-bit load, or two of Q8_0; its activations are eight more, or one of floats.
-    for_weights = constants["ROWS"] * sum(max(layout["bits"] // 4, 1) for layout in layouts)
+    # Each row of a thread's tile is one 128-bit load, or two of Q8_0, or a narrower one of fewer than four bits.
+    # Its activations are eight more, or one of floats.
+    for_weights = constants["ROWS"] * sum(layout["bits"] // 4 if layout["bits"] else 1 for layout in layouts)
     assert wide_loads >= for_weights + (8 if constants["INT8"] else 1)
     if constants["INT8"]:
         assert count(kernel, "IDP") >= 8 * constants["ROWS"] * len(layouts)
-    if constants["INT8"] and all(layout["bits"] in (4, 8) for layout in layouts):
+    if constants["INT8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts):
         looks_up = any(layout["book"] for layout in layouts)  # in a code book, as MXFP4 does
         assert instructions_per_weight(kernel, constants, layouts) <= (6 if looks_up else 4)
 
@@ -82,6 +83,7 @@ def instructions_per_weight(kernel, constants, layouts):
         *((capability, [["short-q8"]]) for capability in (75, 80)),
         *(pytest.param(capability, EVERY_SCENARIO, marks=slow) for capability in (75, 80, 89, 90, 120)),
         pytest.param(89, OTHER_SHAPES, marks=slow),
+        pytest.param(89, (("Q1_0:512", "NVFP4:512"), ("Q2_0", "F8_E4M3:512")), marks=slow),
     ],
     ids=lambda value: value if isinstance(value, int) else value[0][0].partition(":")[0],
 )

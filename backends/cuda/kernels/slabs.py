@@ -119,6 +119,16 @@ def quad(loaded: tl.tuple, Q: constexpr, L: constexpr) -> tensor:
     """Four consecutive codes, one to a byte."""
     if L.bits == 8:
         codes = loaded[2 + Q]
+    elif L.book:
+        # A permutation reads four nibbles, so a word's two quads share the work on it.
+        word, none = loaded[2 + Q // 2], loaded[0] & 0
+        SHIFT: constexpr = 16 * (Q % 2)
+        within, half = (word & 0x77777777) >> SHIFT, (word >> 1 & 0x44444444 | 0x32103210) >> SHIFT
+        low, high = (
+            pick_bytes(none + L.book0, none + L.book1, within),
+            pick_bytes(none + L.book2, none + L.book3, within),
+        )
+        codes = pick_bytes(low, high, half)
     else:
         codes = loaded[0] & 0
         if L.bits & 4:
@@ -129,12 +139,6 @@ def quad(loaded: tl.tuple, Q: constexpr, L: constexpr) -> tensor:
             codes |= _plane_bits(loaded, Q, 1, L.bits & 6)
         if L.step == 2:
             codes <<= 1
-    if L.book:
-        none = codes & 0
-        nibbles = pick_bytes(codes | codes >> 4, none, none + 0x4420)
-        low = pick_bytes(none + L.book0, none + L.book1, nibbles & 0x7777)
-        high = pick_bytes(none + L.book2, none + L.book3, nibbles & 0x7777)
-        codes = pick_bytes(low, high, (nibbles & 0x8888) >> 1 | 0x3210)
     return codes
 
 
