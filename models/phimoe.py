@@ -35,6 +35,7 @@ def settings(config: Settings) -> dict[str, Any]:
     config.require("num_experts_per_tok", 2)
     config = config.with_defaults(**DEFAULTS).without("layer_types", "use_sliding_window", "sliding_window_pattern")
     keys = {"attention.sliding_window": 0, **decoder_settings(config, partial_rope=False)}
+    keys.setdefault("rope.scaling.original_context_length", config.integer("original_max_position_embeddings", 4096))
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if "short_mscale" in rope:  # it replaces the usual magnitude
         rope.require("rope_type" if "rope_type" in rope else "type", "longrope", "su")

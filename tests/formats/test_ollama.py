@@ -29,12 +29,15 @@ CASES = {  # the tiny model, changes to its config, and what Ollama's file has o
     "gemma3-bases": (
         "gemma3",
         {"rope_scaling": None},
-        {"keys": {"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"}},
+        {
+            "keys": {"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"},
+            "tower": True,
+        },
     ),
     "gemma3-4b": (
         "gemma3",
         PUBLISHED_GEMMA | {"num_hidden_layers": 34},
-        {"dropped": r"rope\.|epsilon|pattern|attention\.scale", "tower": True},
+        {"dropped": r"rope\.|epsilon|pattern|attention\.scale"},
     ),
     "gemma3-1b": (
         "gemma3",

@@ -164,6 +164,7 @@ ONLY_IN_SAFETENSORS = {  # the converter drops or refuses what these turn on
     "qwen2moe-dense-layer": ("qwen2moe", {"mlp_only_layers": [0], "qkv_bias": False}),
     "phimoe-close-rivals": ("phimoe", {"router_jitter_noise": 0.4, "sliding_window": 9}),
     "phimoe-longrope": ("phimoe", {"rope_scaling": PHIMOE_ROPE, "original_max_position_embeddings": 128}),
+    "cohere2-period": ("cohere2", {"layer_types": [LOCAL, GLOBAL] * 2}),
     "starcoder2-window": ("starcoder2", {"sliding_window": 9, "use_bias": False, "tie_word_embeddings": False}),
     "nemotron-bf16": ("nemotron_h_moe", {"dtype": "bfloat16"}),
     "bf16": ("gemma3", {"dtype": "bfloat16"}),
