@@ -165,6 +165,29 @@ def _gemma4_keys(window: int, period: int, shared: int = 0, per_layer: int = 0) 
 
 _E2B_KEYS = _gemma4_keys(512, 5, shared=20, per_layer=256)
 _A4B_KEYS = {**_gemma4_keys(1024, 6), "expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 704}
+_INKLING_KEYS: Keys = {
+    "attention.sliding_window": 1024,
+    "attention.relative_length": 16,
+    "attention.relative_extent": 1024,
+    "attention.relative_clip": 8.0,
+    "attention.qk_clip": 512**0.5,
+    "attention.log_scale_floor": 8192,
+    "attention.log_scale_alpha": 0.1,
+    "activation.situ_beta": 4.0,
+    "activation.situ_linear_beta": 25.0,
+    "attn_res.block_size": 2,
+    "shortconv.l_cache": 4,
+    "expert_count": 32,
+    "expert_used_count": 8,
+    "expert_feed_forward_length": 1152,
+    "expert_weights_scale": 8.0,
+    "final_logit_softcapping": 30.0,
+    "rope.dimension_count": 0,
+    "loop.start": 2,
+    "loop.end": 6,
+    "loop.count": 3,
+    "loop.gate_rank": 64,
+}
 _V2_LITE = Shape("deepseek2", 27, 2048, 10944, 16, 1, 576, 102400, 163840, 1e4, False, 1e-6, _V2_LITE_KEYS)
 SHAPES = {
     "qwq-32b": Shape("qwen2", 64, 5120, 27648, 40, 8, 128, 152064, 40960, 1e6),
@@ -191,6 +214,10 @@ SHAPES = {
     "deepseek-v2-lite": _V2_LITE,
     # Two ninths of its layers, and of its vocabulary, so that the head keeps its share of the time.
     "deepseek-v2-lite-6l": replace(_V2_LITE, layers=6, vocab=22784),
+    # Inkling-2-Mini, with a third of its layers, of its core and of its vocabulary, and a quarter of its experts.
+    "inkling-2-mini-8l": Shape(
+        "inkling2_loop", 8, 2304, 1152, 24, 8, 128, 66688, 1 << 20, 1e4, False, 1e-6, _INKLING_KEYS
+    ),
     # A third of the 20B's layers, so that two engines can hold it at once in 23 GiB.
     "gpt-oss-20b-8l": Shape("gpt-oss", 8, 2880, 2880, 64, 8, 64, 201088, 131072, 1.5e5, extra_keys=_GPT_OSS_KEYS),
 }
@@ -211,6 +238,7 @@ _SCALED_MIXES = ("NVFP4", "F8_E4M3")
 _QWEN35 = ("qwen35", "qwen35moe")
 _ONES = dict.fromkeys(("norm", "norm_1", "norm_2", "_scale", "rope_freqs", "ssm_d"), (1.0, 1.0))
 _SMALL_TENSORS = _ONES | {".scale": (0.5, 1.5), "ssm_a": (-0.2, -0.01), "ssm_conv1d": (-0.5, 0.5)}
+_SMALL_TENSORS |= {"_clip": (1, 1), "_conv": (-0.5, 0.5), "_query": (-0.5, 0.5), "attn_rel_bias": (-0.2, 0.2)}
 """The ranges of values, by the end of the name. With these a state lasts for some tens of tokens."""
 _RUN = 256
 """Random weights are drawn in runs of this many, from a pool: that is far quicker than quantizing them all."""
@@ -262,6 +290,8 @@ def tensor_dims(shape: Shape) -> Iterator[tuple[str, Dims]]:
         yield "output.weight", (shape.vocab, shape.width)
     if shape.architecture == "gemma4":
         yield "rope_freqs.weight", (shape.head_size // 2,)
+    if shape.architecture == "inkling2_loop":
+        yield from ((f"{name}.weight", (shape.width,)) for name in ("token_embd_norm", "output_res_query"))
     if size := shape.count("embedding_length_per_layer_input"):
         yield "per_layer_token_embd.weight", (shape.vocab, shape.layers * size)
         yield "per_layer_model_proj.weight", (shape.layers * size, shape.width)
@@ -277,6 +307,8 @@ def _block_dims(shape: Shape, layer: int) -> dict[str, Dims]:
         dims = _latent_dims(shape) | _deepseek_moe_dims(shape, layer)
     elif shape.architecture == "gemma4":
         dims = _gemma4_dims(shape, layer)
+    elif shape.architecture == "inkling2_loop":
+        dims = _inkling_dims(shape, layer)
     else:
         dims = (_attention_dims if shape.attends(layer) else _recurrent_dims)(shape) | _feed_forward_dims(shape)
     if layer >= shape.layers:
@@ -383,6 +415,38 @@ def _gemma4_layer_keys(shape: Shape) -> Keys:
     }
 
 
+def _inkling_keys(shape: Shape) -> dict[str, int | list[int]]:
+    sizes: dict[str, int | list[int]] = dict.fromkeys(("vocab_size", "vocab_size_unpadded"), shape.vocab)
+    return sizes | {"attention.sliding_window_pattern": [layer % 6 < 5 for layer in range(shape.layers)]}
+
+
+def _inkling_dims(shape: Shape, layer: int) -> dict[str, Dims]:
+    keys = ("shortconv.l_cache", "attention.relative_length", "expert_count", "expert_feed_forward_length")
+    taps, rank, experts, inner = map(shape.count, keys)
+    width, heads, size, is_global = shape.width, shape.heads, shape.head_size, layer % 6 == 5
+    rows = {"q": heads * size, "gate": heads * size, "rel": heads * rank, "sink_proj": heads}
+    rows |= dict.fromkeys("kv", shape.kv_heads * size)
+    rows |= {f"{part}_conv_proj": shape.kv_heads * taps for part in "kv" if is_global}
+    dims: dict[str, Dims] = {f"attn_{name}": (count, width) for name, count in rows.items()}
+    dims |= {"attn_res_query": (3, width) if is_global else (width,)} if layer else {}
+    dims |= {f"attn_{part}_conv": (rows[part], taps) for part in "kv"}
+    dims |= {f"{part}_post_conv": (width, taps) for part in ("attn", "ffn")}
+    dims |= {"attn_q_clip": (heads, size), "attn_rel_clip": (heads, rank), "attn_output": (width, heads * size)}
+    dims["attn_rel_bias"] = (
+        shape.count("attention.relative_extent" if is_global else "attention.sliding_window"),
+        rank,
+    )
+    norms = [f"attn_{part}_inp_norm" for part in "qkv"] if is_global else ["attn_norm"]
+    dims |= dict.fromkeys([*norms, "ffn_norm", "ffn_res_query"], (width,)) | {"ffn_gate_inp": (experts, width)}
+    dims |= {"ffn_gate_up_exps": (experts, 2 * inner, width), "ffn_down_exps": (experts, width, inner)}
+    if shape.count("loop.start") <= layer < shape.count("loop.end"):
+        seen = shape.count("loop.gate_rank")
+        gates = {"down": (seen, 2 * width), "gain": (width, seen), "forget": (width, seen)}
+        dims |= {f"loop_{part}_ctrl_{gate}": each for part in (*"qkv", "ffn") for gate, each in gates.items()}
+        dims["loop_msg_query"] = (4, width)
+    return {f"{name}.weight": each for name, each in dims.items()} | {"exp_probs_b.bias": (experts,)}
+
+
 def _feed_forward_dims(shape: Shape) -> dict[str, Dims]:
     width, ffn = shape.width, shape.ffn
     matrices = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
@@ -413,7 +477,7 @@ def _range_of_small(name: str, dims: Dims) -> tuple[float, float] | None:
 
 def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> int:
     """The type that this tensor has in published files of this mix."""
-    if _range_of_small(name, dims) or "ffn_gate_inp" in name:
+    if _range_of_small(name, dims) or "ffn_gate_inp" in name or ".loop_" in name:
         return Type.F32
     if mix in _SCALED_MIXES and not name.startswith("blk."):
         return Type.Q8_0
@@ -430,6 +494,8 @@ def _stored_type(shape: Shape, mix: str, name: str, dims: Dims) -> int:
         if shape.architecture in ("granitehybrid", "gemma4") and "attn_v" in name:  # only layers that have one count
             has_one = ["attn_v.weight" in _block_dims(shape, layer) for layer in range(count)]
             place, count = sum(has_one[:place]), sum(has_one)
+        if "ffn_down" in name and shape.count("loop.count"):  # it counts a layer in each pass
+            count += (shape.count("loop.count") - 1) * (shape.count("loop.end") - shape.count("loop.start"))
         if place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2:
             return Type.Q8_0 if dims[-1] % _RUN else Type.Q6_K
     return Type.Q5_0 if mix == "Q4_K_M" and dims[-1] % _RUN else MIXES[mix]
@@ -464,6 +530,7 @@ def _add_hyperparameters(writer: GGUFWriter, shape: Shape) -> None:
         "rope.freq_base": shape.rope_base,
         **shape.extra_keys,
         **(_gemma4_layer_keys(shape) if shape.architecture == "gemma4" else {}),
+        **(_inkling_keys(shape) if shape.architecture == "inkling2_loop" else {}),
     }
     for key, value in keys.items():
         match value:

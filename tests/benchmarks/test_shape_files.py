@@ -27,6 +27,7 @@ def small(model: str, layers: int = 1) -> Shape:
     if "attention.shared_kv_layers" in keys:
         keys |= {"attention.sliding_window_pattern": 2, "attention.shared_kv_layers": 2 * ("expert_count" not in keys)}
         layers = max(layers, 4)
+    layers = max(layers, SHAPES[model].count("loop.end"))
     return replace(SHAPES[model], layers=layers, extra_keys=keys, **sizes)
 
 
@@ -105,7 +106,16 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
 
 @pytest.mark.programs
 @pytest.mark.parametrize(
-    "model", ["llama-3.2-1b", "qwen3.5-4b", "granite-4.0-h-1b", "deepseek-v2-lite", "gemma-4-e2b", "gemma-4-26b-a4b"]
+    "model",
+    [
+        "llama-3.2-1b",
+        "qwen3.5-4b",
+        "granite-4.0-h-1b",
+        "deepseek-v2-lite",
+        "gemma-4-e2b",
+        "gemma-4-26b-a4b",
+        "inkling-2-mini-8l",
+    ],
 )
 def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
     for mix in ("BF16", "Q4_K_M"):
