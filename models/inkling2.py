@@ -210,7 +210,8 @@ def convolved(g: Builder, w: Weights, step: Step, name: str, x: Node, dynamic: N
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node, for_keys: Node, for_values: Node) -> Node:
     window, heads, kv_heads = p.window(w.index), p.heads(w.index), p.kv_heads(w.index)
-    size = p.integer("attention.key_length_swa", p.head_size) if window else p.head_size
+    own = p.of_layer(w.index)
+    own.require("attention.value_length", size := own.head_size)
     rank, extent = p.integer("attention.relative_length"), window or p.integer("attention.relative_extent")
 
     def project(name: str, source: Node, count: int, each: int) -> Node:

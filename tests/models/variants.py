@@ -79,7 +79,8 @@ IN_BOTH_CONTAINERS = {
     "deepseek-yarn-without-mscale": ("deepseek2", {"rope_scaling": YARN, "attention_bias": True}),
     "inkling2-global-first": (
         "inkling2",
-        {"layer_types": ["hybrid", "hybrid_sliding", "hybrid"], "swa_head_dim": 16, "conv_kernel_size": 3, "d_rel": 4},
+        {"layer_types": ["hybrid", "hybrid_sliding", "hybrid"], "swa_head_dim": 16, "conv_kernel_size": 3, "d_rel": 4}
+        | {"n_routed_experts": 2},  # with four, an f16 cache tips one token's choice
     ),
     "inkling2-one-pass": ("inkling2_loop", {"loop_config": LOOP | {"num_passes": 1, "is_varloop": True}}),
     "inkling2-core-at-the-end": (
