@@ -494,25 +494,26 @@ for folder, out in zip(paths[::2], paths[1::2]):
 """
 
 
-def gguf_of(folder: Path) -> Path:
-    return ggufs_of([folder])[0]
+def gguf_of(folder: Path, outtype: str = "f32") -> Path:
+    return ggufs_of([folder], outtype)[0]
 
 
-def ggufs_of(folders: Iterable[Path]) -> Sequence[Path]:
-    """In f32. The converter is slow to start, so its files are kept between runs, under their source's checksum."""
-    names = {folder: f"{llama_cpp.FOLDER}/tiny/{_checksum(folder)}.gguf" for folder in folders}
+def ggufs_of(folders: Iterable[Path], outtype: str = "f32") -> Sequence[Path]:
+    """The converter is slow to start, so its files are kept between runs, under their source's checksum."""
+    script = _CONVERT_EACH.replace('"f32"', f'"{outtype}"')
+    names = {folder: f"{llama_cpp.FOLDER}/tiny/{_checksum(folder, script)}.gguf" for folder in folders}
     with tempfile.TemporaryDirectory() as scratch:
         absent = [folder for folder, name in names.items() if not (cache_root() / name).exists()]
         drafts = {folder: Path(scratch, f"{number}.gguf") for number, folder in enumerate(absent)}
         if drafts:
-            run(sys.executable, "-c", _CONVERT_EACH, llama_cpp.source(), *(p for pair in drafts.items() for p in pair))
+            run(sys.executable, "-c", script, llama_cpp.source(), *(p for pair in drafts.items() for p in pair))
         for folder, draft in drafts.items():
             cached(names[folder], lambda path, draft=draft: path.write_bytes(draft.read_bytes()))
     return [cache_root() / name for name in names.values()]
 
 
-def _checksum(folder: Path) -> str:
-    digest = hashlib.sha256(_CONVERT_EACH.encode())
+def _checksum(folder: Path, script: str) -> str:
+    digest = hashlib.sha256(script.encode())
     for path in sorted(folder.iterdir()):
         digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()[:20]

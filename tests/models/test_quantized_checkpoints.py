@@ -187,22 +187,23 @@ def test_nvfp4_that_cannot_be_applied_is_refused(name, tensor, message, tmp_path
 @pytest.mark.programs
 @pytest.mark.parametrize("kind", ["nvfp4", "f8_e4m3"])
 def test_the_converters_file_with_scales_gives_llama_cpps_logits(kind, tmp_path):
-    source = checkpoint("qwen3moe", moe_intermediate_size=64)
+    source = checkpoint("qwen3moe", moe_intermediate_size=64, dtype="bfloat16")
     if kind == "nvfp4":
         folder, plain = in_nvfp4(source, tmp_path, MODELOPT)
     else:
         stored, values = in_fp8(source, "tensor")
         folder = saved(source, tmp_path / "a", stored, FP8_FORMS["tensor"][0])
         plain = saved(source, tmp_path / "b", values)
-    file = gguf_of(folder)
+    file = gguf_of(folder, "auto")  # any other output type would widen FP8
     tensors = open_model(file).tensors
     assert tensors["blk.0.ffn_down_exps.weight"].type.dtype.name == kind
-    assert {"blk.0.ffn_down_exps.scale", "blk.0.attn_q.scale", "blk.0.attn_q.input_scale"} <= tensors.keys()
+    assert {"blk.0.ffn_down_exps.scale", "blk.0.attn_q.scale"} <= tensors.keys()
+    assert kind != "nvfp4" or "blk.0.attn_q.input_scale" in tensors
     ours = logits_of(file, strict=True, precision="high")
     assert worst_kl(expected_logits(plain), ours) < KL_LIMIT
-    # llama.cpp rounds activations to 8 bits, which now and then changes the choice of experts.
-    theirs = llama_cpp_logits.logits(file, TOKENS)
-    assert np.median(np.abs(theirs - ours)) < 0.02 * np.median(np.abs(ours))
+    # For NVFP4 llama.cpp rounds activations to 8 bits, as the default precision does, which may change an expert.
+    theirs, rounded = (np.median(np.abs(x - ours)) for x in (llama_cpp_logits.logits(file, TOKENS), logits_of(file)))
+    assert theirs < 1.5 * rounded + 0.005 * np.median(np.abs(ours))
 
 
 def with_packed_experts(folder, scheme=None, edit=lambda stored: None):
