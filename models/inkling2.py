@@ -5,6 +5,7 @@ to that of the block under way.
 """
 
 from collections.abc import Callable, Sequence
+from math import sqrt
 from typing import Any
 
 from ..graph import Builder, Node
@@ -205,7 +206,7 @@ def over_depth(g: Builder, w: Weights, name: str, states: Sequence[Node], count:
 def convolved(g: Builder, w: Weights, step: Step, name: str, x: Node, dynamic: Node | None = None) -> Node:
     count = w.params.integer("shortconv.l_cache", lowest=2)
     mixed = step.convolve(x, w.shaped(name, x.type.bounds[-1], count), dynamic=dynamic)
-    return (x + mixed) * (count * (1 if dynamic is None else 2) + 1) ** -0.5
+    return (x + mixed) * (1 / sqrt(count * (1 if dynamic is None else 2) + 1))
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node, for_keys: Node, for_values: Node) -> Node:

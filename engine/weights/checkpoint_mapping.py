@@ -163,7 +163,7 @@ def _language_model_tensors(file: ModelFile, checkpoint: Checkpoint) -> dict[str
 
 
 def _renamed(tensors: Mapping[str, WeightData], names: Names, params: Params, blocks: int) -> dict[str, WeightData]:
-    finder, weights = TensorFinder(tensors, params), {}
+    finder, weights = TensorFinder(tensors, params), dict[str, WeightData]()
     layers = min(blocks, len(tensors))
     for pattern, sources in names.items():
         choices, (stem, _, ending) = _choices(sources), pattern.rpartition(".")
