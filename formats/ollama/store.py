@@ -47,7 +47,7 @@ def open_ollama_model(name: str) -> ModelFile:
     sampling = {
         f"general.sampling.{key}": kind(value)
         for parameter, (key, kind) in _SAMPLING_KEYS.items()
-        if isinstance(value := parameters.get(parameter), int | kind) and abs(value) < 2**31
+        if type(value := parameters.get(parameter, "")) in (int, kind) and abs(value) < 2**31
     }
     left = [word for kind, word in _NOT_APPLIED.items() if kind in layers]
     left += [f"PARAMETER {key[:40]}" for key in parameters if key not in _SAMPLING_KEYS]
