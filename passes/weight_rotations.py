@@ -90,4 +90,5 @@ def _transformed(g: Builder, x: Node, rotation: Rotation) -> Node:
     y = g.matmul(g.reshape(x, rows, width // inner, inner), matrix(inner))
     if outer > 1:
         y = g.matmul(matrix(outer), g.reshape(y, rows, width // rotation.block, outer, inner))
-    return g.reshape(y, *x.shape) * rotation.block**-0.5
+    normalised: Node = g.reshape(y, *x.shape) * rotation.block**-0.5
+    return normalised

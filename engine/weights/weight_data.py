@@ -166,7 +166,8 @@ def some_columns(source: WeightData, chosen: range | Indices) -> WeightData:
     dtype = source.type.dtype
 
     def compute(start: int, stop: int) -> Bytes:
-        return source.rows(slice(start, stop)).view(f"V{dtype.block_bytes}").take(blocks, -1).view(np.uint8)
+        taken: Bytes = source.rows(slice(start, stop)).view(f"V{dtype.block_bytes}").take(blocks, -1).view(np.uint8)
+        return taken
 
     return Derived(TensorType(dtype, (*source.type.shape[:-1], len(chosen))), [source], compute)
 
