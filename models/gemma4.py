@@ -10,6 +10,7 @@ from ..graph import Builder, Node
 from . import (
     DECODER_NAMES,
     Checkpoint,
+    Names,
     Params,
     Settings,
     Source,
@@ -45,7 +46,7 @@ IN_BLOCK = {
     "layer_output_scale": "layer_scalar",
 }
 EACH, STACKS = "layers.{layer}.experts.{expert}", "layers.{layer}.experts"
-NAMES = {
+NAMES: Names = {
     **DECODER_NAMES,
     **{"blk.{layer}." + ours: "layers.{layer}." + theirs for ours, theirs in IN_BLOCK.items()},
     "blk.{layer}.ffn_gate_exps": [Source(f"{STACKS}.gate_up_proj", half=0), f"{EACH}.gate_proj"],
