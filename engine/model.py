@@ -70,7 +70,9 @@ class Model:
         self._rotation = rotation_of(file, self.stored_weights, self.params)
         self._constants = array_weights(self._rotation.constants() if self._rotation else {})
         self.tables = large_tables(self.stored_weights)
-        self.weights = self.weights_as(options.quantize) | self.tables if options.quantize else self.stored_weights
+        scales = {name.removesuffix("weight") + "scale" for name in self.tables}
+        unchanged = {name: each for name, each in self.stored_weights.items() if name in self.tables or name in scales}
+        self.weights = self.weights_as(options.quantize) | unchanged if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.draft else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None

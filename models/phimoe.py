@@ -1,5 +1,6 @@
 """Phi-3.5-MoE: layer norms, biases, LongRoPE, and two experts that SparseMixer weighs."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ NAMES: Names = {
 }
 DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 JITTER = 0.01
+MAGNITUDE, PUBLISHED_MAGNITUDE = "rope.scaling.attn_factor", 1.243163121016122
 
 
 def settings(config: Settings) -> dict[str, Any]:
@@ -39,8 +41,8 @@ def settings(config: Settings) -> dict[str, Any]:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if "short_mscale" in rope:  # it replaces the usual magnitude
         rope.require("rope_type" if "rope_type" in rope else "type", "longrope", "su")
-        keys["rope.scaling.attn_factor"] = rope.number("short_mscale", above=0)
-        rope.require("long_mscale", keys["rope.scaling.attn_factor"])
+        keys[MAGNITUDE] = rope.number("short_mscale", above=0)
+        rope.require("long_mscale", keys[MAGNITUDE])
     return keys | {
         "expert_count": config.integer("num_local_experts", 16),
         "expert_used_count": 2,
@@ -48,7 +50,13 @@ def settings(config: Settings) -> dict[str, Any]:
     }
 
 
-@architecture("phimoe", checkpoint=Checkpoint(["phimoe"], NAMES, settings))
+def converted(keys: Settings) -> dict[str, Any]:
+    """llama.cpp's converter writes no jitter, and ignores the model's magnitude for Phi-3's, from 4096 to 131072."""
+    is_phi3s = math.isclose(keys.number(MAGNITUDE, 0), math.sqrt(1 + math.log(32, 4096)), rel_tol=1e-6)
+    return {MAGNITUDE: PUBLISHED_MAGNITUDE} if is_phi3s and "expert_jitter" not in keys else {}
+
+
+@architecture("phimoe", checkpoint=Checkpoint(["phimoe"], NAMES, settings, gguf_settings=converted))
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     route = partial(sparse_mixer, g, p.number("expert_jitter", JITTER))
     x = embed(g, p, w, step)

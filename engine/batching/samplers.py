@@ -1,6 +1,8 @@
-"""Gives a sampler what it cannot reach by itself: its grammar, the padding ids and a compiled kernel."""
+"""Gives a sampler what it cannot reach by itself: its grammar, the ids not to draw and a compiled kernel."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...text import Sampler, Sampling, Tokenizer
@@ -14,6 +16,8 @@ def new_sampler(sampling: Sampling, tokenizer: Tokenizer, vocab_size: int, promp
     constraint = None if lark is None else tokenizer._grammars.start(lark, vocab_size, is_json=not sampling.grammar)
     if constraint and sampling.said:
         tokenizer._grammars.follow(constraint, sampling.said)
+    if bans := {token: -math.inf for token in tokenizer._vocabulary.suppressed if token < vocab_size}:
+        sampling = replace(sampling, logit_bias={**bans, **sampling.logit_bias})
     return Sampler(sampling, vocab_size, tokenizer.end_ids, prompt, constraint, _new_kernel, tokenizer.vocab_size)
 
 

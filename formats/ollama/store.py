@@ -45,14 +45,14 @@ def open_ollama_model(name: str) -> ModelFile:
     file = open_gguf(blobs, layers["model"], name)
     parameters = read_json(blobs, layers.get("params", "")) or {}
     sampling = {
-        f"general.sampling.{key}": kind(value)
+        parameter: (f"general.sampling.{key}", kind(value))
         for parameter, (key, kind) in _SAMPLING_KEYS.items()
         if type(value := parameters.get(parameter, "")) in (int, kind) and abs(value) < 2**31
     }
     left = [word for kind, word in _NOT_APPLIED.items() if kind in layers]
-    left += [f"PARAMETER {key[:40]}" for key in parameters if key not in _SAMPLING_KEYS]
+    left += [f"PARAMETER {key[:40]}" for key in parameters if key not in sampling]
     notes = [f"of the Modelfile of {name}, these are not applied: {', '.join(left[:12])}"] if left else []
-    return replace(file.with_metadata({**file.metadata, **sampling}), notes=(*file.notes, *notes))
+    return replace(file.with_metadata({**file.metadata, **dict(sampling.values())}), notes=(*file.notes, *notes))
 
 
 def _find(name: str) -> tuple[Path, Path]:

@@ -204,12 +204,12 @@ def test_a_name_opens_its_blob_in_place(place, name, store, tiny):
 def test_a_model_runs_from_the_usual_store_with_its_sampling_parameters(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    store, parameters = Store(tmp_path / ".ollama/models"), {"temperature": 1, "top_k": 64, "stop": ["x"]}
+    store, parameters = Store(tmp_path / ".ollama/models"), {"temperature": 1, "top_k": 64, "stop": ["x"], "top_p": "1"}
     store.add(f"{LIBRARY}/tiny/1b", store.manifest(model=tiny.read_bytes(), params=parameters, system=b"Be kind."))
     np.testing.assert_array_equal(exact_logits("ollama:tiny:1b", [5, 6, 7]), exact_logits(tiny, [5, 6, 7]))
     for model in ("ollama:tiny:1b", written("ollama:tiny:1b", tmp_path)):
         assert recommended_sampling(open_model(model)) == {"temperature": 1.0, "top_k": 64}
-    assert "not applied: SYSTEM, PARAMETER stop" in "".join(seamline.plan("ollama:tiny:1b").choices)
+    assert "not applied: SYSTEM, PARAMETER stop, PARAMETER top_p" in "".join(seamline.plan("ollama:tiny:1b").choices)
 
 
 def test_of_a_list_of_manifests_the_gguf_that_was_pulled_counts(store, tiny):

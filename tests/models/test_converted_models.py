@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from model_edits import edited_gguf, exact_logits, logits_of
 from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, gguf_of, ggufs_of, worst_kl
-from variants import IN_BOTH_CONTAINERS, multimodal_mistral, variant
+from variants import IN_BOTH_CONTAINERS, PHIMOE_ROPE, multimodal_mistral, variant
 
 import seamline
 from seamline.engine.loading import describe
@@ -41,6 +41,15 @@ def test_the_example_plugin_runs_a_gguf(converted, request):
     folder, path = converted["olmo2"]
     plugin = request.config.rootpath / "examples" / "olmo2.py"
     assert seamline.check_architecture(path, against=folder, plugin=plugin, devices="cpu") < 1e-6
+
+
+def test_phi_moe_gets_back_the_rope_magnitude_that_the_converter_drops():
+    rope = PHIMOE_ROPE | {"original_max_position_embeddings": 4096}
+    rope |= dict.fromkeys(("short_mscale", "long_mscale"), 1.243163121016122)
+    folder = checkpoint(
+        "phimoe", rope_scaling=rope, original_max_position_embeddings=4096, max_position_embeddings=2**17
+    )
+    np.testing.assert_allclose(exact_logits(gguf_of(folder), context=96), expected_logits(folder), atol=1e-3)
 
 
 def test_rope_freqs_change_the_logits(converted, tmp_path):

@@ -1,11 +1,12 @@
 """What Gemma 4 has that others lack: shared caches, heads of 512, and a table of embeddings for each layer."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 import transformers
-from model_edits import logits_of, written
+from model_edits import edited_checkpoint, logits_of, written
 from safetensors.numpy import load_file
 from tiny_gguf import planned_memory
 from tiny_models import (
@@ -154,3 +155,13 @@ def test_a_prompt_that_starts_inside_a_page_fits_a_pool_of_one_window_and_one_ba
         llm.generate(list(tokens[:45]), max_tokens=1)
         reply = llm.generate(list(tokens), max_tokens=12, temperature=0, ignore_eos=True)
     assert (reply.cached_tokens, len(reply.tokens)) == (45, 12)
+
+
+def test_suppressed_tokens_are_not_drawn_unless_a_bias_names_them(tmp_path):
+    best, second = np.argsort(-expected_logits(checkpoint("gemma4"))[19])[:2].tolist()
+    folder = edited_checkpoint(checkpoint("gemma4"), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [best, 10**6]}))
+    for model in (folder, written(folder, tmp_path)):
+        with seamline.load(model, devices="cpu") as llm:
+            for bias, drawn in (({}, second), ({best: 0}, best)):
+                assert llm.generate(list(TOKENS[:20]), max_tokens=1, temperature=0, logit_bias=bias).tokens == [drawn]

@@ -147,6 +147,17 @@ def test_fp8(model, form, types, tmp_path):
         np.testing.assert_allclose(*values, rtol=2**-11, atol=2**-25)
 
 
+def test_a_table_that_stays_in_its_file_keeps_its_scale_when_the_rest_is_converted(tmp_path):
+    source, name = checkpoint("gemma4"), "model.embed_tokens_per_layer.weight"
+    tensors = load_file(source / "model.safetensors")
+    scale = tensors[name].abs().max() / 448
+    rounded = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    stored = tensors | {name: rounded, f"{name}_scale": scale.reshape(1)}
+    folder = saved(source, tmp_path / "fp8", stored, {"quant_method": "fp8"})
+    plain = saved(source, tmp_path / "plain", tensors | {name: rounded.float() * scale})
+    assert worst_kl(exact_logits(plain, quantize="q8_0"), exact_logits(folder, quantize="q8_0")) < KL_LIMIT
+
+
 def test_a_models_own_scale_for_each_expert_joins_that_of_fp8(tmp_path):
     stored, plain = in_fp8(source := checkpoint("gemma4moe"), "tensor")
     folder = saved(source, tmp_path / "a", stored, FP8_FORMS["tensor"][0])

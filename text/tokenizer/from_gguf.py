@@ -60,9 +60,6 @@ class _Keys:
         self.model_name = file.name
         self._metadata = file.metadata
 
-    def __contains__(self, key: str) -> bool:
-        return PREFIX + key in self._metadata
-
     def scalar(self, key: str, kind: type, default: Any = None) -> Any:
         value = self._metadata.get(PREFIX + key)
         if value is not None and not isinstance(value, kind):
@@ -79,6 +76,12 @@ class _Keys:
         if default is not None and len(values) != len(default):
             raise self.damaged(key, f"has {len(values)} entries for {len(default)} tokens")
         return values
+
+    def token_ids(self, key: str, count: int) -> list[int]:
+        """Of an optional list, those that are tokens."""
+        return (
+            [token for token in self.array(key, {int}) if 0 <= token < count] if PREFIX + key in self._metadata else []
+        )
 
     def token_id(self, key: str, count: int) -> int | None:
         token: int | None = self.scalar(key, int)
@@ -140,8 +143,7 @@ def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict
     names = {} if pre else {name: token for name, token in _SENTENCEPIECE_NAMES.items() if token < count}
     names |= {name: token for name, key in NAMED_TOKEN_KEYS.items() if (token := keys.token_id(key, count)) is not None}
     ends = [names.get("eos_token"), *(keys.token_id(key, count) for key in _END_KEYS)]
-    if "eos_token_ids" in keys:  # Ollama's
-        ends += [token for token in keys.array("eos_token_ids", {int}) if 0 <= token < count]
+    ends += keys.token_ids("eos_token_ids", count)  # Ollama's
     ids = dict(zip(tokens, range(count), strict=True))
     types, end_ids = settle_types(tokens, ids, stored_types, [token for token in ends if token is not None])
     if pre:
@@ -158,6 +160,7 @@ def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict
         adds_bos="bos_token" in names and (adds_bos or bool(pre and pre.needs_bos)),
         end_ids=end_ids,
         names=names,
+        suppressed=frozenset(keys.token_ids("suppress_tokens", count)),
     )
     return vocabulary, text_ids(ids, vocabulary)
 

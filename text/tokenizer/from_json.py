@@ -110,6 +110,7 @@ def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
         adds_bos=bos_id is not None and (asks_for_bos if isinstance(asks_for_bos, bool) else leading is not None),
         end_ids=end_ids,
         names=names,
+        suppressed=frozenset(_configured_ids(file, "suppress_tokens", len(tokens))),
     )
     return JsonTokenizer(
         vocabulary=vocabulary,

@@ -70,6 +70,7 @@ def _token_keys(file: ModelFile, vocabulary: Vocabulary, vocab_size: int) -> dic
         "tokens": tokens + [f"[PAD{token}]" for token in padding],
         "token_type": types + [int(TokenType.UNUSED)] * len(padding),
         "add_bos_token": vocabulary.adds_bos,
+        **({"suppress_tokens": sorted(vocabulary.suppressed)} if vocabulary.suppressed else {}),
         **{key: token for key, token in ids.items() if token < vocab_size},
     }
 

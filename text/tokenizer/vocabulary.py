@@ -30,8 +30,8 @@ _END_SPELLINGS = (
     *("<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
     *("<turn|>", "<|tool_response>"),  # Gemma 4, which opens the response to its own call
 )
-_HARMONY_ENDS = ("<|return|>", "<|call|>")
-"""In a vocabulary with both, as gpt-oss's, `<|end|>` closes one of the several messages of a reply."""
+_REPLY_ENDS = (("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>"))
+"""With such a pair, as gpt-oss and Solar Open have, `<|end|>` closes one of a reply's several messages."""
 # These can be ordinary text, as `</s>` is to Qwen, so they end generation only where the file sets them apart.
 _AMBIGUOUS_END_SPELLINGS = (
     *("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"),
@@ -71,6 +71,8 @@ class Vocabulary:
     end_ids: frozenset[int]
     names: Mapping[str, int]
     """The tokens that templates know by name, such as `eos_token`."""
+    suppressed: frozenset[int] = frozenset()
+    """The publisher's `suppress_tokens`, which are never to be drawn."""
 
     def token_bytes(self, token: int) -> bytes:
         text = self.tokens[token]
@@ -111,11 +113,11 @@ def settle_types(
     spelled |= {ids[text] for text in _AMBIGUOUS_END_SPELLINGS if ids.get(text) in types}
     if "<eos>" in ids and types.get(ids.get("</s>", -1)) == TokenType.USER_DEFINED:
         spelled.discard(ids["</s>"])  # Gemma's is the HTML tag
-    is_harmony = all(text in ids for text in _HARMONY_ENDS)
-    spelled |= {ids[text] for text in _HARMONY_ENDS if is_harmony}
+    reply_ends = {ids[text] for pair in _REPLY_ENDS if ids.keys() >= set(pair) for text in pair}
+    spelled |= reply_ends
     types |= {token: TokenType.CONTROL for token in spelled if types.get(token) not in CONTROL_TYPES}
     ends = frozenset(spelled.union(stored_ends))
-    return types, ends - {ids.get("<|end|>")} if is_harmony else ends
+    return types, ends - {ids.get("<|end|>")} if reply_ends else ends
 
 
 def text_ids(ids: dict[str, int], vocabulary: Vocabulary) -> dict[str, int]:

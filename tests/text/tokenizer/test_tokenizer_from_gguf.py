@@ -126,8 +126,9 @@ def test_a_turn_may_end_in_another_token_than_eos(end, kind):
     assert 257 not in tokenizer.encode(end)
 
 
-def test_gpt_oss_ends_at_a_return_or_a_call_and_not_after_each_message():
-    markers = dict.fromkeys(("<|return|>", "<|end|>", "<|call|>"), CONTROL)
+@pytest.mark.parametrize(("done", "call"), [("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")])
+def test_gpt_oss_and_solar_end_at_a_return_or_a_call_and_not_after_each_message(done, call):
+    markers = dict.fromkeys((done, "<|end|>", call), CONTROL)
     tokenizer = byte_tokenizer(markers, eos_token_id=256, eot_token_id=257)
     assert tokenizer.end_ids == {256, 258}
     assert tokenizer.encode("<|end|>", special=True) == [257]
