@@ -127,12 +127,12 @@ class Model:
             frozenset((*self.tables, *(DRAFT_KEY + name for name in (self.draft.tables if self.draft else ())))),
         )
 
-    def _default_snapshots(self, context: int, batch: int) -> int:
+    def _default_snapshots(self, context: int, batch: int, on_cards: bool) -> int:
         """Those of a window must not undo what it saves: they get a quarter of the context, or less for a long one."""
         built = self.graph(DECODE, context, batch) if self.params.get("attention.sliding_window") else None
         window = max(each or 0 for each in (0, *built.pools)) if built and not built.state_slots else 0
-        if window >= _LONG_WINDOW:
-            return min(SNAPSHOTS_IN_A_WINDOW * (context // (8 * window)), DEFAULT_SNAPSHOTS)
+        if window >= _LONG_WINDOW:  # a card has less memory than the host, and computes a prompt again quickly
+            return 0 if on_cards else min(SNAPSHOTS_IN_A_WINDOW * (context // (8 * window)), DEFAULT_SNAPSHOTS)
         return min(context // (4 * LEAST_SNAPSHOT_CELLS), DEFAULT_SNAPSHOTS) if window else DEFAULT_SNAPSHOTS
 
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:

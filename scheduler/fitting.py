@@ -30,7 +30,8 @@ def wanted_arrangement(trials: Trials) -> Arrangement:
     context = workload.default_context if options.context is None else options.context or workload.trained_context
     batch = max(options.batch or DEFAULT_BATCH, options.parallel)
     context = min(context, MOST_CONTEXT)
-    snapshots = workload.default_snapshots(context, batch) if options.snapshots is None else options.snapshots
+    on_cards = bool(trials.cards) and options.kv_offload and options.gpu_layers != 0
+    snapshots = workload.default_snapshots(context, batch, on_cards) if options.snapshots is None else options.snapshots
     return Arrangement(context, batch, (), options.cpu_moe or 0, snapshots=snapshots)
 
 

@@ -36,6 +36,9 @@ def _choices(trials: Trials, trial: Trial) -> Iterator[str]:
         yield f"context lowered from {wanted.context} to {chosen.context} {reason}"
     if chosen.snapshots < wanted.snapshots:
         yield f"snapshots lowered from {wanted.snapshots} to {chosen.snapshots} to fit the memory"
+    spared = used and options.snapshots is None and not wanted.snapshots
+    if spared and (usual := trials.workload.default_snapshots(chosen.context, chosen.batch, False)):
+        yield f"windows keep no snapshots on {where}, to spare memory: --snapshots {usual} lets edited prompts resume"
     if chosen.batch < wanted.batch:
         yield f"batch lowered from {wanted.batch} to {chosen.batch} to fit the memory"
     if chosen.cpu_moe > wanted.cpu_moe:

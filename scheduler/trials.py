@@ -41,7 +41,7 @@ class Workload:
     mapped: frozenset[str] = frozenset()
     """The weights that could run from their file."""
     repeat_input: str | None = None
-    default_snapshots: Callable[[int, int], int] = lambda context, batch: 0
+    default_snapshots: Callable[[int, int, bool], int] = lambda context, batch, on_cards: 0
     tables: frozenset[str] = frozenset()
     """Large weights of which a token reads one row. They stay in their file whatever the room."""
 

@@ -41,8 +41,7 @@ def test_two_splits_no_larger_a_cache_and_half_the_compute_buffer(theirs, file):
     card, host = plan.to_dict()["devices"]
     assert plan.fits and card["layers"] == len(plan.layers) and not host["cache"]
     assert max(len(phase.splits) for phase in plan.phases.values()) <= 2
-    # llama.cpp's checkpoints lie outside its cache too.
-    assert card["cache"] - card["snapshots"] <= theirs.cache * MiB
+    assert card["cache"] <= theirs.cache * MiB
     assert card["compute"] <= theirs.compute * MiB / 2
 
 

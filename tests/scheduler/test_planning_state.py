@@ -51,3 +51,12 @@ def test_a_long_window_gets_room_for_snapshots_in_a_long_context_or_when_asked(c
     write_shape(replace(SHAPES["gemma-3-12b"], layers=6, vocab=512), "Q4_K_M", tmp_path / "a.gguf")
     plan = seamline.plan(tmp_path / "a.gguf", devices="cpu@8GiB", context=context, snapshots=asked)
     assert plan.to_dict()["devices"][0]["snapshots"] == windows * (1024 + 32) * 5 * 2 * 8 * 256 * 2
+
+
+def test_on_a_card_a_long_window_gets_snapshots_only_when_asked(tmp_path):
+    write_shape("gemma-3-12b", "Q4_K_M", path := tmp_path / "a.gguf")
+    options = {"devices": "cuda@24GiB,cpu@32GiB", "context": 32768}
+    plan = seamline.plan(path, **options)
+    assert not plan.snapshots and any("--snapshots 16" in choice for choice in plan.choices)
+    assert seamline.plan(path, **options, snapshots=16).to_dict()["devices"][0]["snapshots"]
+    assert seamline.plan(path, **options, kv_offload=False).snapshots == 16
