@@ -176,7 +176,7 @@ def layer(
     norms = [w["attn_norm" if local else f"attn_{part}_inp_norm"] for part in "qkv"]
     pairs = list(zip(steered, norms, strict=True))
     ready = {pair: g.rms_norm(*pair, p.norm_eps) for pair in dict.fromkeys(pairs)}  # in most layers, one for all three
-    attended = convolved(g, w, step, "attn_post_conv", attention(g, p, w, step, *map(ready.__getitem__, pairs)))
+    attended = convolved(g, w, step, "attn_post_conv", attention(g, p, w, step, *(ready[pair] for pair in pairs)))
     x, finished = (x + attended, finished) if w.index % p.integer("attn_res.block_size") else (attended, states)
     (h,) = over_depth(g, w, "ffn_res_query", [*finished, normed(g, x)])
     h = experts(g, p, w, g.rms_norm(steer("ffn", h), w["ffn_norm"], p.norm_eps))

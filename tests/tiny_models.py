@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
 import tokenizers
 
 from seamline.benchmarks import llama_cpp
@@ -355,8 +356,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": {**_IDS, "model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128, "n_ctx": 128},
     "olmo2": {**_DECODER, "model_type": "olmo2"},
 }
+GLM_FLASH = {"model_type": "glm4_moe_lite", "rope_scaling": None, "rms_norm_eps": 0.1, "n_group": 1, "topk_group": 1}
 _MTP_AS_A_LAYER = ("glm4_moe", "glm4_moe_lite", "deepseek_v3")
 BUILT_IN = tuple(name for name in CONFIGS if name != "olmo2")
+
+
+def quick_for(names: Iterable[str], *quick: str) -> list[Any]:
+    """Parameters of a test that takes seconds for each. `.ci/full` runs them all."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
 
 
 def checkpoint(name: str, *, fresh: bool = False, dtype: str = "float32", **changes: Any) -> Path:

@@ -73,7 +73,7 @@ def test_cpu_writes_nothing_but_its_results(case):
 def test_threads_repack_a_mapped_weight_into_scratch_of_their_own():
     maker = Maker()
     graph = maker.g.finish(y=linear(maker, "q4_k", tokens=9, rows=8000))
-    stored = ArrayWeight(graph.nodes[1].type, maker.weights["w0"])
+    stored = ArrayWeight(graph.nodes[1].type, maker.weights["w0"], lambda: maker.weights["w0"].reshape(8000, -1))
     with seamline.compile(graph, maker.weights, devices="cpu") as program:
         wanted = program(**maker.inputs)["y"]
     devices = {device.name: device for device in open_devices("cpu", threads=3)}

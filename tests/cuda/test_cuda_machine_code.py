@@ -79,7 +79,7 @@ def instructions_per_weight(kernel, constants, layouts):
 @pytest.mark.parametrize(
     ("capability", "jobs"),
     [
-        (90, [["short-q4:512"]]),
+        pytest.param(90, [["short-q4:512"]], marks=slow),
         *((capability, [["short-q8"]]) for capability in (75, 80)),
         *(pytest.param(capability, EVERY_SCENARIO, marks=slow) for capability in (75, 80, 89, 90, 120)),
         pytest.param(89, OTHER_SHAPES, marks=slow),

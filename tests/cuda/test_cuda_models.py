@@ -1,11 +1,10 @@
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pytest
 from model_edits import edited_gguf, factored_out, rotated_gguf
 from tiny_gguf import EXPERTS, planned_memory, relative_error, some_tokens, write_tiny
-from tiny_models import BUILT_IN, KL_LIMIT, PUBLISHED_HEADS, TOKENS, checkpoint, expected_logits, worst_kl
+from tiny_models import BUILT_IN, KL_LIMIT, PUBLISHED_HEADS, TOKENS, checkpoint, expected_logits, quick_for, worst_kl
 
 import seamline
 from seamline.cli.main import execute
@@ -21,13 +20,10 @@ def prefill_and_decode(llm, prompt=46, decoded=2):
     return np.array([llm._session.extend(0, part).copy() for part in parts]), slice(prompt - 1, prompt + decoded)
 
 
-def placements():
-    for name, layers in product(BUILT_IN, (-1, 1, 0)):
-        quick = (name in ("granitehybrid", "lfm2") and layers == -1) if name in HYBRIDS else layers != 0
-        yield pytest.param(name, layers, marks=[] if quick else [pytest.mark.slow])
-
-
-@pytest.mark.parametrize(("name", "layers"), list(placements()))
+@pytest.mark.parametrize("layers", [-1, pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize(
+    "name", quick_for(BUILT_IN, "llama", "gpt2", "gpt-oss", "gemma4", "deepseek2", "granitehybrid")
+)
 def test_each_architecture_matches_transformers(name, layers, card):
     folder = checkpoint(name)
     with seamline.load(folder, devices=card, gpu_layers=layers + (layers == 1), batch=40, strict=True) as llm:

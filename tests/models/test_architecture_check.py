@@ -6,7 +6,7 @@ import pytest
 import transformers
 from guide import EXAMPLE, MYARCH
 from tiny_gguf import write_tiny
-from tiny_models import BUILT_IN, CONFIGS, MISTRAL3_ROPE, checkpoint
+from tiny_models import BUILT_IN, CONFIGS, MISTRAL3_ROPE, checkpoint, quick_for
 from variants import LONGROPE
 
 import seamline
@@ -44,7 +44,7 @@ def built_in(name):
     return code.replace("from ..graph", "from seamline.graph").replace("from . import", "from seamline.models import")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", quick_for(BUILT_IN, "llama", "qwen3moe", "lfm2", "gpt2"))
 def test_each_built_in_architecture_passes(name):
     # With a looped layer tripled, one ulp in each weight moves transformers' own result by 4e-5.
     assert check(config_of(name)) < (1e-4 if name == "inkling2_loop" else 1e-5)

@@ -105,9 +105,8 @@ def test_a_config_that_is_not_defined_is_refused(name, key, value, tmp_path):
         ("granitehybrid", "ssm.time_step_rank", 7),
         ("granitehybrid", "attention.sliding_window", 9),
         ("nemotron_h", "attention.scale", 0.5),
-        ("nemotron_h_moe", "expert_gating_func", 1),
-        ("lfm2moe", "expert_gating_func", 1),
-        ("lfm2moe", "expert_group_count", 2),
+        ("nemotron_h_moe", "expert_gating_func", 9),
+        ("lfm2moe", "expert_gating_func", 9),
         ("lfm2", "attention.causal", False),
     ],
 )

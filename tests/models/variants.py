@@ -4,7 +4,7 @@ import copy
 import math
 
 import transformers
-from tiny_models import CONFIGS, MISTRAL3_ROPE, checkpoint, write_tokenizer
+from tiny_models import CONFIGS, GLM_FLASH, MISTRAL3_ROPE, checkpoint, write_tokenizer
 
 from seamline.engine.diagnostics.random_checkpoint import random_model
 
@@ -32,7 +32,6 @@ HYBRID_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_inte
 ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
 LATENT_EXPERTS = {"moe_latent_size": 32, "n_group": 2, "norm_topk_prob": False}
 DEEPSEEK_V2 = {"model_type": "deepseek_v2", "q_lora_rank": None, "scoring_func": "softmax", "norm_topk_prob": False}
-GLM_FLASH = {"model_type": "glm4_moe_lite", "rope_scaling": None, "rms_norm_eps": 0.1, "n_group": 1, "topk_group": 1}
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5, "rope_theta": 300.0}
 LOOP = CONFIGS["inkling2_loop"]["loop_config"]

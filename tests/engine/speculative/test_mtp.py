@@ -10,8 +10,7 @@ import transformers
 from model_edits import edited_gguf, written
 from safetensors.torch import load_file
 from tiny_gguf import HYBRID, HYBRID_EXPERTS, planned_memory, some_tokens, with_a_good_guesser, with_mtp, write_tiny
-from tiny_models import KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, mtp_prefix, worst_kl
-from variants import GLM_FLASH
+from tiny_models import GLM_FLASH, KL_LIMIT, TOKENS, checkpoint, gguf_of, mtp_parts, mtp_prefix, worst_kl
 
 import seamline
 from seamline.benchmarks import llama_cpp_logits
