@@ -361,7 +361,7 @@ _MTP_AS_A_LAYER = ("glm4_moe", "glm4_moe_lite", "deepseek_v3")
 BUILT_IN = tuple(name for name in CONFIGS if name != "olmo2")
 
 
-def quick_for(names: Iterable[str], *quick: str) -> list[Any]:
+def quick_for(names: Iterable[object], *quick: object) -> list[Any]:
     """Parameters of a test that takes seconds for each. `.ci/full` runs them all."""
     return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
 

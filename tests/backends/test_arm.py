@@ -40,7 +40,10 @@ def on_arm(isa, folder, *arguments):
 @pytest.mark.parametrize(
     ("isa", "cases"),
     [
-        *(pytest.param("neondot", CASES[part::PARTS], id=f"neondot-{part}") for part in range(PARTS)),
+        *(
+            pytest.param("neondot", CASES[part::PARTS], id=f"neondot-{part}", marks=[pytest.mark.slow] if part else [])
+            for part in range(PARTS)
+        ),
         pytest.param("portable", CASES[::16], id="portable-some"),
         pytest.param("portable", CASES, id="portable-all", marks=pytest.mark.slow),
     ],

@@ -36,6 +36,7 @@ def test_the_prose_is_long_enough():
 
 @pytest.mark.programs
 @pytest.mark.parametrize(("kind", "least", "most"), [("F32", 0, 1e-5), ("Q4_K_M", 1e-4, 0.02)])
+@pytest.mark.slow
 def test_llama_cpp_differs_from_the_exact_run_only_by_its_rounding(kind, least, most):
     # 600 tokens take llama.cpp two batches.
     assert least < Reference(llama_cpp.smollm2_gguf(kind), tokens=600).llama_cpp_divergence() < most

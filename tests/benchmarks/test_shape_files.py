@@ -117,6 +117,7 @@ def test_llama_cpp_runs_each_architecture(tmp_path, model):
         "inkling-2-mini-8l",
     ],
 )
+@pytest.mark.slow
 def test_the_mix_is_the_one_that_llama_quantize_makes(tmp_path, model):
     for mix in ("BF16", "Q4_K_M"):
         write_shape(small(model, layers=16), mix, tmp_path / f"{mix}.gguf", fill=True)

@@ -72,9 +72,10 @@ def test_a_rank_with_another_file_is_named_by_all(model, tmp_path):
     ("victim", "blow", "verdict"),
     [
         (1, signal.SIGSTOP, f"rank 1 has not answered for {TIMEOUT} seconds"),
-        pytest.param(0, signal.SIGKILL, "rank 0 has died", marks=pytest.mark.slow),
+        (0, signal.SIGKILL, "rank 0 has died"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_is_killed_or_stopped_in_mid_reply_ends_all(model, tmp_path, victim, blow, verdict):
     with separate_ranks(tmp_path, *[("run", model, *ENDLESS)] * 3, SEAMLINE_RANK_TIMEOUT=str(TIMEOUT)) as ranks:
         ranks[0].wait_until(lambda: len(ranks[0].stdout) > 20)
@@ -87,6 +88,7 @@ def test_a_rank_that_is_killed_or_stopped_in_mid_reply_ends_all(model, tmp_path,
             assert ranks[victim].status() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_server_outlasts_idleness_and_answers_503_when_a_rank_dies(model, tmp_path):
     command = ("serve", model, "--port", "0", "-c", "100000", "-t", "1", "-ts", "1,1")
     with separate_ranks(tmp_path, command, command, SEAMLINE_RANK_TIMEOUT=str(TIMEOUT)) as (front, other):
@@ -118,6 +120,7 @@ def test_a_server_with_no_request_ends_with_its_cluster(model, tmp_path):
         assert errors(front)[1:] == ["error: rank 1 has died, or its connection was cut. Start all the ranks again."]
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_killed_rank_is_named_before_the_others_are_stopped(model, tmp_path):
     with torchrun(tmp_path, 3, "-m", "seamline", "run", model, *ENDLESS) as launch:
         launch.wait_until(lambda: len(launch.stdout) > 20)

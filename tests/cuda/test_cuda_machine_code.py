@@ -80,7 +80,8 @@ def instructions_per_weight(kernel, constants, layouts):
     ("capability", "jobs"),
     [
         pytest.param(90, [["short-q4:512"]], marks=slow),
-        *((capability, [["short-q8"]]) for capability in (75, 80)),
+        (80, [["short-q8"]]),
+        pytest.param(75, [["short-q8"]], marks=slow),
         *(pytest.param(capability, EVERY_SCENARIO, marks=slow) for capability in (75, 80, 89, 90, 120)),
         pytest.param(89, OTHER_SHAPES, marks=slow),
         pytest.param(89, (("Q1_0:512", "NVFP4:512"), ("Q2_0", "F8_E4M3:512")), marks=slow),

@@ -20,7 +20,7 @@ def prefill_and_decode(llm, prompt=46, decoded=2):
     return np.array([llm._session.extend(0, part).copy() for part in parts]), slice(prompt - 1, prompt + decoded)
 
 
-@pytest.mark.parametrize("layers", [-1, pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("layers", quick_for((-1, 0, 1), -1))
 @pytest.mark.parametrize(
     "name", quick_for(BUILT_IN, "llama", "gpt2", "gpt-oss", "gemma4", "deepseek2", "granitehybrid")
 )
@@ -43,6 +43,7 @@ def test_options_give_the_references_logits(options, card):
     assert relative_error(logits, wanted) < (4e-2 if options == {"quantize": "q8_0"} else 5e-3)
 
 
+@pytest.mark.slow
 def test_heads_of_512_are_fused(card):
     folder = checkpoint("gemma4", **PUBLISHED_HEADS)
     with seamline.load(folder, devices=card, batch=40, strict=True) as llm:
@@ -80,6 +81,7 @@ def test_check_passes_every_node(card, capsys):
 
 @pytest.mark.parametrize("fused", ["on", "off"])
 @pytest.mark.parametrize("dtype", [None, "q8_0"])
+@pytest.mark.slow
 def test_scores_beyond_f16_give_the_references_logits(card, fused, dtype, tmp_path):
     def enlarge(name, data):
         data *= 80 if "attn_q" in name or "attn_k" in name else 1

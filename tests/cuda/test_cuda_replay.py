@@ -62,6 +62,7 @@ def test_replay_equals_eager_at_every_length(models, any_cuda, decoded):
         ("experts", {"cpu_moe": 1}),
     ],
 )
+@pytest.mark.slow
 def test_splits_replay_with_the_host_between_them(models, any_cuda, model, options):
     replayed = conversation_with(models[model], 2, devices="cuda:0", **options)
     assert not any_cuda or any_cuda.replays >= 4

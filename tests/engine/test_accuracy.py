@@ -8,6 +8,7 @@ pytestmark = pytest.mark.programs
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M"])
+@pytest.mark.slow
 def test_kl_is_at_most_a_quarter_above_llama_cpps(kind):
     measured = accuracy.measure(llama_cpp.smollm2_gguf(kind), tokens=1100)
     assert measured.tokens >= 1000

@@ -169,9 +169,8 @@ def test_llama_cpp_runs_that_file_as_it_runs_its_own_conversion(name, converted,
     our_keys, their_keys = keys_of(ours), keys_of(theirs)
     assert our_keys["tokenizer.chat_template"] == their_keys["tokenizer.chat_template"]
     assert all(our_keys[key][0] == types for key, (types, _) in their_keys.items() if key in our_keys)
-    rounded = llama_cpp_logits.logits(written(folder_of(name), tmp_path, "q8_0"), TOKENS)
-    if name == "inkling2_loop":  # a random core magnifies rounding in each pass, so both sides are rounded
-        llama_cpp.quantize(theirs, tmp_path / "theirs.gguf", "Q8_0")
-        expected = llama_cpp_logits.logits(tmp_path / "theirs.gguf", TOKENS)
-    # Rounding sends a few tokens to other experts.
-    assert np.median([worst_kl(expected[[row]], rounded[[row]]) for row in range(len(TOKENS))]) < 0.01
+    llama_cpp.quantize(theirs, their_rounded := tmp_path / "theirs.gguf", "Q8_0")
+    rounded = (
+        llama_cpp_logits.logits(each, TOKENS) for each in (their_rounded, written(folder_of(name), tmp_path, "q8_0"))
+    )
+    assert worst_kl(*rounded) < 10 * KL_LIMIT  # llama.cpp rounds activations to 8 bits

@@ -65,6 +65,7 @@ def test_a_wheel_runs_the_main_job_and_names_each_missing_extra(tmp_path, tiny):
 
 
 @pytest.mark.programs
+@pytest.mark.slow
 def test_a_git_url_runs_the_main_job(tmp_path):
     copy_source(source := tmp_path / "source")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]

@@ -62,6 +62,7 @@ def test_ops_agree_with_gguf(name):
 
 @pytest.mark.parametrize("isa", ISAS[1:])
 @pytest.mark.parametrize("name", ["iq1_m", "iq2_xxs", "iq3_s", "tq1_0", "nvfp4", "q1_0", "f8_e4m3"])
+@pytest.mark.slow
 def test_each_way_of_decoding_on_the_other_instruction_sets(name, isa, monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, isa)
     check_every_op(name, TOKENS if name == "f8_e4m3" else 1, devices="cpu")  # FP8 has its own loop for many

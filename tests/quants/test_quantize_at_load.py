@@ -47,6 +47,7 @@ def test_a_nan_in_the_source_is_an_error(tmp_path):
         llm.logits([1, 2])
 
 
+@pytest.mark.slow
 def test_a_32b_checkpoint_plans_for_a_24gb_card_from_its_headers(tmp_path, capsys):
     folder = write_checkpoint(SHAPES["qwen3-32b"], tmp_path)
 

@@ -197,6 +197,7 @@ def test_the_file_has_ordinary_permissions(tiny, tmp_path):
 
 
 @pytest.mark.programs
+@pytest.mark.slow
 def test_llama_cpp_runs_smollm2_as_well_as_its_own_quantization(tmp_path):
     ours, theirs = written(llama_cpp.SMOLLM2, tmp_path, "q4_k_m"), llama_cpp.smollm2_gguf("Q4_K_M")
     ids = llama_cpp_logits.tokenize(theirs, PROSE)

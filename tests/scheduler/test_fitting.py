@@ -38,6 +38,7 @@ def total(plan, name):
 
 
 @pytest.mark.parametrize("gpu_layers", [None, -1])
+@pytest.mark.slow
 def test_pinned_experts_and_two_unequal_devices_from_no_memory_up(experts, gpu_layers):
     tokens, outcomes = some_tokens(96), []
     with seamline.load(experts, devices="reference") as llm:

@@ -89,6 +89,7 @@ class TestA32BModelOnA24GBCard:
         assert 45 < plan["cuda:0"]["layers"] < 64
         assert f"{plan['cpu']['layers']} of 64 layers" in plan["choices"][0]
 
+    @pytest.mark.slow
     def test_with_all_layers_too_it_is_refused_with_changes_that_fit(self, shape, capsys):
         path, devices = shape("qwq-32b", "Q4_K_M"), f"cuda@24GiB,{HOST}"
         with pytest.raises(seamline.DoesNotFitError, match=r"cuda:0 is 4,[678]\d\d\.\d MiB short") as refusal:
