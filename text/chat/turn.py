@@ -45,9 +45,9 @@ class ChatTurn:
     """The caller's, with the reply's grammar and the control tokens that the parser must see."""
     reply: ReplyFormat
 
-    def parser(self) -> ReplyParser:
+    def parser(self, streams_calls: bool = False) -> ReplyParser:
         """A fresh one. The reply's text must go through it."""
-        return ReplyParser(self.reply)
+        return ReplyParser(self.reply, streams_calls)
 
     def reasoning_in(self, tokenizer: Tokenizer, tokens: list[int]) -> str:
         """For a reply whose text did not go through the parser."""

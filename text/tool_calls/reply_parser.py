@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .call_forms import ARGS, CALL_ID
 from .call_json import Call, read_calls, read_named_call
-from .deltas import Delta, ToolCall
+from .deltas import CallPart, Delta, ToolCall
 from .reply_format import ReplyFormat
 from .scanner import Scanner, Waiting
 
@@ -16,9 +17,14 @@ _NAME = re.compile(r"[\w.:/-]*")
 
 
 class ReplyParser:
-    """A call appears only once it is whole and valid; anything else stays content."""
+    """A call appears only once it is whole and valid; anything else stays content.
 
-    def __init__(self, reply: ReplyFormat) -> None:
+    With `streams_calls`, deltas also have `call_parts`. A call that has parts and never becomes whole is then not
+    repeated as content, and `whole` leaves it out. `whole` has no parts.
+    """
+
+    def __init__(self, reply: ReplyFormat, streams_calls: bool = False) -> None:
+        self._streams_calls = streams_calls
         self._reply = reply
         self._spellings = str.maketrans({reply.shown(marker): marker for marker in reply.control_ids})
         self._scanner = Scanner()
@@ -31,7 +37,8 @@ class ReplyParser:
         self._scanner.text += piece
         next(self._parsing, None)
         calls, self._reported_calls = self._calls[self._reported_calls :], len(self._calls)
-        return self._delta(self._content.news(), self._reasoning.news(), calls)
+        parts = [CallPart(call.index, call.id, call.name, call.arguments) for call in calls if self._streams_calls]
+        return replace(self._delta(self._content.news(), self._reasoning.news(), calls), call_parts=tuple(parts))
 
     def finish(self) -> Delta:
         """What was held back because it might have begun a marker or a call."""
