@@ -22,6 +22,7 @@ class TextStream:
     ) -> None:
         self.stopped = False
         """Whether a stop string has appeared. End tokens are the caller's to look for."""
+        self.stop_string: str | None = None
         self._vocabulary = tokenizer._vocabulary
         self._stops = checked_stops(stop)
         self._shown = {token: shown_character(index) for index, token in enumerate(shown)}
@@ -59,15 +60,15 @@ class TextStream:
             return piece
         text = self._held + piece
         # The stop string that ends first wins, so that the result does not depend on where tokens are cut.
-        found: list[tuple[int, int]] = []
+        found: list[tuple[int, int, str]] = []
         final = len(text)
         for stops, table in self._readings:
             read = text.translate(table) if table else text
             places = range(len(text) + 1) if read == text else _places(text, table)
-            found += [(places[at + len(stop) - 1], places[at]) for stop in stops if (at := read.find(stop)) >= 0]
+            found += [(places[at + len(stop) - 1], places[at], stop) for stop in stops if (at := read.find(stop)) >= 0]
             final = min(final, *(places[opening_start(read, stop)] for stop in stops))
         if found:
-            self.stopped, final = True, min(found)[1]
+            self.stopped, (_, final, self.stop_string) = True, min(found)
         self._held = "" if found else text[final:]
         return text[:final].translate(self._unprinted)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ...text.tool_calls.call_forms import THINK
-from ..session import Logits
+from ..session import Logits, finite
 from .samplers import new_sampler
 
 
@@ -19,6 +20,22 @@ class Request:
     """Whether the reply is more of the prompt's text, and not a turn of its own."""
     top_logprobs: int | None = None
     """How many alternatives to report for each token. None reports no probabilities at all."""
+    scores_prompt: bool = False
+    """Whether the prompt's tokens after the first get probabilities too, in pieces ahead of the reply's."""
+    reuses_prefix: bool = True
+
+
+class Timings(NamedTuple):
+    """Of a reply so far. The wait in the queue is not counted."""
+
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    """The rest of the prompt."""
+    prompt_seconds: float = 0.0
+    sampled_tokens: int = 0
+    """An end token counts."""
+    reply_seconds: float = 0.0
+    """From the first sampled token to the latest."""
 
 
 class Piece(NamedTuple):
@@ -27,6 +44,7 @@ class Piece(NamedTuple):
     text: str
     tokens: list[int]
     logprobs: list[TokenLogprobs]
+    timings: Timings
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,8 @@ class Reply:
     """In OpenAI's shape."""
     reasoning_content: str = ""
     _text_has_reasoning: bool = field(default=False, repr=False, compare=False)
+    _stop_string: str | None = field(default=None, repr=False, compare=False)
+    _timings: Timings = field(default=Timings(), repr=False, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -97,6 +117,29 @@ class Generation:
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs
         self._pieces: list[str] = []
         self._finish_reason = "length"
+        self._reuses_prefix = request.reuses_prefix
+        self.unscored = range(len(prompt) - 1 if request.scores_prompt else 0)
+        """The positions of the prompt whose logits are still wanted."""
+        self._timings, self._seated_at, self._first_token_at = Timings(), 0.0, 0.0
+
+    @property
+    def most_reused(self) -> int:
+        """How many of its tokens may come from the cache."""
+        if self.unscored:
+            return self.unscored.start
+        return len(self.tokens) - 1 if self._reuses_prefix or self.cached_tokens is not None else 0
+
+    def begin(self, cached: int, seated_at: float) -> None:
+        self.cached_tokens, self._seated_at = cached, seated_at
+        self._timings = Timings(cached, self.prompt_tokens - cached)
+
+    def score(self, positions: range, logits: Logits) -> None:
+        """Tell how likely the prompt's next token was at each position."""
+        top, following = self._top_logprobs or 0, self.tokens[positions.start + 1 : positions.stop + 1]
+        scores = [row_logprobs(*pair, top, self._tokenizer) for pair in zip(finite(logits), following, strict=True)]
+        self.unscored = range(positions.stop, self.unscored.stop)
+        self._timings = self._timings._replace(prompt_seconds=perf_counter() - self._seated_at)
+        self.listener(Piece("", [], scores, self._timings))
 
     @property
     def markers(self) -> Markers:
@@ -107,7 +150,10 @@ class Generation:
 
     def advance(self, logits: Logits) -> int | None:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""
-        token = self._sampler.sample(logits)
+        token, now = self._sampler.sample(logits), perf_counter()
+        cached, computed, _, sampled, _ = self._timings
+        first = self._first_token_at = self._first_token_at or now
+        self._timings = Timings(cached, computed, first - self._seated_at, sampled + 1, now - first)
         if token in self._end_ids:
             self._text.end_with(token)
             self._finish_reason, self.tokens_left = "stop", 0
@@ -119,12 +165,13 @@ class Generation:
             self._finish_reason, self.tokens_left = "stop", 0
         top = self._top_logprobs
         logprobs = [] if top is None else [row_logprobs(logits, token, top, self._tokenizer)]
-        self.listener(Piece(self._pieces[-1], [token], logprobs))
+        self.listener(Piece(self._pieces[-1], [token], logprobs, self._timings))
         return token
 
     def finish(self) -> Reply:
         if rest := self._text.finish():
             self._pieces.append(rest)
-            self.listener(Piece(rest, [], []))
+            self.listener(Piece(rest, [], [], self._timings))
         text, generated = "".join(self._pieces), self.tokens[self.prompt_tokens :]
-        return Reply(text, generated, self._finish_reason, self.prompt_tokens, self.cached_tokens or 0)
+        counts, stop = (self.prompt_tokens, self.cached_tokens or 0), self._text.stop_string
+        return Reply(text, generated, self._finish_reason, *counts, _stop_string=stop, _timings=self._timings)

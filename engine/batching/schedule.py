@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from time import perf_counter
 
 from ...graph.ops import PAGE_CELLS
 from ..session import Session
@@ -27,6 +28,8 @@ class Work:
     tokens: list[int]
     rows: int
     """How many of the last tokens need logits: none within a prompt, and more than one with a draft."""
+    scored: range = range(0)
+    """The positions of the first tokens, if their logits are wanted to score the prompt."""
 
 
 class Schedule:
@@ -77,11 +80,16 @@ class Schedule:
         """Equal shares, and what a short prompt leaves goes to the longer ones. So none waits for another."""
         batch = self._session.batch
         room = min(batch - len(step), max(batch // _SHARE_BESIDE_REPLIES, PAGE_CELLS) if beside_replies else batch)
+        scoring = sum(bool(slot.generation.unscored) for slot in reading)
+        rows = self._session.most_rows - len(step) - len(reading) + scoring
         for index, slot in enumerate(sorted(reading, key=self._unfed)):
             unfed, start = self._unfed(slot), len(self._cache.tokens[slot.sequence])
             count = min(unfed, self._session.room(start), -(-room // (len(reading) - index)))
+            if unscored := slot.generation.unscored:
+                count = min(count, rows // scoring)
             if count and self._take_pages(slot, count, by_force=not step):
-                step.append(Work(slot, slot.generation.tokens[start : start + count], int(count == unfed)))
+                scored = range(start, min(start + count, unscored.stop)) if unscored else range(0)
+                step.append(Work(slot, slot.generation.tokens[start : start + count], int(count == unfed), scored))
                 room -= count
 
     def _take_pages(self, slot: Slot, count: int, by_force: bool = True) -> bool:
@@ -124,7 +132,7 @@ class Schedule:
         """Whether the next page or snapshot of a running prompt is one that this request will be able to share."""
         for other, slot in self.running.items():
             end = self._cache.next_shareable(slot.sequence)
-            shareable = end < len(generation.tokens) and end <= len(other.tokens) and not other.is_paused()
+            shareable = end <= generation.most_reused and end <= len(other.tokens) and not other.is_paused()
             if shareable and generation.tokens[:end] == other.tokens[:end]:
                 return True
         return False
@@ -132,7 +140,8 @@ class Schedule:
     def _seat(self, generation: Generation) -> bool:
         taken = {slot.sequence: len(other.tokens) for other, slot in self.running.items()}
         sequence = next(free for free in range(self._parallel) if free not in taken)
-        cached = self._cache.resume(sequence, generation.tokens)
+        began = perf_counter()
+        cached = self._cache.resume(sequence, generation.tokens[: generation.most_reused + 1])
         if not self._cache.has_room([*taken.items(), (sequence, len(generation.tokens))]):
             self._cache.release(sequence)
             return False
@@ -141,7 +150,7 @@ class Schedule:
         self.waiting.remove(generation)
         self.running[generation] = Slot(generation, sequence)
         if generation.cached_tokens is None:
-            generation.cached_tokens = cached
+            generation.begin(cached, began)
             self.prompt_tokens += generation.prompt_tokens
             self.cached_tokens += cached
         return True

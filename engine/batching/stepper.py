@@ -113,50 +113,65 @@ class Stepper:
         return True
 
     def _launch(self, step: list[Work]) -> None:
-        if self._speculation:
+        if self._speculation and not any(work.scored for work in step):
             self._speculation.extend(step, self._schedule.running.values())
-        feeds, rows, stop = [], list[int](), 0
+        feeds, rows, scored, stop = [], list[int](), list[int](), 0
         for work in step:
+            scored += range(stop, stop + len(work.scored))
             stop += len(work.tokens)
             feeds.append(Feed(work.slot.sequence, work.tokens))
             rows += range(stop - work.rows, stop)
             work.slot.awaits_logits = work.rows > 0
-        self._in_flight.append((step, self._session.submit(feeds, rows)))
+        self._in_flight.append((step, self._session.submit(feeds, rows + scored)))
         self._steps += 1
 
     def _land(self) -> None:
         step, pending = self._in_flight.popleft()
         if self._speculation:
             self._speculation.observe(step, pending)
-        logits, first = self._session.collect(pending), 0
+        logits, running = self._session.collect(pending), self._schedule.running
+        first, scored = 0, sum(work.rows for work in step)
         for work in step:
-            if work.rows and self._schedule.running.get(work.slot.generation) is work.slot:
+            if work.scored and running.get(work.slot.generation) is work.slot:
+                self._score(work, logits[scored : scored + len(work.scored)])
+            if work.rows and running.get(work.slot.generation) is work.slot:
                 self._advance(work, logits[first : first + work.rows])
-            first += work.rows
-        running = self._schedule.running
+            first, scored = first + work.rows, scored + len(work.scored)
         if len(running) == 1 and step[0].rows and not (self._speculation or self._schedule.waiting or self._in_flight):
             self._lone = step[0] if running.get(step[0].slot.generation) is step[0].slot else None
 
+    def _score(self, work: Work, logits: Logits) -> None:
+        generation = work.slot.generation
+        told = generation.unscored.start - work.scored.start  # before it gave up its pages
+        try:
+            if told < len(work.scored):
+                generation.score(work.scored[told:], logits[told:, : self.vocab_size])
+        except Exception as error:
+            self._fail(generation, error)
+
     def _advance(self, work: Work, logits: Logits) -> None:
         generation, work.slot.awaits_logits = work.slot.generation, False
-        if generation.caller.has_left:
+        if generation.caller.has_left or not generation.tokens_left:
             self._end(generation)
             return
         try:
             token = generation.advance(logits[0, : self.vocab_size])
             if work.rows > 1:
                 token = self._follow_draft(work, logits, token)
-        except NumericsError:
-            self._schedule.remove(generation, keep_pages=False)
-            self._end(generation, not_finite())
         except Exception as error:
-            self._end(generation, error)
+            self._fail(generation, error)
         else:
             self._generated += token is not None
             if not generation.tokens_left:
                 self._end(generation)
             elif token is not None:
                 self._session.cache.follow_reply(work.slot.sequence, token)
+
+    def _fail(self, generation: Generation, error: Exception) -> None:
+        if isinstance(error, NumericsError):
+            self._schedule.remove(generation, keep_pages=False)
+            error = not_finite()
+        self._end(generation, error)
 
     def _follow_draft(self, work: Work, logits: Logits, token: int | None) -> int | None:
         """Sample row by row, for as long as the draft foresaw what was sampled. Gives the last token."""
@@ -175,7 +190,7 @@ class Stepper:
             generation = self.submitted.popleft()
             self._open[generation] = None
             self._schedule.waiting.append(generation)
-            if generation.caller.has_left or not generation.tokens_left:
+            if generation.caller.has_left or not (generation.tokens_left or generation.unscored):
                 self._end(generation)
 
     def _end(self, generation: Generation, error: Exception | None = None) -> None:
