@@ -56,6 +56,7 @@ _SERVING: dict[str, tuple[Any, str]] = {
     "api_key": (list[str], f"A key that clients must send. Repeatable. Default: ${KEY_VARIABLE} or $LLAMA_API_KEY."),
     "api_key_file": (str, "A file of keys, one to a line."),
     "cors_origins": (list[str], "Web pages that may call, as in http://localhost:3000, or *. Default: none."),
+    "allowed_hosts": (list[str], "Names besides localhost that a server without a key answers to, or *."),
     "max_queue": (int, f"Sequences that may wait, beyond those that run: {Settings.max_queue}."),
     "max_body_mib": (int, f"The largest request: {Settings.max_body_mib}."),
     "timeout": (int, f"Seconds to wait for a client to send or read: {Settings.timeout}."),

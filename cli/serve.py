@@ -22,17 +22,18 @@ def serve(model: ModelArgument, options: Options, sampling: dict[str, Any], serv
     settings = server_settings(serving)
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise UnsupportedError(f"The server needs {', '.join(missing)}. {how_to_install('server')}.")
-    from ..server.listening import is_loopback, listen
+    from ..server.transport.listening import is_loopback, listen
 
     with listen(settings.host, settings.port) as listener:
         from ..engine.batching.generation import check_sampling
+        from ..server.request_log import RequestLog
         from ..server.running import run_server
         from ..server.service import Service
 
         check_sampling(sampling)
         if not settings.api_keys and not is_loopback(listener):
             notice(f"warning: anyone who can reach {settings.host} can use this server. Set --api-key.")
-        service = Service(settings.alias or public_name(model), settings, options.parallel, sampling)
+        service = Service(settings.alias or public_name(model), settings, options, sampling, RequestLog(notice))
         run_server(lambda: _load(model, options), service, listener, notice)
 
 

@@ -2,23 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Generic
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..engine.batching.generation import Piece, Reply
+from ..engine.batching.generation import Piece, Reply, Timings
 from ..errors import DeviceError
-from .bodies import Schema, parse_body, read_body
-from .encoding import json_blocks, json_bytes
+from .encoding import Json, json_blocks
 from .exchange import Exchange, Heard
-from .jobs import Job, Json
+from .fields.bodies import Schema, parse_body, read_body, refuse_ignored
+from .jobs import Job
+from .protocol import OPENAI, Protocol
 from .refusals import ApiError
 from .service import Service
+
+IGNORED_HEADER = "x-seamline-ignored"
 
 _CLIENT_LEFT = 499
 _LARGE_BODY = 1 << 15
@@ -29,15 +33,24 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
-    """`prepare` runs in a worker thread, and gives either the result or a job for the model."""
+@dataclass(frozen=True)
+class Route(Generic[Schema]):
+    schema: type[Schema]
+    prepare: Callable[[Service, Schema], Job | Json]
+    """It runs in a worker thread, and gives either the result or a job for the model."""
+    protocol: Protocol = OPENAI
 
-    def __init__(self, service: Service, schema: type[Schema], prepare: Callable[[Service, Schema], Job | Json]):
+
+class Answer(Response, Generic[Schema]):
+    def __init__(self, service: Service, path: str, route: Route[Schema]):
         super().__init__()
-        self._service = service
-        self._prepare = lambda body: prepare(service, parse_body(body, schema))
+        self._service, self._path, self._route, self._protocol = service, path, route, route.protocol
         self._started = time.perf_counter()
-        self._streaming = False
+        self._headers_to_add: list[tuple[bytes, bytes]] = []
+        self._streamed: Job | None = None
+        self._timings: dict[int, Timings] = {}
+        self._first_token: float | None = None
+        self._near_miss: int | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, result = 200, None
@@ -59,20 +72,34 @@ class Answer(Response):
             if isinstance(error, DeviceError):
                 self._service.on_device_error(error)
             await self._refuse(refusal, scope, receive, send)
-        self._service.metrics.requests.labels(scope["path"], status).inc()
+        self._service.metrics.requests.labels(self._path, status).inc()
+        timings = [self._timings[index] for index in sorted(self._timings)]
+        self._service.log.request(self._path, status, timings, self._first_token, self._near_miss)
         if status == 200 and result is None:
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await send({"type": "http.response.body", "body": self._protocol.last_words})
         elif status == 200 and result:
-            await _send_json(result, send)
+            await self._send_json(result, send)
+
+    def _prepare(self, body: bytes) -> tuple[Job | Json, list[str]]:
+        fields = parse_body(body, self._route.schema)
+        job = self._route.prepare(self._service, fields)
+        if self._service.is_strict:
+            refuse_ignored(fields)
+        if isinstance(job, Job) and job.requests[0].reuses_prefix and not job.requests[0].scores_prompt:
+            self._near_miss = self._service.log.near_miss(job.requests[0].prompt)
+        return job, fields.ignored
 
     async def _work(self, exchange: Exchange, body: bytes, send: Send) -> list[bytes] | None:
         """The blocks of the whole result, or None if it was streamed."""
         in_worker = partial(self._service.in_worker, is_large=len(body) > _LARGE_BODY)
-        job = await in_worker(self._prepare, body)
+        job, ignored = await in_worker(self._prepare, body)
+        if ignored:
+            names = self._service.log.ignored(self._path, ignored)
+            self._headers_to_add.append((IGNORED_HEADER.encode(), names.encode()))
         if not isinstance(job, Job):
             return await in_worker(list, takewhile(lambda _: not exchange.is_closed, json_blocks(job)))
-        self._service.reserve(exchange, len(job.choices))
-        await in_worker(exchange.submit, [choice.request for choice in job.choices])
+        self._service.reserve(exchange, len(job.requests))
+        await in_worker(exchange.submit, job.requests)
         if not job.streams:
             result = []
             for block in json_blocks(await self._gather(job, exchange)):
@@ -84,59 +111,54 @@ class Answer(Response):
 
     async def _gather(self, job: Job, exchange: Exchange) -> Json:
         replies: dict[int, Reply] = {}
-        async for events in self._events(job, exchange, replies):
-            for index, event in events:
-                if isinstance(event, Piece):
-                    job.choices[index].keep(event)
-        entries = [choice.whole(replies[index]) for index, choice in enumerate(job.choices)]
-        return job.result(entries, [replies[index] for index in sorted(replies)])
+        async for heard in self._heard(job, exchange, replies):
+            for index, each in heard:
+                if isinstance(each, Piece):
+                    job.keep(index, each)
+        return job.whole([replies[index] for index in sorted(replies)])
 
     async def _stream(self, job: Job, exchange: Exchange, send: Send) -> None:
         """The status waits for the first token or a long silence, so that an early failure has its own."""
         replies: dict[int, Reply] = {}
-        last_sent = exchange.ticks
-        chunks = [job.chunk(index, entry) for index, choice in enumerate(job.choices) for entry in choice.opening()]
-        async for events in self._events(job, exchange, replies):
-            for index, event in events:
-                choice = job.choices[index]
-                entries = choice.middle(event) if isinstance(event, Piece) else choice.closing(event)
-                chunks += [job.chunk(index, entry) for entry in entries]
-            if job.streams_usage and len(replies) == len(job.choices):
-                chunks.append(job.result([], [replies[index] for index in sorted(replies)]))
-            if not self._streaming:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._streaming = True
-            if chunks or exchange.is_a_tick_past(last_sent):  # tokens of an unfinished call make no chunk
-                body = _server_sent(chunks) or b": waiting\n\n"
+        last_sent, events = exchange.ticks, job.opening()
+        async for heard in self._heard(job, exchange, replies):
+            events += [event for index, each in heard for event in job.events(index, each)]
+            if len(replies) == len(job.requests):
+                events += job.closing([replies[index] for index in sorted(replies)])
+            if not self._streamed:
+                headers = _STREAM_HEADERS + self._headers_to_add
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._streamed = job
+            if events or exchange.is_a_tick_past(last_sent):  # tokens of an unfinished call may make no event
+                body = self._protocol.server_sent(events) or self._protocol.keep_alive
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                chunks, last_sent = [], exchange.ticks
+                events, last_sent = [], exchange.ticks
 
-    async def _events(self, job: Job, exchange: Exchange, replies: dict[int, Reply]) -> AsyncIterator[list[Heard]]:
-        """Until `replies` has every choice's."""
-        metrics, first = self._service.metrics, True
-        while len(replies) < len(job.choices):
-            events = await exchange.hear()
-            if events and first:
-                first = False
-                metrics.first_token.observe(time.perf_counter() - self._started)
-            replies.update((index, event) for index, event in events if isinstance(event, Reply))
-            yield events
+    async def _heard(self, job: Job, exchange: Exchange, replies: dict[int, Reply]) -> AsyncIterator[list[Heard]]:
+        """Until `replies` has every request's."""
+        metrics = self._service.metrics
+        while len(replies) < len(job.requests):
+            heard = await exchange.hear()
+            if heard and self._first_token is None:
+                self._first_token = time.perf_counter() - self._started
+                metrics.first_token.observe(self._first_token)
+            for index, each in heard:
+                if isinstance(each, Reply):
+                    replies[index] = each
+                self._timings[index] = each._timings if isinstance(each, Reply) else each.timings
+            yield heard
         metrics.duration.observe(time.perf_counter() - self._started)
 
     async def _refuse(self, refusal: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._streaming:
-            await send({"type": "http.response.body", "body": _server_sent([refusal.body()])})
+        if self._streamed:
+            events = self._streamed.failure(refusal) or [self._protocol.error_body(refusal)]
+            await send({"type": "http.response.body", "body": self._protocol.server_sent(events)})
         else:
-            await refusal.response()(scope, receive, send)
+            await self._protocol.refusal(refusal)(scope, receive, send)
 
-
-async def _send_json(blocks: list[bytes], send: Send) -> None:
-    headers = [(b"content-length", b"%d" % sum(map(len, blocks))), (b"content-type", b"application/json")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    for count, block in enumerate(blocks, 1):
-        await send({"type": "http.response.body", "body": block, "more_body": count < len(blocks)})
-        await asyncio.sleep(0)  # sending waits only for a reader that is slow
-
-
-def _server_sent(chunks: Iterable[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % json_bytes(chunk) for chunk in chunks)
+    async def _send_json(self, blocks: list[bytes], send: Send) -> None:
+        headers = [(b"content-length", b"%d" % sum(map(len, blocks))), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers + self._headers_to_add})
+        for count, block in enumerate(blocks, 1):
+            await send({"type": "http.response.body", "body": block, "more_body": count < len(blocks)})
+            await asyncio.sleep(0)  # sending waits only for a reader that is slow

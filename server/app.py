@@ -1,20 +1,19 @@
 """The routes."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from . import metrics
-from .answer import Answer
-from .chat import chat_job
-from .completions import completion_job
+from .answer import IGNORED_HEADER, Answer, Route
+from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
-from .jobs import Json
 from .refusals import ApiError
-from .schemas import ChatFields, CompletionFields, DetokenizeFields, TokenizeFields
+from .routes import OPENAI_PREFIXES, ROUTES, protocol_of
 from .service import Service
-from .tokens import detokenize, tokenize
 
 
 def build_app(service: Service, on_loopback: bool) -> FastAPI:
@@ -22,34 +21,29 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, settings=service.settings, on_loopback=on_loopback)
     if origins := service.settings.cors_origins:  # outside the guard, since a preflight carries no key
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST", "DELETE"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=[IGNORED_HEADER], **allowed)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions() -> Response:
-        return Answer(service, ChatFields, chat_job)
+    def add_post(path: str, route: Route[Any]) -> None:
+        @app.post(path)
+        async def answer() -> Response:
+            return Answer(service, path, route)
 
-    @app.post("/v1/completions")
-    async def completions() -> Response:
-        return Answer(service, CompletionFields, completion_job)
+    for path, route in ROUTES.items():
+        add_post(path, route)
 
-    @app.post("/tokenize")
-    async def to_tokens() -> Response:
-        return Answer(service, TokenizeFields, tokenize)
-
-    @app.post("/detokenize")
-    async def to_text() -> Response:
-        return Answer(service, DetokenizeFields, detokenize)
-
-    @app.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [await model(service.name)]}
 
-    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         if name != service.name:
             raise ApiError(404, f"This server has only the model {service.name}.", code="model_not_found")
         facts = {"created": service.created, "owned_by": "seamline", "max_model_len": service.llm.plan.context}
         return {"id": name, "object": "model", **facts}
+
+    for prefix in OPENAI_PREFIXES:
+        app.add_api_route(f"{prefix}/models", models)
+        app.add_api_route(f"{prefix}/models/{{name:path}}", model)
 
     @app.get("/plan")
     async def plan() -> Json:
@@ -67,8 +61,8 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
         app.add_api_route(path, health, methods=["GET", "HEAD"])
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error.response()
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return protocol_of(request.scope["path"]).refusal(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -76,7 +70,7 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
             f"{min(route.methods or ())} {route.path_format}" for route in app.routes if isinstance(route, APIRoute)
         )
         message = f"There is no route {request.method} {request.scope['path'][:100]}. There are: {routes}."
-        response = ApiError(error.status_code, message, code="unknown_url").response()
+        response = await refuse(request, ApiError(error.status_code, message, code="unknown_url"))
         response.headers.update(error.headers or {})
         return response
 

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .refusals import ApiError
+from .routes import protocol_of
 from .settings import Settings
 
 HEALTH_PATHS = ("/health", "/v1/health")
@@ -23,7 +24,7 @@ class Guard:
         refusal = None
         if scope["type"] == "http" and scope["path"] not in HEALTH_PATHS:
             refusal = (self._check_key if self._digests else self._check_for_page)(Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (protocol_of(scope["path"]).refusal(refusal) if refusal else self._app)(scope, receive, send)
 
     def _check_key(self, headers: Headers) -> ApiError | None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -44,8 +45,10 @@ class Guard:
             message = "A body of type text/plain may be a web form. Send `Content-Type: application/json`."
             return ApiError(415, message)
         host = re.sub(r":\d*$", "", headers.get("host", "localhost")).lower().removesuffix(".")
-        if self._on_loopback and host != self._settings.host.lower() and not _cannot_be_rebound(host):
-            message = f"Without --api-key this server does not answer to the name {host}. Use localhost, or set a key."
+        is_allowed = host == self._settings.host.lower() or bool({host, "*"} & {*self._settings.allowed_hosts})
+        if self._on_loopback and not is_allowed and not _cannot_be_rebound(host):
+            remedy = "Use localhost, admit the name with --allowed-hosts, or set a key"
+            message = f"Without --api-key this server does not answer to the name {host}. {remedy}."
             return ApiError(403, message, code="host_not_allowed")
         return None
 

@@ -3,15 +3,11 @@
 import logging
 from typing import Any
 
-from fastapi import Response
-
 from ..errors import ContextFullError, DeviceError, OptionError, SeamlineError, UnsupportedError
-from .encoding import json_bytes
 
 log = logging.getLogger("seamline.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(SeamlineError):
@@ -22,9 +18,6 @@ class ApiError(SeamlineError):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> Response:
-        return Response(json_bytes(self.body()), self.status, _HEADERS.get(self.status), "application/json")
 
 
 def as_api_error(error: BaseException) -> ApiError:

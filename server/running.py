@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from types import FrameType
 
 from ..engine.llm import LLM
-from .front import Front
-from .listening import url_of
 from .service import Service
+from .transport.front import Front
+from .transport.listening import url_of
 
 _OBJECTS_PER_COLLECTION = 10_000
 _SIGNAL_SECONDS = 0.25  # a signal does not wake a sleeping thread on Windows, or if another thread received it

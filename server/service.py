@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from ..engine.chat_turn import Sampling
 from ..engine.llm import LLM, batcher_of, sampling_for
 from ..errors import DeviceError
+from ..options import Options
 from .exchange import Exchange
+from .fields.schemas import GenerationFields
 from .metrics import Metrics
 from .refusals import ApiError, as_api_error
-from .schemas import GenerationFields
+from .request_log import RequestLog
 from .settings import Settings
-from .threads import started_threads
+from .transport.threads import started_threads
 
 Result = TypeVar("Result")
 
@@ -26,15 +28,18 @@ _WORKERS, _LARGE_WORKERS = 4, 2
 class Service:
     """Only the event loop's thread changes it, except in `open` and `close`."""
 
-    def __init__(self, name: str, settings: Settings, parallel: int, sampling: Mapping[str, Any]) -> None:
-        self.name, self.settings, self._sampling = name, settings, sampling
+    def __init__(
+        self, name: str, settings: Settings, options: Options, sampling: Mapping[str, Any], log: RequestLog
+    ) -> None:
+        self.name, self.settings, self._sampling, self.log = name, settings, sampling, log
+        self.is_strict = options.strict
         self.created = int(time.time())
         self.metrics = Metrics()
         self._exchanges: set[Exchange] = set()
         self.on_device_error: Callable[[DeviceError], None] = lambda _: None
         self._llm: LLM | None = None
         self._ending: ApiError | None = None
-        self._places = self._free_places = parallel + settings.max_queue
+        self._places = self._free_places = options.parallel + settings.max_queue
         self._threads = ExitStack()
 
     @property

@@ -16,6 +16,7 @@ LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
 
 MOST_NESTING = 64
 MOST_CHOICES = 32
+MOST_IGNORED = 16
 MOST_TOP_LOGPROBS = 20
 LONGEST_TO_TOKENIZE = 1 << 20
 MOST_STOPS, LONGEST_STOP = 64, 1024  # they are searched for at each token, on the thread that all requests share
@@ -31,6 +32,7 @@ class Settings:
     alias: str | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
     cors_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
     max_queue: int = 128
     max_body_mib: int = 8
     timeout: int = 60
@@ -53,6 +55,12 @@ class Settings:
             if origin != "*" and not _ORIGIN.fullmatch(origin):
                 raise OptionError(f"--cors-origins has {origin!r}; an origin is * or like http://localhost:3000.")
         object.__setattr__(self, "cors_origins", tuple(origins))
+        hosts = [host.strip().lower().removesuffix(".") for item in self.allowed_hosts for host in item.split(",")]
+        for host in hosts:
+            if not re.fullmatch(r"\*|[\w.-]+", host, re.ASCII):
+                rule = "it takes * or names such as host.docker.internal, with no scheme or port"
+                raise OptionError(f"--allowed-hosts has {host!r}; {rule}.")
+        object.__setattr__(self, "allowed_hosts", tuple(hosts))
 
 
 def api_keys(given: Sequence[str], file: str | None) -> list[str]:

@@ -21,7 +21,7 @@ import seamline.models
 from seamline.cli.main import execute
 from seamline.engine.chat_turn import TURN_KEYWORDS
 from seamline.options import Options
-from seamline.server import schemas
+from seamline.server.fields import schemas
 from seamline.text import Sampling
 
 ROOT = Path(__file__).resolve().parents[2]

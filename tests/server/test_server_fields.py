@@ -8,7 +8,7 @@ from server_support import CHAT, COMPLETE, PRINTABLE, refusal, user
 
 import seamline
 from seamline.engine.chat_turn import SAMPLING_KEYWORDS
-from seamline.server.schemas import GenerationFields
+from seamline.server.fields.schemas import GenerationFields
 
 SHORT = {"max_tokens": 24, "seed": 5, "logit_bias": PRINTABLE}
 SHORT_KEYWORDS = SHORT | {"logit_bias": dict.fromkeys(map(int, PRINTABLE), -np.inf)}
@@ -193,7 +193,7 @@ def test_whole_numbers_may_have_a_point_and_foreign_fields_may_be_off(server):
     order = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
     off = {"repetition_penalty": 1.0, "typ_p": 1, "top_a": 0, "min_tokens": 0, "samplers": order}
     assert text_of(server, max_tokens=7.0, seed=5.0, top_k=40.0, n=1.0, **off) == text_of(server)[:7]
-    for wrong in ({"max_tokens": 7.5}, {"samplers": order[::-1]}, {"repetition_penalty": 1.1}):
+    for wrong in ({"max_tokens": 7.5}, {"samplers": order[::-1]}):
         assert refusal(server.post(COMPLETE, prompt="a", **wrong))[0] == 400
 
 

@@ -80,7 +80,7 @@ def test_a_slow_reader_gives_way_and_loses_nothing(one_slot):
 
 
 def test_a_stream_is_kept_open_while_it_waits_or_its_text_is_held_back(tiny, template):
-    hurried = "from seamline.server import front\nfront._TICK_SECONDS = 0.02"
+    hurried = "from seamline.server.transport import front\nfront._TICK_SECONDS = 0.02"
     with started(tiny, *LONG_CONTEXT, "-t", 1, "-np", 1, "--chat-template-file", template, prelude=hurried) as server:
         with occupy(server):
             queued = occupy(server, waiting=1, max_tokens=5, stream=True)
@@ -176,7 +176,7 @@ def test_health_says_when_the_model_is_loading(tiny, tmp_path):
     waits = f"""
 import os, time
 from seamline.engine import loading
-from seamline.server import listening
+from seamline.server.transport import listening
 load, listen = loading.load, listening.listen
 def told(*address):
     listener = listen(*address)

@@ -72,5 +72,5 @@ def test_errors_become_the_clients_own(smollm2, chat):
         chat.create(messages=user("word " * 2000), stream=True, **GREEDY)
     assert too_long.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as unsupported:
-        chat.create(messages=CAPITAL, reasoning_effort="high", **GREEDY)
-    assert (unsupported.value.param, unsupported.value.type) == ("reasoning_effort", "invalid_request_error")
+        chat.create(messages=CAPITAL, modalities=["audio"], **GREEDY)
+    assert (unsupported.value.param, unsupported.value.type) == ("modalities", "invalid_request_error")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from server_support import CHAT, COMPLETE, read_response, refusal, started, user
 
-from seamline.server.schemas import ChatFields, CompletionFields
+from seamline.server.fields.schemas import ChatFields, CompletionFields
 
 GOOD = {CHAT: {"messages": user("Hi"), "max_tokens": 2}, COMPLETE: {"prompt": "Hi", "max_tokens": 2}}
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]
@@ -56,7 +56,6 @@ def test_bodies_at_the_edge_of_what_is_allowed(server):
         (CHAT, {"messages": []}, "messages is []"),
         (CHAT, {"messages": user(IMAGE)}, "image_url"),
         (CHAT, {"messages": user("refuse")}, "Roles must alternate"),
-        (CHAT, {"temprature": 0}, "Did you mean temperature?"),
         (CHAT, {"temperature": "0"}, "temperature is '0'; it must be a valid number"),
         (CHAT, {"temperature": -1, "stream": True}, "temperature is -1"),
         (CHAT, {"n": 33}, "n is 33; it must be less than or equal to 32"),
@@ -77,7 +76,6 @@ def test_bodies_at_the_edge_of_what_is_allowed(server):
         (COMPLETE, {"prompt": [1, 320]}, "320 is not a token id"),
         (COMPLETE, {"prompt": ["a"] * 17, "n": 2}, "more than 32 choices"),
         (COMPLETE, {"suffix": "end"}, "does not support suffix"),
-        (COMPLETE, {"echo": True, "logprobs": 1}, "no logprobs of a prompt"),
         ("/tokenize", {"content": 7}, "content is 7"),
         ("/detokenize", {"tokens": [-1]}, "-1 is not a token id"),
     ],
@@ -158,15 +156,15 @@ def test_without_a_key_web_pages_are_kept_out(server):
 def test_keys_cors_an_alias_and_default_sampling(tiny, llm):
     page = "http://localhost:3000"
     flags = ("-t", 1, "--cors-origins", f"{page}/", "-a", "owner/name", "--temp", 0, "-n", 5)
-    with started(tiny, *flags, environment={"SEAMLINE_API_KEY": "first,second"}) as server:
+    with started(tiny, *flags, environment={"SEAMLINE_API_KEY": "alpha,second"}) as server:
         assert server.http.get("/health").status_code == 200
         for path in ("/v1/models", "/metrics", "/plan", "/nothing"):
             assert refusal(server.http.get(path))[:2] == (401, "invalid_api_key")
-        for offered in (b"Bearer firs", b"Bearer first,second", b"Bearer", b"first", b"Bearer \xe9"):
+        for offered in (b"Bearer alph", b"Bearer alpha,second", b"Bearer", b"alpha", b"Bearer \xe9"):
             assert (
                 server.http.post(COMPLETE, json=GOOD[COMPLETE], headers={b"authorization": offered}).status_code == 401
             )
-        assert server.http.get("/plan", headers={"x-api-key": "first", "host": "proxy.example"}).status_code == 200
+        assert server.http.get("/plan", headers={"x-api-key": "alpha", "host": "proxy.example"}).status_code == 200
 
         client = server.openai("second")
         answer = client.completions.create(model="any", prompt="Once")
@@ -176,7 +174,7 @@ def test_keys_cors_an_alias_and_default_sampling(tiny, llm):
         )
         assert client.completions.create(model="any", prompt="Once", max_tokens=7).usage.completion_tokens == 7
         assert client.models.retrieve("owner/name").id == "owner/name"
-        no_template = server.http.post(CHAT, json=GOOD[CHAT], headers={"x-api-key": "first"})
+        no_template = server.http.post(CHAT, json=GOOD[CHAT], headers={"x-api-key": "alpha"})
         assert refusal(no_template)[0] == 400 and "no chat template" in server.log
 
         def allowed(origin):
@@ -186,7 +184,7 @@ def test_keys_cors_an_alias_and_default_sampling(tiny, llm):
             )
 
         assert (allowed(page), allowed("https://site.example")) == (page, None)
-        assert "first" not in server.log
+        assert "alpha" not in server.log
 
 
 def test_a_refusal_names_the_model_without_its_folders(server, tiny):

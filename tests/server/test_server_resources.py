@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from server_support import COMPLETE, read_response, refusal, started, until
 
 from seamline import DeviceError
-from seamline.server.accepting import PatientServer
 from seamline.server.encoding import LongList, LongText, inside, json_blocks
-from seamline.server.threads import started_threads
+from seamline.server.transport.accepting import PatientServer
+from seamline.server.transport.threads import started_threads
 
 ENDLESS_TOKENIZING = """
 import itertools, sys, time

@@ -3,9 +3,9 @@
 from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from .settings import LONGEST_STOP, LONGEST_TO_TOKENIZE, MOST_CHOICES, MOST_STOPS, MOST_TOP_LOGPROBS
+from ..settings import LONGEST_STOP, LONGEST_TO_TOKENIZE, MOST_CHOICES, MOST_IGNORED, MOST_STOPS, MOST_TOP_LOGPROBS
 
 # JSON has one kind of number, and clients with sliders send 40.0.
 _WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -15,16 +15,24 @@ ReplyLength = Annotated[int, Field(ge=-1), _WHOLE]
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    """Those that it does not know, at any depth, are named in the `ignored` of the whole request."""
+
+    model_config = ConfigDict(strict=True)
+    _ignored: list[str] = []
 
     @model_validator(mode="before")
     @classmethod
-    def _one_unknown_at_most(cls, given: Any) -> Any:
-        """Pydantic would describe them all in one call, which holds up every other request."""
-        if not isinstance(given, dict):
-            return given
-        unknown = islice((name for name in given if name not in cls.model_fields), 1)
-        return {name: given[name] for name in (*cls.model_fields, *unknown) if name in given}
+    def _note_unknown(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, dict) and info.context is not None:
+            info.context.update(dict.fromkeys(islice((n for n in given if n not in cls.model_fields), MOST_IGNORED)))
+        return given
+
+    @property
+    def ignored(self) -> list[str]:
+        return self._ignored
+
+    def ignore(self, *names: str) -> None:
+        self._ignored = [*dict.fromkeys([*self._ignored, *names])][:MOST_IGNORED]
 
 
 class StreamOptions(Fields):
@@ -85,10 +93,15 @@ class GenerationFields(SamplingFields):
     max_completion_tokens: ReplyLength | None = None
     n_predict: ReplyLength | None = None
     response_format: dict[str, Any] | None = None
+    repetition_penalty: float | None = None
+    cache_prompt: bool = True
+    timings_per_token: bool = False
 
     def sampling(self) -> dict[str, Any]:
         """The keywords that were given. A length of -1 sets no limit."""
         keywords = {name: getattr(self, name) for name in SamplingFields.model_fields.keys() & self.model_fields_set}
+        if self.repetition_penalty not in (None, 1):  # transformers and vLLM look back over every token
+            keywords = {"repeat_penalty": self.repetition_penalty, "repeat_last_n": -1} | keywords
         lengths = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         if limits := [length for length in lengths if length is not None and length >= 0]:
             keywords["max_tokens"] = min(limits)
@@ -103,6 +116,7 @@ class ChatFields(GenerationFields):
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: Any = None
     reasoning_effort: str | None = None
+    reasoning_budget: ReplyLength | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 
-from ..errors import OptionError
+from ...errors import OptionError
 
 
 def listen(host: str, port: int) -> socket.socket:

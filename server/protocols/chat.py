@@ -3,49 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.batching.generation import Piece, Reply, Request
-from ..engine.chat_turn import ChatTurn, Delta, TokenLogprobs, prepare_turn
-from ..engine.llm import LLM
-from .jobs import Choice, Job, Json, finite, repeated
-from .refusals import ApiError
-from .schemas import ChatFields
-from .service import Service
+from ...engine.batching.generation import Piece, Reply, Request
+from ...engine.chat_turn import ChatTurn, Delta, TokenLogprobs
+from ..encoding import Json
+from ..fields.schemas import ChatFields
+from ..jobs import Job
+from ..refusals import ApiError
+from ..service import Service
+from .choices import Choice, ChoicesJob, finite, repeated
+from .turns import chat_turn, request_for
 
 
 def chat_job(service: Service, fields: ChatFields) -> Job:
-    llm = service.llm
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs. Set it to true.", code="invalid_value", param="top_logprobs")
-    turn = prepare_turn(
-        llm.tokenizer,
-        fields.messages,
-        service.sampling(fields),
-        tools=fields.tools,
-        tool_choice=fields.tool_choice,
-        parallel_tool_calls=fields.parallel_tool_calls,
-        response_format=fields.response_format,
-        chat_template_kwargs=_effort(llm, fields.reasoning_effort) | fields.chat_template_kwargs,
-        continue_final_message=fields.continue_final_message,
-        context=llm.plan.context,
-    )
-    top = fields.top_logprobs if fields.logprobs else None
-    request = Request(turn.prompt, turn.sampling, continues_prompt=turn.reply.is_begun, top_logprobs=top)
-    choices: list[Choice] = [_ChatChoice(each, turn) for each in repeated(request, fields.n)]
+    turn = chat_turn(service, fields)
+    choices: list[Choice] = [_ChatChoice(each, turn) for each in repeated(request_for(turn, fields), fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
-    return Job("chatcmpl", kind, service.name, fields, choices)
-
-
-def _effort(llm: LLM, effort: str | None) -> Json:
-    """The template's variable for it."""
-    template = llm.tokenizer.chat_template or ""
-    if effort is None:
-        return {}
-    if "reasoning_effort" in template:
-        return {"reasoning_effort": effort}
-    if effort == "none" and "enable_thinking" in template:
-        return {"enable_thinking": False}
-    message = "This model's chat template has no such reasoning_effort. Leave it out."
-    raise ApiError(400, message, code="unsupported_parameter", param="reasoning_effort")
+    return ChoicesJob("chatcmpl-", kind, service.name, fields, choices)
 
 
 class _ChatChoice(Choice):

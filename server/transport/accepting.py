@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 
 import uvicorn
 
+from ..refusals import log
 from .connection import ImpatientConnection
-from .refusals import log
 
 _SPARE_DESCRIPTORS = 8
 """Requests need some too, to import a module or to read the process's metrics."""

@@ -1,10 +1,10 @@
 """Fields of other servers that Seamline does not have. They pass only where they would change no reply."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
-from .refusals import ApiError
+from ..refusals import ApiError
 
 _HARMLESS = {
     *("user", "safety_identifier", "metadata", "store", "service_tier"),  # bookkeeping
@@ -16,7 +16,6 @@ _HARMLESS = {
 _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "best_of": (1,),
-    "cache_prompt": (True,),
     "dry_multiplier": (0,),
     "function_call": ("none",),
     "functions": ([],),
@@ -28,13 +27,11 @@ _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {
     "penalize_nl": (False,),
     "post_sampling_probs": (False,),
     "reasoning_format": ("auto", "deepseek"),
-    "repetition_penalty": (1,),
     "return_progress": (False,),
     "samplers": ([], ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]),
     "skip_special_tokens": (True,),
     "suffix": ("",),
     "tfs_z": (1,),
-    "timings_per_token": (False,),
     "top_a": (0,),
     "typ_p": (1,),
     "verbosity": ("medium",),
@@ -44,22 +41,21 @@ _INSTEAD = {
     "function_call": "tool_choice",
     "functions": "tools",
     "n_probs": "logprobs",
-    "repetition_penalty": "repeat_penalty",
     "typ_p": "typical_p",
 }
 
 
-def without_foreign(given: Mapping[str, Any]) -> dict[str, Any]:
+def without_foreign(given: Mapping[str, Any], own: Container[str]) -> dict[str, Any]:
     if given.get("continue_final_message"):  # vLLM's clients must send both
         if given.get("add_generation_prompt"):
             message = "add_generation_prompt cannot be combined with continue_final_message. Leave it out."
             raise ApiError(400, message, code="invalid_value", param="add_generation_prompt")
         given = {name: value for name, value in given.items() if name != "add_generation_prompt"}
     for name, values in _VALUES_THAT_ARE_OFF.items():
-        if name in given and given[name] not in values:
+        if name in given and name not in own and given[name] not in values:
             remedy = f"Use {_INSTEAD[name]}" if name in _INSTEAD else f"Leave it out, or send {json.dumps(values[0])}"
             raise ApiError(
                 400, f"Seamline does not support {name}. {remedy}.", code="unsupported_parameter", param=name
             )
     foreign = _HARMLESS | _VALUES_THAT_ARE_OFF.keys()
-    return {name: value for name, value in given.items() if name not in foreign}
+    return {name: value for name, value in given.items() if name in own or name not in foreign}

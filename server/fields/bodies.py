@@ -1,21 +1,23 @@
-"""From the bytes of a request to checked fields."""
+"""Reads a request's body, and explains what is wrong with it."""
 
 import codecs
 import difflib
 import math
 import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 
+from ..refusals import ApiError
+from ..settings import MOST_NESTING
 from .foreign_fields import without_foreign
-from .refusals import ApiError
-from .settings import MOST_NESTING
+from .schemas import Fields
 
-Schema = TypeVar("Schema", bound=BaseModel)
+Schema = TypeVar("Schema", bound=Fields)
 
 
 async def read_body(request: Request, most_mib: int) -> bytes:
@@ -34,10 +36,26 @@ async def read_body(request: Request, most_mib: int) -> bytes:
 def parse_body(body: bytes, schema: type[Schema]) -> Schema:
     """A null is the same as a field left out."""
     given = {name: value for name, value in _json_object(body).items() if value is not None}
+    return checked_fields(without_foreign(given, schema.model_fields), schema)
+
+
+def checked_fields(given: Mapping[str, Any], schema: type[Schema]) -> Schema:
+    unknown: dict[str, None] = {}
     try:
-        return schema.model_validate(without_foreign(given))
+        fields = schema.model_validate(given, context=unknown)
     except ValidationError as error:
-        raise _explained(error, schema) from None
+        raise _explained(error) from None
+    fields.ignore(*unknown)
+    return fields
+
+
+def refuse_ignored(fields: Fields) -> None:
+    known = type(fields).model_fields
+    for name in (name[:100] for name in fields.ignored):
+        close = difflib.get_close_matches(name, known.keys() - {name}, 1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}?" if close else "Leave it out."
+        message = f"The field {name!r} would be ignored, which --strict forbids. {hint}"
+        raise ApiError(400, message, code="unknown_parameter", param=name)
 
 
 def _json_object(body: bytes) -> dict[str, Any]:
@@ -62,15 +80,11 @@ def _json_object(body: bytes) -> dict[str, Any]:
     return value
 
 
-def _explained(error: ValidationError, schema: type[BaseModel]) -> ApiError:
+def _explained(error: ValidationError) -> ApiError:
     fault = error.errors(include_url=False)[0]
     name = ".".join(map(str, fault["loc"]))[:100]
     if fault["type"] == "missing":
         return ApiError(400, f"The request needs the field {name}.", code="missing_required_parameter", param=name)
-    if fault["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(name, schema.model_fields, 1, cutoff=0.75)
-        hint = f"Did you mean {close[0]}?" if close else "Leave it out."
-        return ApiError(400, f"There is no field {name!r}. {hint}", code="unknown_parameter", param=name)
     rule = re.sub(r"^\w+ should", "it must", fault["msg"].removeprefix("Value error, "))
     rule = "it must be an object" if fault["type"] in ("model_type", "dict_type") else rule
     message = f"{name} is {reprlib.repr(fault['input'])}; {rule[:1].lower()}{rule[1:]}."

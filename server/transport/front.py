@@ -8,13 +8,13 @@ from typing import Self
 
 import uvicorn
 
-from ..errors import DeviceError
+from ...errors import DeviceError
+from ..app import build_app
+from ..refusals import ApiError, as_api_error
+from ..service import Service
 from .accepting import PatientServer
-from .app import build_app
 from .connection import ImpatientConnection
 from .listening import is_loopback
-from .refusals import ApiError, as_api_error
-from .service import Service
 from .threads import started_threads
 
 _TICK_SECONDS = 10

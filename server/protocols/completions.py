@@ -5,20 +5,20 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.batching.generation import Piece, Reply, Request
-from ..engine.chat_turn import TokenLogprobs, with_response_format
-from .jobs import Choice, Job, Json, finite, repeated
-from .refusals import ApiError
-from .schemas import CompletionFields
-from .service import Service
-from .settings import MOST_CHOICES
+from ...engine.batching.generation import Piece, Reply, Request
+from ...engine.chat_turn import TokenLogprobs, with_response_format
+from ..encoding import Json, inside
+from ..fields.schemas import CompletionFields
+from ..jobs import Job
+from ..refusals import ApiError
+from ..service import Service
+from ..settings import MOST_CHOICES
+from .choices import Choice, ChoicesJob, finite, repeated
 
 
 def completion_job(service: Service, fields: CompletionFields) -> Job:
     tokenizer = service.llm.tokenizer
-    if fields.echo and fields.logprobs is not None:
-        message = "Seamline gives no logprobs of a prompt. Leave out echo or logprobs."
-        raise ApiError(400, message, code="unsupported_parameter", param="echo")
+    scores = fields.echo and fields.logprobs is not None
     prompts = _prompts(fields.prompt)
     if len(prompts) * fields.n > MOST_CHOICES:
         message = f"{len(prompts)} prompts with n = {fields.n} make more than {MOST_CHOICES} choices. Send fewer."
@@ -28,9 +28,10 @@ def completion_job(service: Service, fields: CompletionFields) -> Job:
     for prompt in prompts:
         ids = service.llm._prompt_ids(prompt, fields.parse_special)
         echo = (prompt if isinstance(prompt, str) else tokenizer.decode(ids)) if fields.echo else ""
-        request = Request(ids, sampling, continues_prompt=True, top_logprobs=fields.logprobs)
-        choices += [_TextChoice(each, echo) for each in repeated(request, fields.n)]
-    return Job("cmpl", "text_completion", service.name, fields, choices)
+        request = Request(ids, sampling, True, fields.logprobs, scores, fields.cache_prompt)
+        spelled = [tokenizer._vocabulary.token_bytes(token) for token in ids] if scores else []
+        choices += [_TextChoice(each, echo, spelled) for each in repeated(request, fields.n)]
+    return ChoicesJob("cmpl-", "text_completion", service.name, fields, choices)
 
 
 def _prompts(given: Any) -> list[Any]:
@@ -43,13 +44,21 @@ def _prompts(given: Any) -> list[Any]:
 
 
 class _TextChoice(Choice):
-    def __init__(self, request: Request, echo: str) -> None:
+    def __init__(self, request: Request, echo: str, spelled: Sequence[bytes]) -> None:
+        """`spelled` has the bytes of the prompt's tokens, if they are scored."""
         super().__init__(request)
-        self._echo, self._offset = echo, 0
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._echo, self._utf8 = echo, codecs.getincrementaldecoder("utf-8")("replace")
+        # A start token, or a space that the tokenizer put first, is no part of the text.
+        self._offset = len(echo) - len(b"".join(spelled).decode(errors="replace")) if spelled else 0
+        self._first: dict[str, list[Any]] | None = None
+        if spelled:  # nothing comes before the first token, so it has no probability
+            unscored = {"token_logprobs": [None], "top_logprobs": [None]}
+            self._first = self.logprobs_of([TokenLogprobs(request.prompt[0], spelled[0], 0.0)]) | unscored
+            self._kept = {name: [inside(items)] for name, items in self._first.items()}
 
     def opening(self) -> list[Json]:
-        return [{"text": self._echo, "logprobs": None, "finish_reason": None}] if self._echo else []
+        entry = {"text": self._echo, "logprobs": self._first, "finish_reason": None}
+        return [entry] if self._echo or self._first else []
 
     def middle(self, piece: Piece) -> list[Json]:
         if not piece.text and not piece.logprobs:
@@ -66,7 +75,7 @@ class _TextChoice(Choice):
     def logprobs_of(self, tokens: Sequence[TokenLogprobs]) -> dict[str, list[Any]]:
         offsets = []
         for token in tokens:
-            offsets.append(self._offset)
+            offsets.append(max(self._offset, 0))
             self._offset += len(self._utf8.decode(token.bytes))
         return {
             "tokens": [_name(token) for token in tokens],

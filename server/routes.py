@@ -1,0 +1,27 @@
+"""The routes that take a body."""
+
+from typing import Any
+
+from .answer import Route
+from .fields.schemas import ChatFields, CompletionFields, DetokenizeFields, TokenizeFields
+from .protocol import OPENAI, Protocol
+from .protocols.chat import chat_job
+from .protocols.completions import completion_job
+from .protocols.tokens import detokenize, tokenize
+
+_OPENAI_ROUTES: dict[str, Route[Any]] = {
+    "/chat/completions": Route(ChatFields, chat_job),
+    "/completions": Route(CompletionFields, completion_job),
+}
+OPENAI_PREFIXES = ("/v1", "")
+
+ROUTES: dict[str, Route[Any]] = {
+    **{prefix + path: route for prefix in OPENAI_PREFIXES for path, route in _OPENAI_ROUTES.items()},
+    "/tokenize": Route(TokenizeFields, tokenize),
+    "/detokenize": Route(DetokenizeFields, detokenize),
+}
+
+
+def protocol_of(path: str) -> Protocol:
+    """That of the route at this path or above it, so that even a wrong path gets an error that its client can read."""
+    return next((route.protocol for known, route in ROUTES.items() if f"{path}/".startswith(f"{known}/")), OPENAI)
