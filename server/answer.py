@@ -130,7 +130,7 @@ class Answer(Response, Generic[Schema]):
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 self._streamed = job
             if events or exchange.is_a_tick_past(last_sent):  # tokens of an unfinished call may make no event
-                body = self._protocol.server_sent(events) or self._protocol.keep_alive
+                body = self._protocol.server_sent(events or job.waiting()) or self._protocol.keep_alive
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 events, last_sent = [], exchange.ticks
 

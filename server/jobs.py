@@ -28,6 +28,10 @@ class Job(ABC):
     def closing(self, replies: Sequence[Reply]) -> list[Json]:
         return []
 
+    def waiting(self) -> list[Json]:
+        """For a stream that has long been silent, in place of the protocol's comment."""
+        return []
+
     def failure(self, error: ApiError) -> list[Json] | None:
         """The last events of a stream that fails, if they are not the protocol's usual error."""
         return None

@@ -94,7 +94,8 @@ def prepare_turn(
     if continued:
         plain[-1] = continued.message
         variables["add_generation_prompt"] = False
-    history, offered = fit_history(plain, abilities), toolbox.tools or None
+    history = fit_history(plain, abilities)
+    offered = [tool for tool in toolbox.tools if not tool["function"].get("unlisted")] or None  # the rest: in a message
     conversation = fit_system(history, abilities)
     if conversation != history:
         _warn(f"The chat template of {tokenizer._name} takes {_system_limit(abilities)} joined to the user's message.")
