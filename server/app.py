@@ -11,6 +11,7 @@ from . import metrics
 from .answer import IGNORED_HEADER, Answer, Route
 from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
+from .protocols.responses.reply import delete_response, stored_response
 from .refusals import ApiError
 from .routes import OPENAI_PREFIXES, ROUTES, protocol_of
 from .service import Service
@@ -41,7 +42,15 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
         facts = {"created": service.created, "owned_by": "seamline", "max_model_len": service.llm.plan.context}
         return {"id": name, "object": "model", **facts}
 
+    async def get_response(identity: str, stream: str = "false") -> Response:
+        return Response(stored_response(service, identity, stream), media_type="application/json")
+
+    async def forget_response(identity: str) -> Json:
+        return delete_response(service, identity)
+
     for prefix in OPENAI_PREFIXES:
+        app.add_api_route(f"{prefix}/responses/{{identity}}", get_response)
+        app.add_api_route(f"{prefix}/responses/{{identity}}", forget_response, methods=["DELETE"])
         app.add_api_route(f"{prefix}/models", models)
         app.add_api_route(f"{prefix}/models/{{name:path}}", model)
 

@@ -7,16 +7,24 @@ from .fields.schemas import ChatFields, CompletionFields, DetokenizeFields, Toke
 from .protocol import OPENAI, Protocol
 from .protocols.chat import chat_job
 from .protocols.completions import completion_job
+from .protocols.messages.reply import ANTHROPIC, count_tokens, message_job
+from .protocols.messages.request import MessagesFields
+from .protocols.responses.reply import RESPONSES, input_tokens, response_job
+from .protocols.responses.request import ResponseFields
 from .protocols.tokens import detokenize, tokenize
 
 _OPENAI_ROUTES: dict[str, Route[Any]] = {
     "/chat/completions": Route(ChatFields, chat_job),
     "/completions": Route(CompletionFields, completion_job),
+    "/responses": Route(ResponseFields, response_job, RESPONSES),
+    "/responses/input_tokens": Route(ResponseFields, input_tokens, RESPONSES),
 }
 OPENAI_PREFIXES = ("/v1", "")
 
 ROUTES: dict[str, Route[Any]] = {
     **{prefix + path: route for prefix in OPENAI_PREFIXES for path, route in _OPENAI_ROUTES.items()},
+    "/v1/messages": Route(MessagesFields, message_job, ANTHROPIC),
+    "/v1/messages/count_tokens": Route(MessagesFields, count_tokens, ANTHROPIC),
     "/tokenize": Route(TokenizeFields, tokenize),
     "/detokenize": Route(DetokenizeFields, detokenize),
 }

@@ -14,6 +14,7 @@ from ..options import Options
 from .exchange import Exchange
 from .fields.schemas import GenerationFields
 from .metrics import Metrics
+from .protocols.responses.store import Store
 from .refusals import ApiError, as_api_error
 from .request_log import RequestLog
 from .settings import Settings
@@ -35,6 +36,7 @@ class Service:
         self.is_strict = options.strict
         self.created = int(time.time())
         self.metrics = Metrics()
+        self.responses = Store()
         self._exchanges: set[Exchange] = set()
         self.on_device_error: Callable[[DeviceError], None] = lambda _: None
         self._llm: LLM | None = None

@@ -22,13 +22,19 @@ TEMPLATE = """\
 {% endfor %}[assistant]:"""
 
 
-def write_scripted(folder):
-    """The model and its tokenizer. Each token of a script has an embedding that the head maps to the next token."""
+def write_scripted(folder, more=None, template=TEMPLATE):
+    """The model and its tokenizer. Each token of a script has an embedding that the head maps to the next token.
+
+    `more` maps further characters to what the model says after them. No piece may stand twice.
+    """
+    more = more or {}
     spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-    tokens = [*sorted(ByteLevel.alphabet()), *(spell(piece)[0][0] for piece in CALLS + FAULT), "<|endoftext|>"]
+    pieces = [*CALLS, *FAULT, *itertools.chain(*more.values())]
+    tokens = [*sorted(ByteLevel.alphabet()), *(spell(piece)[0][0] for piece in pieces), "<|endoftext|>"]
     first_fault, end = 256 + len(CALLS), len(tokens) - 1
     scripts = [[tokens.index(":"), *range(256, first_fault), end], [tokens.index("!"), first_fault, first_fault + 1]]
     scripts.append([tokens.index(";"), 256 + CALLS.index("Two cities.")])
+    scripts += [[tokens.index(cue), *(256 + pieces.index(piece) for piece in said), end] for cue, said in more.items()]
     steps = [step for script in scripts for step in itertools.pairwise(script)]
 
     def edit(name, array):
@@ -46,7 +52,7 @@ def write_scripted(folder):
     writer.add_token_types([TokenType.NORMAL] * end + [TokenType.CONTROL, TokenType.NORMAL])
     writer.add_token_merges(["t h"])
     writer.add_eos_token_id(end)
-    writer.add_chat_template(TEMPLATE)
+    writer.add_chat_template(template)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

@@ -61,6 +61,13 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct)
 
+    def anthropic(self, key="none"):
+        import anthropic  # slow to import, and few tests need it
+
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        options = {"max_retries": 0, "timeout": PATIENCE, "_strict_response_validation": True}
+        return anthropic.Anthropic(base_url=self.url, api_key=key, http_client=direct, **options)
+
     def post(self, route, **fields):
         return self.http.post(route, json=fields)
 
