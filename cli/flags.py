@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from functools import wraps
@@ -49,6 +50,12 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "grammar": (str, "A GBNF grammar for the reply."),
     "grammar_file": (str, "A file with such a grammar."),
 }
+_THINKING: dict[str, tuple[Any, str]] = {
+    "reasoning": (str, "on or off: whether the model thinks first. Default: as its template has it."),
+    "reasoning_budget": (int, "The most tokens of thinking; 0 is none, and -1 is no limit."),
+    "reasoning_effort": (str, "A level such as low or high, for templates that read one."),
+    "chat_template_kwargs": (str, 'Variables for the chat template, as in {"enable_thinking": false}.'),
+}
 _SERVING: dict[str, tuple[Any, str]] = {
     "host": (str, f"The address to listen on: {Settings.host}, which only this machine reaches."),
     "port": (int, f"{Settings.port}; 0 takes any free one."),
@@ -57,6 +64,12 @@ _SERVING: dict[str, tuple[Any, str]] = {
     "api_key_file": (str, "A file of keys, one to a line."),
     "cors_origins": (list[str], "Web pages that may call, as in http://localhost:3000, or *. Default: none."),
     "allowed_hosts": (list[str], "Names besides localhost that a server without a key answers to, or *."),
+    "reasoning_format": (
+        str,
+        "Thinking goes to reasoning_content (deepseek), content (none) or both (deepseek-legacy).",
+    ),
+    "stream_tool_calls": (bool, "In chat completions, stream a call's arguments as they are written."),
+    "spm_infill": (bool, "In /infill, put the suffix before the prefix."),
     "max_queue": (int, f"Sequences that may wait, beyond those that run: {Settings.max_queue}."),
     "max_body_mib": (int, f"The largest request: {Settings.max_body_mib}."),
     "timeout": (int, f"Seconds to wait for a client to send or read: {Settings.timeout}."),
@@ -67,12 +80,14 @@ _SERVING: dict[str, tuple[Any, str]] = {
 def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Turns a command's parameter `options` into the options' flags, and `sampling` into those of sampling.
 
+    A parameter `thinking` gets keywords of `chat`.
+
     A parameter `serving` gets the server's flags that were given. With it the options have the server's defaults,
     unless the command has a flag `serve` and that is off.
     """
     own = inspect.signature(command).parameters
     groups = {"options": list(_option_flags()), "sampling": _flags(_SAMPLING, "Sampling")}
-    groups["serving"] = _flags(_SERVING, "Server")
+    groups |= {"thinking": _flags(_THINKING, "Thinking"), "serving": _flags(_SERVING, "Server")}
     groups = {name: flags for name, flags in groups.items() if name in own}
 
     @wraps(command)
@@ -86,6 +101,8 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             given["options"] = _options(values["options"])
         if "sampling" in values:
             given["sampling"] = _sampling(values["sampling"])
+        if "thinking" in values:
+            given["thinking"] = _thinking(**values["thinking"])
         command(**given)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in groups]
@@ -140,6 +157,30 @@ def _sampling(values: dict[str, Any]) -> dict[str, Any]:
             remedy = "Give the schema itself, in quotes, or a file of it with -jf"
             raise OptionError(f"{schema_file or '--json-schema'} is not JSON ({error}). {remedy}.") from None
     return given
+
+
+def _thinking(
+    reasoning: str | None, reasoning_budget: int | None, reasoning_effort: str | None, chat_template_kwargs: str | None
+) -> dict[str, Any]:
+    try:
+        variables = json.loads(chat_template_kwargs or "{}", parse_constant=int)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict) or variables.keys() & {"messages", "tools"}:
+        rule = """a JSON object such as '{"enable_thinking": false}', without messages or tools"""
+        raise OptionError(f"--chat-template-kwargs is {reprlib.repr(chat_template_kwargs)}; it must be {rule}.")
+    if reasoning not in (None, "on", "off"):
+        raise OptionError(f"--reasoning is {reasoning!r}; it must be on, off or auto.")
+    if (reasoning_budget or 0) < -1:
+        raise OptionError(
+            f"--reasoning-budget is {reasoning_budget}; it must be a number of tokens, or -1 for no limit."
+        )
+    keywords = {
+        "reasoning_budget": 0 if reasoning == "off" else None if reasoning_budget == -1 else reasoning_budget,
+        "reasoning_effort": reasoning_effort,
+        "chat_template_kwargs": ({"enable_thinking": True} if reasoning == "on" else {}) | variables,
+    }
+    return {name: value for name, value in keywords.items() if value not in (None, {})}
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -18,6 +18,7 @@ def plan(
     model: ModelArgument,
     options: Options,
     sampling: dict[str, Any],
+    thinking: dict[str, Any],
     serving: dict[str, Any],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. Sizes are bytes.")] = False,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the plan as a web page.")] = None,
@@ -35,7 +36,7 @@ def plan(
     if serve:  # refuse what `serve` would refuse
         server_settings(serving)
         check_sampling(sampling)
-    elif stray := [*serving, *sampling]:
+    elif stray := [*serving, *sampling, *thinking]:
         raise OptionError(f"--{stray[0].replace('_', '-')} changes no plan. Leave it out, or add --serve.")
     planned = loading.plan(model, **vars(options))
     found = None if why is None else planned.why(why)

@@ -30,6 +30,7 @@ def run(
     model: ModelArgument,
     options: Options,
     sampling: dict[str, Any],
+    thinking: dict[str, Any],
     text: Annotated[
         str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it. With neither: a conversation.")
     ] = None,
@@ -63,6 +64,8 @@ def run(
         system = file_text(system_file, "-sysf")
     if raw and (system is not None or options.chat_template_file):
         raise OptionError("--raw uses no chat template. Leave out -sys and --chat-template-file, or --raw.")
+    if raw and thinking:
+        raise OptionError("--raw uses no chat template. Leave out the flags for thinking and templates, or --raw.")
     if raw and converse:
         raise OptionError("--raw continues one text, and holds no conversation. Leave out -cnv and -i, or --raw.")
     text = given_prompt(text, prompt, file, escape)
@@ -71,14 +74,15 @@ def run(
     if converse and not on_a_terminal():
         notice("note: -cnv and -i hold a conversation only on a terminal, so there is one reply.")
     opening = [] if system is None else [{"role": "system", "content": read(system)}]
-    keywords = sampling | ({"parse_special": True} if parse_special else {})
+    keywords = sampling | thinking | ({"parse_special": True} if parse_special else {})
     with load_for_text(model, **vars(options)) as llm:
         for choice in llm.plan.choices:
             notice(f"note: {choice}")
         if text is None or (converse and on_a_terminal()):
             _converse(Conversation(llm, opening, keywords), llm, text, read, single_turn)
             return
-        generation = llm._begin(text if raw else [*opening, {"role": "user", "content": text}], keywords)
+        asked = text if raw else [*opening, {"role": "user", "content": text}]
+        generation = llm._begin(asked, keywords, keeps_thinking=True)
         if raw and not parse_special:  # only now is the text known to be short enough to search
             _note_marker(text, llm)
         if not _show(generation, llm):

@@ -17,8 +17,10 @@ _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
 
 
 @shared_flags
-def serve(model: ModelArgument, options: Options, sampling: dict[str, Any], serving: dict[str, Any]) -> None:
-    """Serve the OpenAI API, to 4 sequences at once unless -np says otherwise. Sampling flags set its defaults."""
+def serve(
+    model: ModelArgument, options: Options, sampling: dict[str, Any], thinking: dict[str, Any], serving: dict[str, Any]
+) -> None:
+    """Serve OpenAI's, Anthropic's and llama.cpp's APIs, to 4 sequences at once. Sampling flags set the defaults."""
     settings = server_settings(serving)
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise UnsupportedError(f"The server needs {', '.join(missing)}. {how_to_install('server')}.")
@@ -26,14 +28,13 @@ def serve(model: ModelArgument, options: Options, sampling: dict[str, Any], serv
 
     with listen(settings.host, settings.port) as listener:
         from ..engine.batching.generation import check_sampling
-        from ..server.request_log import RequestLog
         from ..server.running import run_server
         from ..server.service import Service
 
         check_sampling(sampling)
         if not settings.api_keys and not is_loopback(listener):
             notice(f"warning: anyone who can reach {settings.host} can use this server. Set --api-key.")
-        service = Service(settings.alias or public_name(model), settings, options, sampling, RequestLog(notice))
+        service = Service(settings.alias or public_name(model), settings, options, sampling, thinking)
         run_server(lambda: _load(model, options), service, listener, notice)
 
 

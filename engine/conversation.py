@@ -22,7 +22,7 @@ class Conversation:
         turns, dropped = [*self._turns, {"role": "user", "content": text}], 0
         while len(turns) > 1 and not self._leaves_room(turns):
             turns, dropped = turns[2:], dropped + 1
-        generation = self._llm._begin([*self._opening, *turns], self._sampling)
+        generation = self._llm._begin([*self._opening, *turns], self._sampling, keeps_thinking=True)
         self._turns = turns
         return generation, dropped
 

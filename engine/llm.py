@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -103,14 +104,14 @@ class LLM:
         ids = self._checked(self.tokenizer._first_ids(text, self.plan.context)[: self.plan.context])
         return self._batcher.alone(lambda session: check_nodes(session, ids))
 
-    def _begin(self, prompt: Any, sampling: Mapping[str, Any]) -> ReplyStream:
+    def _begin(self, prompt: Any, sampling: Mapping[str, Any], keeps_thinking: bool = False) -> ReplyStream:
         if sampling.get("tools"):
             raise OptionError("`stream` gives only text, so a tool call would be lost. Pass `tools` to `chat`.")
-        return ReplyStream(self._batcher, self._call(prompt, sampling))
+        return ReplyStream(self._batcher, self._call(prompt, sampling, keeps_thinking))
 
-    def _call(self, prompt: Any, sampling: Mapping[str, Any]) -> Call:
+    def _call(self, prompt: Any, sampling: Mapping[str, Any], keeps_thinking: bool = False) -> Call:
         is_chat = isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt[:1])
-        return self._answer(prompt, sampling) if is_chat else self._continuation(prompt, sampling)
+        return self._answer(prompt, sampling, keeps_thinking) if is_chat else self._continuation(prompt, sampling)
 
     def _continuation(self, prompt: Prompt, keywords: Mapping[str, Any]) -> Call:
         sampling = dict(keywords)
@@ -122,14 +123,15 @@ class LLM:
             prompt = self.tokenizer._encode_prompt(prompt, special, self.plan.context)
         return self._checked(prompt)
 
-    def _answer(self, messages: Messages, keywords: Mapping[str, Any]) -> Call:
+    def _answer(self, messages: Messages, keywords: Mapping[str, Any], keeps_thinking: bool = False) -> Call:
         of_turn = {name: keywords[name] for name in TURN_KEYWORDS if keywords.get(name) is not None}
         sampling = sampling_for(self, {name: keywords[name] for name in keywords if name not in TURN_KEYWORDS})
         turn = prepare_turn(self.tokenizer, messages, sampling, context=self.plan.context, **of_turn)
-        if of_turn.keys() - {"parse_special", "continue_final_message"} or turn.sampling.lark is not None:
+        is_parsed = of_turn.keys() - {"parse_special", "continue_final_message"} and not keeps_thinking
+        if is_parsed or turn.sampling.lark is not None:
             return Call(Request(turn.prompt, turn.sampling, turn.reply.is_begun), turn.parser())
         # The text is all that the model writes, its thinking included.
-        request = Request(turn.prompt, sampling, turn.reply.is_begun)
+        request = Request(turn.prompt, replace(turn.sampling, shown_tokens=()), turn.reply.is_begun)
         return Call(request, reasoning_in=partial(turn.reasoning_in, self.tokenizer))
 
     def _checked(self, tokens: object) -> list[int]:

@@ -109,7 +109,7 @@ class Answer(Response, Generic[Schema]):
         await self._stream(job, exchange, send)
         return None
 
-    async def _gather(self, job: Job, exchange: Exchange) -> Json:
+    async def _gather(self, job: Job, exchange: Exchange) -> Json | list[Json]:
         replies: dict[int, Reply] = {}
         async for heard in self._heard(job, exchange, replies):
             for index, each in heard:

@@ -11,6 +11,7 @@ from . import metrics
 from .answer import IGNORED_HEADER, Answer, Route
 from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
+from .protocols.llama_cpp.props import props
 from .protocols.responses.reply import delete_response, stored_response
 from .refusals import ApiError
 from .routes import OPENAI_PREFIXES, ROUTES, protocol_of
@@ -53,6 +54,10 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
         app.add_api_route(f"{prefix}/responses/{{identity}}", forget_response, methods=["DELETE"])
         app.add_api_route(f"{prefix}/models", models)
         app.add_api_route(f"{prefix}/models/{{name:path}}", model)
+
+    @app.get("/props")
+    async def properties() -> Json:
+        return props(service)
 
     @app.get("/plan")
     async def plan() -> Json:

@@ -40,7 +40,7 @@ class Job(ABC):
         return
 
     @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json: ...
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]: ...
 
 
 def new_id(prefix: str) -> str:

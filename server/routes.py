@@ -7,11 +7,14 @@ from .fields.schemas import ChatFields, CompletionFields, DetokenizeFields, Toke
 from .protocol import OPENAI, Protocol
 from .protocols.chat import chat_job
 from .protocols.completions import completion_job
+from .protocols.llama_cpp import completion as native
+from .protocols.llama_cpp.fields import InfillFields, PromptFields
+from .protocols.llama_cpp.props import apply_template
+from .protocols.llama_cpp.tokens import detokenize, tokenize
 from .protocols.messages.reply import ANTHROPIC, count_tokens, message_job
 from .protocols.messages.request import MessagesFields
 from .protocols.responses.reply import RESPONSES, input_tokens, response_job
 from .protocols.responses.request import ResponseFields
-from .protocols.tokens import detokenize, tokenize
 
 _OPENAI_ROUTES: dict[str, Route[Any]] = {
     "/chat/completions": Route(ChatFields, chat_job),
@@ -25,6 +28,9 @@ ROUTES: dict[str, Route[Any]] = {
     **{prefix + path: route for prefix in OPENAI_PREFIXES for path, route in _OPENAI_ROUTES.items()},
     "/v1/messages": Route(MessagesFields, message_job, ANTHROPIC),
     "/v1/messages/count_tokens": Route(MessagesFields, count_tokens, ANTHROPIC),
+    "/completion": Route(PromptFields, native.completion_job, native.LLAMA_CPP),
+    "/infill": Route(InfillFields, native.infill_job, native.LLAMA_CPP),
+    "/apply-template": Route(ChatFields, apply_template),
     "/tokenize": Route(TokenizeFields, tokenize),
     "/detokenize": Route(DetokenizeFields, detokenize),
 }

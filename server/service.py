@@ -18,6 +18,7 @@ from .protocols.responses.store import Store
 from .refusals import ApiError, as_api_error
 from .request_log import RequestLog
 from .settings import Settings
+from .transport.line_writer import LineWriter
 from .transport.threads import started_threads
 
 Result = TypeVar("Result")
@@ -30,10 +31,13 @@ class Service:
     """Only the event loop's thread changes it, except in `open` and `close`."""
 
     def __init__(
-        self, name: str, settings: Settings, options: Options, sampling: Mapping[str, Any], log: RequestLog
+        self, name: str, settings: Settings, options: Options, sampling: Mapping[str, Any], thinking: Mapping[str, Any]
     ) -> None:
-        self.name, self.settings, self._sampling, self.log = name, settings, sampling, log
-        self.is_strict = options.strict
+        """`sampling` and `thinking` are keywords of `chat`."""
+        self.name, self.settings, self._sampling, self.thinking = name, settings, sampling, thinking
+        self.is_strict, self.parallel = options.strict, options.parallel
+        self._lines = LineWriter()
+        self.log = RequestLog(self._lines.write)
         self.created = int(time.time())
         self.metrics = Metrics()
         self.responses = Store()
@@ -58,6 +62,7 @@ class Service:
     def open(self, llm: LLM) -> None:
         self._workers = self._threads.enter_context(started_threads(_WORKERS, "seamline-prepare"))
         self._large_workers = self._threads.enter_context(started_threads(_LARGE_WORKERS, "seamline-large"))
+        self._threads.enter_context(self._lines)
         self.metrics.watch(batcher_of(llm))
         self._llm = llm
 

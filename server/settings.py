@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from ..errors import OptionError, SeamlineWarning
 
@@ -21,6 +22,8 @@ MOST_TOP_LOGPROBS = 20
 LONGEST_TO_TOKENIZE = 1 << 20
 MOST_STOPS, LONGEST_STOP = 64, 1024  # they are searched for at each token, on the thread that all requests share
 
+ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
+
 _LISTED_KEY = re.compile(r'(?:^|,)(?:"((?:[^"]|"")*)"(?=,|$)|([^,]*))')
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
@@ -33,6 +36,9 @@ class Settings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     cors_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
+    reasoning_format: str = "auto"
+    stream_tool_calls: bool = False
+    spm_infill: bool = False
     max_queue: int = 128
     max_body_mib: int = 8
     timeout: int = 60
@@ -48,6 +54,9 @@ class Settings:
         ):
             if not lowest <= value <= highest:
                 raise OptionError(f"{flag} is {value}; it must be a whole number from {lowest} to {highest}.")
+        if self.reasoning_format not in get_args(ReasoningFormat):
+            known = ", ".join(get_args(ReasoningFormat))
+            raise OptionError(f"--reasoning-format is {self.reasoning_format!r}; it must be one of {known}.")
         if not self.host.strip():  # to the system, an empty name means every address
             raise OptionError("--host is empty. Name an address, or 0.0.0.0 for all of them.")
         origins = [origin.strip().rstrip("/").lower() for item in self.cors_origins for origin in item.split(",")]

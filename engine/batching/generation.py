@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
+from ...text.line_limits import LineLimits, LineWatch
+from ...text.sampling.thinking_budget import ThinkingWatch
 from ...text.tool_calls.call_forms import THINK
 from ..session import Logits, finite
 from .samplers import new_sampler
@@ -23,6 +25,7 @@ class Request:
     scores_prompt: bool = False
     """Whether the prompt's tokens after the first get probabilities too, in pieces ahead of the reply's."""
     reuses_prefix: bool = True
+    line_limits: LineLimits | None = None
 
 
 class Timings(NamedTuple):
@@ -117,6 +120,8 @@ class Generation:
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs
         self._pieces: list[str] = []
         self._finish_reason = "length"
+        self._thinking = sampling.thinking_budget and ThinkingWatch(sampling.thinking_budget, tokenizer)
+        self._lines = request.line_limits and LineWatch(request.line_limits)
         self._reuses_prefix = request.reuses_prefix
         self.unscored = range(len(prompt) - 1 if request.scores_prompt else 0)
         """The positions of the prompt whose logits are still wanted."""
@@ -138,7 +143,6 @@ class Generation:
         top, following = self._top_logprobs or 0, self.tokens[positions.start + 1 : positions.stop + 1]
         scores = [row_logprobs(*pair, top, self._tokenizer) for pair in zip(finite(logits), following, strict=True)]
         self.unscored = range(positions.stop, self.unscored.stop)
-        self._timings = self._timings._replace(prompt_seconds=perf_counter() - self._seated_at)
         self.listener(Piece("", [], scores, self._timings))
 
     @property
@@ -150,7 +154,8 @@ class Generation:
 
     def advance(self, logits: Logits) -> int | None:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""
-        token, now = self._sampler.sample(logits), perf_counter()
+        token = self._within_budget(self._thinking, logits) if self._thinking else self._sampler.sample(logits)
+        now = perf_counter()
         cached, computed, _, sampled, _ = self._timings
         first = self._first_token_at = self._first_token_at or now
         self._timings = Timings(cached, computed, first - self._seated_at, sampled + 1, now - first)
@@ -163,12 +168,27 @@ class Generation:
         self._pieces.append(self._text.push(token))
         if self._text.stopped:
             self._finish_reason, self.tokens_left = "stop", 0
+        elif self._lines and (length := self._lines.cut(self._pieces[-1], now - first)) is not None:
+            self._pieces[-1], self.tokens_left = self._pieces[-1][:length], 0
+            self._text.finish()
         top = self._top_logprobs
         logprobs = [] if top is None else [row_logprobs(logits, token, top, self._tokenizer)]
         self.listener(Piece(self._pieces[-1], [token], logprobs, self._timings))
         return token
 
+    def _within_budget(self, thinking: ThinkingWatch, logits: Logits) -> int:
+        token = thinking.forced_token()
+        if token is None or not self._sampler.force(token):
+            token = self._sampler.sample(logits)
+            thinking.record(token)
+        else:
+            finite(logits)
+        self._thinking = None if thinking.is_over else thinking
+        return token
+
     def finish(self) -> Reply:
+        if not self._timings.sampled_tokens:
+            self._timings = self._timings._replace(prompt_seconds=perf_counter() - self._seated_at)
         if rest := self._text.finish():
             self._pieces.append(rest)
             self.listener(Piece(rest, [], [], self._timings))

@@ -190,7 +190,7 @@ class Stepper:
             generation = self.submitted.popleft()
             self._open[generation] = None
             self._schedule.waiting.append(generation)
-            if generation.caller.has_left or not (generation.tokens_left or generation.unscored):
+            if generation.caller.has_left:
                 self._end(generation)
 
     def _end(self, generation: Generation, error: Exception | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Fields of other servers that Seamline does not have. They pass only where they would change no reply."""
+"""Known fields that a route does not have. They pass only where they would change no reply."""
 
 import json
 from collections.abc import Container, Mapping
@@ -11,9 +11,22 @@ _HARMLESS = {
     *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "id_slot"),  # hints of speed
     *("mirostat_tau", "mirostat_eta"),  # settings of samplers that must be off
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-    "n_keep",  # for cutting a prompt, which is never done
+    *("n_keep", "n_discard"),  # for shifting the context, which is never done
+    *("n_cache_reuse", "t_max_prompt_ms", "keep_alive", "sse_ping_interval", "backend_sampling"),  # of time alone
+    "adaptive_decay",
 }
+_OFF_WHEN_EMPTY = """
+    allowed_token_ids audio bad_words chat_template documents echo format grammar_lazy grammar_triggers guided_choice
+    guided_grammar guided_json guided_regex include_stop_str_in_output min_new_tokens n_indent options prompt_logprobs
+    reasoning_budget_message stop_token_ids structured_outputs t_max_predict_ms tools top_logprobs
+    truncate_prompt_tokens use_beam_search
+"""
 _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_OFF_WHEN_EMPTY.split(), (None, False, "", [], {})),
+    "adaptive_target": (-1,),
+    "length_penalty": (1,),
+    "n_cmpl": (1,),
+    "web_search_options": (None,),
     "add_generation_prompt": (True,),
     "best_of": (1,),
     "dry_multiplier": (0,),
@@ -27,20 +40,25 @@ _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {
     "penalize_nl": (False,),
     "post_sampling_probs": (False,),
     "reasoning_format": ("auto", "deepseek"),
-    "return_progress": (False,),
     "samplers": ([], ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]),
     "skip_special_tokens": (True,),
     "suffix": ("",),
     "tfs_z": (1,),
     "top_a": (0,),
     "typ_p": (1,),
-    "verbosity": ("medium",),
 }
 _INSTEAD = {
     "add_generation_prompt": "continue_final_message, or chat_template_kwargs",
     "function_call": "tool_choice",
     "functions": "tools",
+    "format": "response_format",
+    "guided_grammar": "grammar",
+    "guided_json": "json_schema",
+    "n_cmpl": "n",
     "n_probs": "logprobs",
+    "prompt_logprobs": "echo with logprobs, in /v1/completions",
+    "structured_outputs": "response_format",
+    "suffix": "/infill",
     "typ_p": "typical_p",
 }
 

@@ -5,12 +5,21 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from ..settings import LONGEST_STOP, LONGEST_TO_TOKENIZE, MOST_CHOICES, MOST_IGNORED, MOST_STOPS, MOST_TOP_LOGPROBS
+from ..settings import (
+    LONGEST_STOP,
+    LONGEST_TO_TOKENIZE,
+    MOST_CHOICES,
+    MOST_IGNORED,
+    MOST_STOPS,
+    MOST_TOP_LOGPROBS,
+    ReasoningFormat,
+)
 
 # JSON has one kind of number, and clients with sliders send 40.0.
 _WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
 Whole = Annotated[int, _WHOLE]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS), _WHOLE]
+ChoiceCount = Annotated[int, Field(ge=1, le=MOST_CHOICES), _WHOLE]
 ReplyLength = Annotated[int, Field(ge=-1), _WHOLE]
 
 
@@ -86,7 +95,7 @@ class SamplingFields(Fields):
 
 class GenerationFields(SamplingFields):
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES), _WHOLE] = 1
+    n: ChoiceCount = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: ReplyLength | None = None
@@ -117,6 +126,11 @@ class ChatFields(GenerationFields):
     continue_final_message: Any = None
     reasoning_effort: str | None = None
     reasoning_budget: ReplyLength | None = None
+    reasoning_budget_tokens: ReplyLength | None = None
+    thinking_budget_tokens: ReplyLength | None = None
+    think: bool | str | None = None
+    reasoning_format: ReasoningFormat | None = None
+    verbosity: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 

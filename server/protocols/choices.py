@@ -11,6 +11,8 @@ from ...engine.chat_turn import TokenLogprobs
 from ..encoding import Json, LongList, inside
 from ..fields.schemas import GenerationFields
 from ..jobs import Job, new_id, timings_json
+from ..refusals import ApiError
+from ..settings import MOST_CHOICES
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -99,6 +101,12 @@ class ChoicesJob(Job):
         }
         choices = [{"index": index, **entry} for index, entry in enumerate(entries)]
         return {**self._envelope, "choices": choices, "usage": usage, "timings": timings_json(replies[0]._timings)}
+
+
+def check_choices(prompts: int, each: int) -> None:
+    if prompts * each > MOST_CHOICES:
+        message = f"{prompts} prompts with n = {each} make more than {MOST_CHOICES} choices. Send fewer."
+        raise ApiError(400, message, code="invalid_value", param="prompt")
 
 
 def repeated(request: Request, count: int) -> Iterator[Request]:

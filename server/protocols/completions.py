@@ -12,17 +12,14 @@ from ..fields.schemas import CompletionFields
 from ..jobs import Job
 from ..refusals import ApiError
 from ..service import Service
-from ..settings import MOST_CHOICES
-from .choices import Choice, ChoicesJob, finite, repeated
+from .choices import Choice, ChoicesJob, check_choices, finite, repeated
 
 
 def completion_job(service: Service, fields: CompletionFields) -> Job:
     tokenizer = service.llm.tokenizer
     scores = fields.echo and fields.logprobs is not None
     prompts = _prompts(fields.prompt)
-    if len(prompts) * fields.n > MOST_CHOICES:
-        message = f"{len(prompts)} prompts with n = {fields.n} make more than {MOST_CHOICES} choices. Send fewer."
-        raise ApiError(400, message, code="invalid_value", param="prompt")
+    check_choices(len(prompts), fields.n)
     sampling = with_response_format(service.sampling(fields), fields.response_format)
     choices: list[Choice] = []
     for prompt in prompts:

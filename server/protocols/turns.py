@@ -18,9 +18,9 @@ def chat_turn(service: Service, fields: ChatFields, *, must_fit: bool = True) ->
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
         response_format=fields.response_format,
-        chat_template_kwargs=_effort(llm.tokenizer.chat_template or "", fields) | fields.chat_template_kwargs,
         continue_final_message=fields.continue_final_message,
         context=llm.plan.context if must_fit else None,
+        **_thinking(service, fields),
     )
 
 
@@ -29,7 +29,25 @@ def request_for(turn: ChatTurn, fields: ChatFields) -> Request:
     return Request(turn.prompt, turn.sampling, turn.reply.is_begun, top, reuses_prefix=fields.cache_prompt)
 
 
-def _effort(template: str, fields: ChatFields) -> Json:
-    if fields.reasoning_budget == 0 or fields.reasoning_effort == "none":
-        return {"enable_thinking": False}
-    return {"reasoning_effort": fields.reasoning_effort} if fields.reasoning_effort else {}
+def _thinking(service: Service, fields: ChatFields) -> Json:
+    """The request's values over the server's, but the server's budget is a limit."""
+    template, flags = service.llm.tokenizer.chat_template or "", service.thinking
+    effort = fields.reasoning_effort or (fields.think if isinstance(fields.think, str) else None)
+    variables = dict(flags.get("chat_template_kwargs", ()))
+    if fields.think:
+        variables["enable_thinking"] = True
+    for name, value in (("reasoning_effort", effort), ("verbosity", fields.verbosity)):
+        if value and name in template:
+            variables[name] = value
+        elif value not in (None, "none", "medium"):
+            fields.ignore(name)
+    asked = (fields.reasoning_budget, fields.reasoning_budget_tokens, fields.thinking_budget_tokens)
+    budgets = [n for n in (*asked, flags.get("reasoning_budget")) if n is not None and n >= 0]
+    budget = 0 if fields.think is False or effort == "none" else min(budgets, default=None)
+    if budget == 0:
+        variables.pop("enable_thinking", None)
+    return {
+        "chat_template_kwargs": variables | fields.chat_template_kwargs,
+        "reasoning_effort": effort or flags.get("reasoning_effort"),
+        "reasoning_budget": budget,
+    }

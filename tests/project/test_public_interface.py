@@ -21,7 +21,7 @@ import seamline.models
 from seamline.cli.main import execute
 from seamline.engine.chat_turn import TURN_KEYWORDS
 from seamline.options import Options
-from seamline.server.fields import schemas
+from seamline.server.routes import ROUTES
 from seamline.text import Sampling
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,12 +57,6 @@ UNLISTED_FLAGS = (
 )
 """--help does not show them."""
 KEYED_BY_TOKENS = ".choices[].logprobs.top_logprobs[]"
-REQUESTS = {
-    "/v1/chat/completions": schemas.ChatFields,
-    "/v1/completions": schemas.CompletionFields,
-    "/tokenize": schemas.TokenizeFields,
-    "/detokenize": schemas.DetokenizeFields,
-}
 
 
 def signature_lines(name, function):
@@ -157,7 +151,8 @@ def http_lines(server, **_):
     yield from re.findall(r"(?:GET|POST) /[^\s,.]*", refusal["error"]["message"].partition("There are:")[2])
     yield from (f"an error gives {path}" for path in key_paths(refusal))
     yield from (f"/v1/models gives {path}" for path in key_paths(server.http.get("/v1/models").json()))
-    yield from (f"{route} takes {field}" for route, schema in REQUESTS.items() for field in schema.model_fields)
+    served = {path: route for path, route in ROUTES.items() if f"/v1{path}" not in ROUTES}
+    yield from (f"{path} takes {field}" for path, route in served.items() for field in route.schema.model_fields)
     tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
     chat = {"messages": [{"role": "user", "content": "a"}], "seed": 0}
     for route, request in (
@@ -168,7 +163,13 @@ def http_lines(server, **_):
         yield from (f"{route} gives {path}" for path in key_paths(server.ok(route, **request)))
         chunks = server.ok(route, **request, stream=True, stream_options={"include_usage": True})
         yield from (f"{route} streams {path}" for chunk in chunks for path in key_paths(chunk))
-    for route, request in (("/tokenize", {"content": "a", "with_pieces": True}), ("/detokenize", {"tokens": [1]})):
+    yield from (f"/props gives {path}" for path in key_paths(server.http.get("/props").json()))
+    for route, request in (
+        ("/tokenize", {"content": "a", "with_pieces": True}),
+        ("/detokenize", {"tokens": [1]}),
+        ("/apply-template", chat),
+        ("/completion", {"prompt": "a", "n_predict": 2, "n_probs": 1, "seed": 0}),
+    ):
         yield from (f"{route} gives {path}" for path in key_paths(server.ok(route, **request)))
     names = [family.name for family in text_string_to_metric_families(server.http.get("/metrics").text)]
     yield from (f"metric {name}" for name in names if name.startswith("seamline_") and not name.endswith("_created"))

@@ -135,6 +135,40 @@ def test_logprobs_are_the_log_softmax_of_the_logits(server, llm):
     assert old["top_logprobs"] == [{entry["token"]: entry["logprob"]} for entry in entries]
 
 
+def test_echo_gives_the_logprobs_of_the_prompt(server, llm):
+    prompt = "A long text, more than a step's rows of logits."
+    ids = llm.tokenizer.encode(prompt)
+    logits = llm.logits(ids)[:-1].astype(np.float64)
+    wanted = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[range(len(logits)), ids[1:]]
+    for new in (0, 1):
+        fields = SHORT | {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": new}
+        (choice,) = server.ok(COMPLETE, **fields)["choices"]
+        scores = choice["logprobs"]
+        assert choice["text"] == prompt + text_of(server, prompt=prompt, max_tokens=new) == "".join(scores["tokens"])
+        assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
+        assert scores["token_logprobs"][1 : len(ids)] == pytest.approx(wanted, abs=1e-4)
+        assert all(map(choice["text"].startswith, scores["tokens"], scores["text_offset"]))
+        streamed = [chunk["choices"][0]["logprobs"] for chunk in server.ok(COMPLETE, **fields, stream=True)[:-1]]
+        assert [each for part in streamed if part for each in part["token_logprobs"]] == scores["token_logprobs"]
+
+
+def test_repetition_penalty_looks_back_over_every_token(server):
+    fields = {"prompt": "".join(map(chr, range(33, 80))) + " " * 64}
+    text = text_of(server, **fields, repetition_penalty=9)
+    assert (
+        text
+        == text_of(server, **fields, repeat_penalty=9, repeat_last_n=-1)
+        != text_of(server, **fields, repeat_penalty=9)
+    )
+
+
+def test_openais_routes_need_no_prefix(server):
+    assert server.ok("/chat/completions", messages=user("Hi"), **SHORT)["choices"][0]["message"][
+        "content"
+    ] == content_of(server)
+    assert server.http.get("/models").json() == server.http.get("/v1/models").json()
+
+
 def test_a_stream_of_any_bytes_equals_the_whole_reply(server):
     fields = {"prompt": "é", "seed": 1, "max_tokens": 300, "temperature": 2, "top_k": 0, "ignore_eos": True}
     whole = server.ok(COMPLETE, **fields)["choices"][0]["text"]

@@ -25,6 +25,7 @@ from .continuation import Continuation, read_continuation
 from .history import fit_history, fit_system, with_instructions
 from .messages import plain_messages
 from .template import Messages, Tools
+from .thinking import budget_for, checked_budget, with_thinking
 
 TURN_KEYWORDS = (
     "tools",
@@ -34,6 +35,8 @@ TURN_KEYWORDS = (
     "chat_template_kwargs",
     "parse_special",
     "continue_final_message",
+    "reasoning_effort",
+    "reasoning_budget",
 )
 _MESSAGES_READ_AT_ONCE = 1 << 11
 
@@ -44,6 +47,8 @@ class ChatTurn:
     sampling: Sampling
     """The caller's, with the reply's grammar and the control tokens that the parser must see."""
     reply: ReplyFormat
+    text: Callable[[], str]
+    """The prompt as the template prints it."""
 
     def parser(self, streams_calls: bool = False) -> ReplyParser:
         """A fresh one. The reply's text must go through it."""
@@ -69,6 +74,8 @@ def prepare_turn(
     chat_template_kwargs: object = None,
     parse_special: object = None,
     continue_final_message: object = None,
+    reasoning_effort: object = None,
+    reasoning_budget: object = None,
     context: int | None = None,
 ) -> ChatTurn:
     """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included.
@@ -79,6 +86,8 @@ def prepare_turn(
     sampling = with_response_format(sampling, response_format)
     variables = _checked_variables(chat_template_kwargs)
     template = tokenizer._choose_template(toolbox.tools, None)
+    budget = checked_budget(reasoning_effort, reasoning_budget)
+    variables = with_thinking(variables, template.source, reasoning_effort, budget)
     abilities = tokenizer._abilities(template)
     special = checked_flag("parse_special", parse_special)
 
@@ -115,7 +124,12 @@ def prepare_turn(
         reply, sampling = _continuing(tokenizer, continued, prompt, reply, sampling)
     lark = _grammar(tokenizer, sampling, reply)
     sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()))
-    return ChatTurn(prompt, sampling, reply)
+
+    def text() -> str:
+        whole = template.render(conversation, offered, tokenizer._named_tokens | variables)
+        return continued.cut(whole) if continued else whole
+
+    return ChatTurn(prompt, replace(sampling, thinking_budget=budget_for(reply, budget)), reply, text)
 
 
 def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Messages], object], context: int) -> None:

@@ -23,8 +23,9 @@ class Drawer:
         self._scratch = np.empty(0, np.float32)
         self.uniforms = _uniforms(sampling.seed)
         self._uses_xtc = sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5
-        # Only the typical and XTC filters can remove the best token.
+        # Only the typical, XTC and last filters can remove the best token.
         keeps_best = sampling.typical_p == 1 and not self._uses_xtc and sampling.dynatemp_range == 0
+        keeps_best = keeps_best and not sampling.last_filter
         is_greedy, is_short = keeps_best and sampling.temperature == 0, 0 < sampling.top_k <= _MOST_RANKED
         self.is_plain = is_greedy or (keeps_best and sampling.top_n_sigma <= 0 and sampling.min_keep <= 1)
         """Whether nothing acts but top-k, top-p, min-p and the temperature."""
@@ -73,7 +74,10 @@ class Drawer:
         temperature = self._temperature(scores)
         if temperature == 0:
             return int(tokens[scores.argmax()])
-        return int(tokens[self._pick(np.exp((scores - scores.max()) / max(temperature, _LEAST_TEMPERATURE)))])
+        scores = (scores - scores.max()) / max(temperature, _LEAST_TEMPERATURE)
+        if last_filter := self._sampling.last_filter:
+            tokens, scores = last_filter(tokens, scores)
+        return int(tokens[self._pick(np.exp(scores - scores.max()))])
 
     def _filtered(self, tokens: Positions, scores: Scores, total: float | None) -> tuple[Positions, Scores]:
         sampling, least = self._sampling, max(1, self._sampling.min_keep)

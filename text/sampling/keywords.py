@@ -4,7 +4,7 @@ import difflib
 import math
 import reprlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +13,8 @@ from ...errors import OptionError, SeamlineWarning
 from ...formats.model_file import ModelFile
 from ..tokenizer.side_files import read_json
 from ..tool_calls.schemas import checked_schema
+from .candidates import Positions, Scores
+from .thinking_budget import ThinkingBudget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class Sampling:
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     grammar: str | None = None
 
-    # Not keywords: a chat turn sets these.
+    # Not keywords: a chat turn or a route sets these.
     lark: str | None = None
     """The grammar of the whole reply, which includes `json_schema` or `grammar`."""
     strict_schema: bool = True
@@ -51,6 +53,9 @@ class Sampling:
     """The control tokens that the reply's parser must see."""
     said: str = ""
     """The start of the grammar's text, which the prompt holds already."""
+    thinking_budget: ThinkingBudget | None = None
+    last_filter: Callable[[Positions, Scores], tuple[Positions, Scores]] | None = None
+    """It acts after the temperature."""
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"logit_bias": _checked_bias(self.logit_bias), "stop": checked_stops(self.stop)}
@@ -109,7 +114,7 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said")
+_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said", "thinking_budget", "last_filter")
 SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in _SET_BY_A_TURN)
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.

@@ -66,6 +66,16 @@ class Sampler:
             token = self._kernel.draw(next(self._uniforms), total)
         else:
             token = self._drawer.draw(logits, best, tokens, total)
+        return self._remember(token)
+
+    def force(self, token: int) -> bool:
+        """Take this as the next token, unless the grammar forbids it."""
+        if self._constraint and not self._constraint.allowed()[token]:
+            return False
+        self._remember(token)
+        return True
+
+    def _remember(self, token: int) -> int:
         self._penalties.record(token)
         if self._constraint:
             self._constraint.advance(token)

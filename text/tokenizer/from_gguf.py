@@ -25,6 +25,10 @@ NAMED_TOKEN_KEYS = {
     "mask_token": "mask_token_id",
 }
 _END_KEYS = [f"{name}_token_id" for name in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+_INFILL_KEYS = {
+    **{f"{word}_token_id": word[:3] for word in ("prefix", "suffix", "middle")},  # in older files
+    **{f"fim_{role}_token_id": role for role in ("pre", "suf", "mid", "rep", "sep")},
+}
 _SENTENCEPIECE_NAMES = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 _REMEDY = "Pass the original model's folder or hub name with --tokenizer."
 
@@ -161,6 +165,7 @@ def _vocabulary(keys: _Keys, pre: PreTokenizer | None) -> tuple[Vocabulary, dict
         end_ids=end_ids,
         names=names,
         suppressed=frozenset(keys.token_ids("suppress_tokens", count)),
+        infill_marks={role: at for key, role in _INFILL_KEYS.items() if (at := keys.token_id(key, count)) is not None},
     )
     return vocabulary, text_ids(ids, vocabulary)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 SPACE_MARK = "▁"
@@ -73,6 +73,8 @@ class Vocabulary:
     """The tokens that templates know by name, such as `eos_token`."""
     suppressed: frozenset[int] = frozenset()
     """The publisher's `suppress_tokens`, which are never to be drawn."""
+    infill_marks: Mapping[str, int] = field(default_factory=dict)
+    """Those that the file names, by GGUF's words for them: `pre`, `suf`, `mid`, `rep` and `sep`."""
 
     def token_bytes(self, token: int) -> bytes:
         text = self.tokens[token]

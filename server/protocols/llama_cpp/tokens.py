@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from ..encoding import Json, LongList, LongText, inside, json_bytes
-from ..fields.schemas import DetokenizeFields, TokenizeFields
-from ..service import Service
+from ...encoding import Json, LongList, LongText, inside, json_bytes
+from ...fields.schemas import DetokenizeFields, TokenizeFields
+from ...service import Service
 
 
 def tokenize(service: Service, fields: TokenizeFields) -> Json:

@@ -1,0 +1,44 @@
+"""/props and /apply-template"""
+
+from ....engine.chat_turn import SAMPLING_KEYWORDS, Sampling
+from ....engine.cluster.identity import version
+from ...encoding import Json
+from ...fields.schemas import ChatFields, GenerationFields
+from ...service import Service
+from ..turns import chat_turn
+
+_RANDOM_SEED = (1 << 32) - 1
+
+
+def props(service: Service) -> Json:
+    """`model_path` is the model's name, since its folders are not for clients to know."""
+    llm = service.llm
+    defaults = {"n_ctx": llm.plan.context, "params": generation_settings(service.sampling(GenerationFields()))}
+    named = llm.tokenizer._named_tokens
+    return {
+        "default_generation_settings": defaults,
+        "total_slots": service.parallel,
+        "model_alias": service.name,
+        "model_path": service.name,
+        "chat_template": llm.tokenizer.chat_template or "",
+        "bos_token": named.get("bos_token", ""),
+        "eos_token": named.get("eos_token", ""),
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"seamline {version()}",
+        "is_sleeping": False,
+    }
+
+
+def generation_settings(sampling: Sampling) -> Json:
+    settings = {
+        name: getattr(sampling, name) for name in SAMPLING_KEYWORDS if name not in ("logit_bias", "json_schema")
+    }
+    longest, seed = -1 if sampling.max_tokens is None else sampling.max_tokens, sampling.seed
+    spelled = {"max_tokens": longest, "n_predict": longest, "seed": _RANDOM_SEED if seed is None else seed}
+    return settings | spelled | {"grammar": sampling.grammar or ""}
+
+
+def apply_template(service: Service, fields: ChatFields) -> Json:
+    """Without a start token that /completion would add."""
+    tokenizer, text = service.llm.tokenizer, chat_turn(service, fields, must_fit=False).text()
+    return {"prompt": text.removeprefix(tokenizer._named_tokens["bos_token"]) if tokenizer.adds_bos else text}
