@@ -18,11 +18,31 @@ DEFAULT_BATCH = 512
 LOOKUP, MTP = "lookup", "mtp"
 DEFAULT_DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 15
 DEFAULT_SNAPSHOTS = 16
+DEFAULT_PROMPT_CACHE_GIB = 10
 MOST_CONTEXT = 1 << 24
 """Positions are rotated as f32, which counts exactly only this far."""
 
 Check = Callable[[Any], Any]
 """Gives a value in its one spelling, or raises ValueError with what is allowed."""
+
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(ib|b)?|b)?")
+
+
+def bytes_in(text: str) -> int | None:
+    """Of a size such as 24GiB, if it is one. Only 0 needs no unit."""
+    parts = _SIZE.fullmatch(text.lower())
+    if not parts or (text[-1].isdigit() and float(text) != 0):
+        return None
+    number, prefix, suffix = parts.groups()
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " "))
+
+
+def _size(value: Any) -> int:
+    size = bytes_in(value) if isinstance(value, str) else value
+    if isinstance(size, bool) or not isinstance(size, Integral) or int(size) <= 0:
+        raise ValueError("a size above 0 with its unit, as in 10GiB or 500MB")
+    return int(size)
 
 
 def _whole(lowest: int, highest: int) -> Check:
@@ -172,6 +192,10 @@ class Options:
     snapshots: int | None = _option(
         None, _whole(0, 1024), int, f"Saved states or windows to resume from; up to {DEFAULT_SNAPSHOTS} by default."
     )
+    prompt_cache: str | None = _option(None, _path, str, "A folder in which prefixes outlive the process.")
+    prompt_cache_size: int | str | None = _option(
+        None, _size, str, f"That folder's limit; {DEFAULT_PROMPT_CACHE_GIB}GiB by default."
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -187,6 +211,8 @@ class Options:
             raise OptionError("split_mode none uses one card, so tensor_split has nothing to divide. Drop one of them.")
         if self.draft_tokens and not self.draft:
             raise OptionError(f"draft_tokens needs something to draft with. Set draft to {LOOKUP}, {MTP} or a model.")
+        if self.prompt_cache_size and not self.prompt_cache:
+            raise OptionError("prompt_cache_size is the limit of a folder. Name one with prompt_cache.")
         if self.draft and self.batch == 1:
             raise OptionError("batch is 1, which leaves no room to check a draft. Raise it, or leave out draft.")
         if self.batch is not None and self.batch < self.parallel:
@@ -201,6 +227,10 @@ class Options:
     @property
     def most_drafted(self) -> int:
         return self.draft_tokens or DEFAULT_DRAFT_TOKENS
+
+    @property
+    def prompt_cache_limit(self) -> int:
+        return int(self.prompt_cache_size or DEFAULT_PROMPT_CACHE_GIB << 30)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":

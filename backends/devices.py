@@ -6,6 +6,7 @@ from itertools import count
 
 from ..errors import DeviceError, OptionError
 from ..graph.op_names import op_names
+from ..options import bytes_in
 from . import host_probe
 from .cuda import DEFAULT_CAPABILITY, OLDEST_CAPABILITY, discovery
 from .interface import Backend, DeviceSettings
@@ -27,7 +28,6 @@ _DEVICE = re.compile(
     r"(?:rank(?P<rank>[0-9]{1,4})/)?"
     r"(?P<kind>[a-z]+)(?::(?P<index>[0-9]{1,4}))?(?:@(?P<memory>[^/]*))?(?P<extras>(?:/[^/]*)*)"
 )
-_MEMORY = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(ib|b)?|b)?")
 _SYNTAX = "A device is [rankN/]KIND[:INDEX][@MEMORY][/no-OP], as in cpu@12GiB, cuda@24GiB or sim/no-attention."
 _MOST_DEVICES = 64
 
@@ -138,13 +138,11 @@ def _parse_device(text: str) -> DeviceSpec:
 def _parse_memory(text: str | None, device: str) -> int | None:
     if text is None:
         return None
-    parts = _MEMORY.fullmatch(text)
-    if not parts or (text[-1].isdigit() and float(text) != 0):
+    if (size := bytes_in(text)) is None:
         raise OptionError(
             f"Cannot read the memory in the device {device!r}. Give a number and a unit, as in 24GiB or 512MiB."
         )
-    number, prefix, suffix = parts.groups()
-    return int(float(number) * (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " "))
+    return size
 
 
 def _op_name(spelled: str, device: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -252,9 +253,19 @@ class Backend(ABC):
 
     def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
         """Within a cache, from one page to another."""
+        self.upload_entry(tensor, target, self.download_entry(tensor, source))
+
+    def download_entry(self, tensor: Tensor, index: int) -> NDArray[np.uint8]:
+        """A cache's page or slot, in this device's layout. Valid until the device next runs."""
         size = tensor.type.nbytes // tensor.type.bounds[0]
-        pages = tensor.bytes(tensor.type.nbytes).reshape(-1, size)
-        pages[target] = pages[source]
+        return tensor.bytes((index + 1) * size)[index * size :]
+
+    def upload_entry(self, tensor: Tensor, index: int, data: NDArray[np.uint8]) -> None:
+        self.download_entry(tensor, index)[:] = data
+
+    def arithmetic(self) -> str:
+        """What decides the bits of its results, beside the graph and Seamline's own code."""
+        return f"{type(self).__name__} {platform.machine()} numpy {np.__version__}"
 
     @abstractmethod
     def compile(self, nodes: Sequence[Node], bindings: Bindings) -> Executable:

@@ -14,6 +14,7 @@ from ..errors import OptionError
 from ..options import DEFAULT_BATCH, Options
 from ..server.settings import KEY_VARIABLE, PARALLEL, Settings
 from .llama_cpp.table import spellings_of
+from .output import notice
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, owner/repo or owner/repo:Q4_K_M.")
@@ -98,6 +99,9 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             if given.get("serve", True) and values["options"]["parallel"] is None:
                 values["options"]["parallel"] = PARALLEL
         if "options" in values:
+            if not values.keys() & {"sampling", "serving"} and values["options"]["prompt_cache"]:
+                notice("--prompt-cache changes nothing: this command computes every token.")
+                values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
             given["options"] = _options(values["options"])
         if "sampling" in values:
             given["sampling"] = _sampling(values["sampling"])

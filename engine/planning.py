@@ -15,6 +15,7 @@ from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
 from ..scheduler.trials import Trial, Trials
 from .model import Model
+from .prompt_cache.opening import prompt_cache_notes
 
 _IN_THE_GRAPH = ("quantize", "cache_type_k", "cache_type_v")
 _SHORT_CONTEXT = 1024
@@ -29,10 +30,12 @@ def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
         if (options.draft_model or model.drafts_itself) and any(rank_of(device.name) for device in devices):
             what = "The MTP block" if model.drafts_itself else "A draft model"
             raise UnsupportedError(f"{what} does not run across ranks. Use --draft lookup, or leave --draft out.")
+        if options.prompt_cache and any(rank_of(device.name) for device in devices):
+            raise UnsupportedError("A prompt cache on disk does not work across ranks. Leave --prompt-cache out.")
         plan = make_plan(model.workload(), devices, options)
         return replace(
             plan,
-            choices=[*plan.choices, *model.notes(plan)],
+            choices=[*plan.choices, *model.notes(plan), *prompt_cache_notes(options, plan)],
             warnings=[*plan.warnings, *model.warnings(plan)],
             remedies=() if plan.fits else list(_remedies(model, plan)),
         )

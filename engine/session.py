@@ -24,6 +24,8 @@ from ..scheduler.trials import DRAFT, MTP
 from ..text.tokenizer.tokenizer import context_full
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
+from .prompt_cache.opening import new_writer, open_prompt_cache, open_store
+from .prompt_cache.writer import Writer
 
 Logits = NDArray[np.float32]
 
@@ -53,8 +55,16 @@ class Session:
         self._step_cells = pages_of_a_step(self.batch) * PAGE_CELLS if any(built.pools) else None
         self.most_rows = own[self._phases[-1][1]].outputs["logits"].type.bounds[0]
         self._names = [tuple(for_window(name, window) for name in ("slots", "pages", "S")) for window in built.pools]
+        self.writer: Writer | None = target.writer if target else None
+        store = None if target else open_store(model.options)  # a bad folder should not wait for the weights
         self.loaded: Loaded = target.loaded if target else _load(model, plan)
         self.steps_in_flight = self.loaded.steps_in_flight
+        try:
+            self.writer = new_writer(model, self.loaded, store) if store else self.writer
+            self.prompt_cache = self.writer and open_prompt_cache(model, [*own], self.cache, self.loaded, self.writer)
+        except BaseException:
+            self.loaded.close()
+            raise
 
     def room(self, start: int) -> int:
         """How many tokens a step can add to a sequence of this length."""

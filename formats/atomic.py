@@ -31,8 +31,7 @@ def replace_when_done(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as held:
-                with suppress(OSError):  # where nothing can be locked, nothing counts as abandoned
-                    _lock(held)
+                hold(held)
                 yield partial
                 os.fsync(held.fileno())  # some file systems report a full disk only now
             if target.exists():
@@ -47,14 +46,24 @@ def replace_when_done(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _remove_abandoned(target: Path) -> None:
-    """What killed processes left of earlier attempts. A living writer holds a lock on its file."""
+    """What killed processes left of earlier attempts."""
     earlier = re.compile(rf"\.{re.escape(target.name[:40])}\.[0-9a-f]{{8}}\.partial")
     for path in target.parent.glob(".*.partial"):
         if earlier.fullmatch(path.name):
-            with suppress(OSError):
-                with path.open("r+b") as file:
-                    _lock(file)
-                path.unlink()
+            remove_if_abandoned(path)
+
+
+def hold(file: BinaryIO) -> None:
+    """Show that its writer lives, until it is closed."""
+    with suppress(OSError):  # where nothing can be locked, nothing counts as abandoned
+        _lock(file)
+
+
+def remove_if_abandoned(path: str | os.PathLike[str]) -> None:
+    with suppress(OSError):
+        with open(path, "r+b") as file:
+            _lock(file)
+        os.unlink(path)
 
 
 def _lock(file: BinaryIO) -> None:

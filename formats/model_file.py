@@ -66,8 +66,12 @@ class ModelFile:
 
         return replace(self, metadata=metadata, stored_value=stored)
 
+    def mapped_files(self) -> list[MappedFile]:
+        """Those that its tensors lie in."""
+        sources = (getattr(tensor, "source", None) for _, tensor in sorted(self.tensors.items()))
+        return list(dict.fromkeys(source for source in sources if isinstance(source, MappedFile)))
+
     def close(self) -> None:
         """No tensor can be read afterwards."""
-        for tensor in self.tensors.values():
-            if isinstance(source := getattr(tensor, "source", None), MappedFile):
-                source.close()
+        for file in self.mapped_files():
+            file.close()

@@ -38,13 +38,14 @@ class MappedFile:
     """A read-only mapping. It ends with the last reference to it or to one of its views."""
 
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
+        self.name, self.path = str(path), path.absolute()
         try:
             # Opening a pipe would wait for ever.
             if not stat.S_ISREG(path.stat().st_mode):
                 raise ModelFileError(f"{path} is not a regular file. Save the model to disk and name that file.")
             with path.open("rb") as file:
-                self.size = os.fstat(file.fileno()).st_size
+                self.stat = os.fstat(file.fileno())
+                self.size = self.stat.st_size
                 self._map = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ) if self.size else None
         except FileNotFoundError:
             raise AbsentFileError(f"{path} does not exist. Check the path.") from None

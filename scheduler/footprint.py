@@ -30,6 +30,8 @@ class Footprint:
     """By the rank that receives: the bytes in which a value waits to be sent."""
     inboxes: dict[int, tuple[int, int]] = field(default_factory=dict)
     """By the rank that sends: how many values may be waiting here, and the bytes for each."""
+    disk_staging: tuple[int, ...] = ()
+    """What a prompt cache reads into, and what it writes from. They count as compute."""
 
     @property
     def mailbox_bytes(self) -> int:

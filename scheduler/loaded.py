@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..backends.interface import Bindings, BufferKind, WeightData, rank_of
 from ..errors import DeviceError, DoesNotFitError
 from ..passes.pipeline import Phase
@@ -53,6 +56,10 @@ class Loaded:
         except BaseException:
             self.close()
             raise
+
+    def disk_staging(self) -> list[NDArray[np.uint8]]:
+        """What a prompt cache reads into, and what it writes from."""
+        return [buffer.memory for buffer in self._residence.disk_staging]
 
     def follow(self) -> None:
         """On a rank other than 0: do its part of each step, until rank 0 closes the model."""

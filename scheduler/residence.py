@@ -22,6 +22,7 @@ class Residence:
         self._devices, self._footprints = devices, footprints
         self.arenas: dict[str, Buffer] = {}
         self.mailboxes: dict[str, Buffer] = {}
+        self.disk_staging: list[Buffer] = []
         self._lasting: dict[tuple[str, Weight | Cache], Tensor] = {}
         for name, footprint in footprints.items():
             sizes: dict[BufferKind, int] = {**footprint.sizes, "compute": footprint.arena}
@@ -30,6 +31,7 @@ class Residence:
                 devices[host_beside(devices, name)].buffers.append(devices[name].allocate_staging(footprint.staging))
             if footprint.mailbox_bytes:
                 self.mailboxes[name] = devices[name].allocate("compute", footprint.mailbox_bytes)
+            self.disk_staging += [devices[name].allocate("compute", size) for size in footprint.disk_staging]
             if "compute" in buffers:
                 self.arenas[name] = buffers["compute"]
             for op, offset in footprint.offsets.items():

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.host_memory import ArrayWeight
-from ..backends.interface import FINISHED, Bindings, Event, Executable, Tensor
+from ..backends.interface import FINISHED, Backend, Bindings, Event, Executable, Tensor
 from ..graph.lazy import lazy
 from ..graph.node import Node
-from ..graph.ops import Cache, Input, Transfer, Weight
+from ..graph.ops import Input, Transfer, Weight
 from ..graph.splits import does_work
 from ..graph.types import Sizes
 from ..passes.pipeline import Phase
+from .cache.parts import Part, caches_by_part, entry_bytes
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -69,9 +70,17 @@ class Runner:
 
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         """In each of the phase's caches that has this window."""
-        for node in self._paged_caches:
-            if isinstance(node.op, Cache) and node.op.window == window:
-                self._devices[node.device].copy_entry(self._tensor(node), source, target)
+        for device, tensor, _ in self._parts.get(window, ()):
+            device.copy_entry(tensor, source, target)
+
+    def download_part(self, part: Part, index: int, target: NDArray[np.uint8]) -> None:
+        """A page or a slot of state, layer after layer."""
+        for device, tensor, span in self._parts[part]:
+            target[span] = device.download_entry(tensor, index)
+
+    def upload_part(self, part: Part, index: int, data: NDArray[np.uint8]) -> None:
+        for device, tensor, span in self._parts[part]:
+            device.upload_entry(tensor, index, data[span])
 
     def read(self, node: Node, sizes: Sizes, result: int = 0) -> NDArray[Any]:
         """Valid until the next run."""
@@ -85,8 +94,16 @@ class Runner:
         return self._compile(self.phase.repeatable)
 
     @lazy
-    def _paged_caches(self) -> list[Node]:
-        return [node for node in self._bindings.results if type(node.op) is Cache]
+    def _parts(self) -> dict[Part, list[tuple[Backend, Tensor, slice]]]:
+        """The caches in this process, each with its place in its part's bytes."""
+        return {
+            part: [
+                (self._devices[node.device], self._tensor(node), slice(end - entry_bytes(node), end))
+                for node, end in zip(caches, accumulate(map(entry_bytes, caches)), strict=True)
+                if node in self._bindings.results
+            ]
+            for part, caches in caches_by_part(self.phase.graph).items()
+        }
 
     def _tensor(self, node: Node) -> Tensor:
         return self._bindings.results[node][0]

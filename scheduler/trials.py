@@ -14,6 +14,7 @@ from ..graph.ops import Transfer, Weight
 from ..options import Options
 from ..passes.pipeline import Phase, run_passes
 from ..passes.target import Target
+from .cache.parts import staging_bytes
 from .footprint import CachePart, Footprint, footprints
 
 PREFILL, DECODE = "prefill", "decode"
@@ -151,6 +152,10 @@ class Trials:
         earlier = latest if latest and latest.stages["build"] is graph else None
         trial.phases[name] = self._latest[name] = run_passes(graph, target, self.workload.repeat_input, earlier)
         trial.footprints = footprints(trial.phases.values(), self.devices)
+        if options.prompt_cache:
+            host = trial.footprints[self.host]
+            host.disk_staging = staging_bytes((phase.graph for phase in trial.phases.values()), arrangement.batch)
+            host.sizes["compute"] += sum(host.disk_staging)
 
     def main_card(self, arrangement: Arrangement) -> str | None:
         if self.options.main_gpu is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import prod
 
+import llvmlite
 import numpy as np
 
 from ...formats.codec import decode, encode
@@ -55,6 +56,9 @@ class CpuBackend(HostMemoryBackend):
 
     def _supports_op(self, node: Node) -> Support:
         return self._answer(node)[0]
+
+    def arithmetic(self) -> str:
+        return f"{super().arithmetic()} {self.isa.name} llvmlite {llvmlite.__version__}"
 
     def scratch_size(self, node: Node) -> int:
         return self._answer(node)[1]

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from triton.errors import TritonError
 
@@ -110,9 +111,22 @@ class CudaBackend(Card):
 
     def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
         with self.failures(), self.hardware.current():
-            for plane in card_bytes(tensor, tensor.type.nbytes).split_with_sizes(cache_planes(tensor.type)):
-                pages = plane.view(tensor.type.bounds[0], -1)
+            for pages in _planes(tensor):
                 self.hardware.copy(pages[target], pages[source])
+
+    def download_entry(self, tensor: Tensor, index: int) -> NDArray[np.uint8]:
+        with self.failures():
+            return np.concatenate([self._transfers.fetch(pages[index]) for pages in _planes(tensor)])
+
+    def upload_entry(self, tensor: Tensor, index: int, data: NDArray[np.uint8]) -> None:
+        with self.failures():
+            for pages in _planes(tensor):
+                self._transfers.send(pages[index], data[: pages.shape[1]])
+                data = data[pages.shape[1] :]
+
+    def arithmetic(self) -> str:
+        card = "interpreted" if self.hardware.interpreted else f"sm{self.capability}"
+        return f"{super().arithmetic()} {card} torch {torch.__version__} triton {triton.__version__}"
 
     def receive(self, tensor: Tensor, sender: Backend, source: Tensor, sizes: Sizes) -> None:
         if not isinstance(sender, CudaBackend) or source.strides != tensor.strides:
@@ -196,6 +210,12 @@ def _gist(error: BaseException) -> str:
 def card_bytes(tensor: Tensor, nbytes: int) -> torch.Tensor:
     assert isinstance(tensor.buffer, CardBuffer)
     return tensor.buffer.on_card[tensor.offset : tensor.offset + nbytes]
+
+
+def _planes(cache: Tensor) -> list[torch.Tensor]:
+    """Each has a row for every page or slot."""
+    planes = card_bytes(cache, cache.type.nbytes).split_with_sizes(cache_planes(cache.type))
+    return [plane.view(cache.type.bounds[0], -1) for plane in planes]
 
 
 def extent(tensor: Tensor, sizes: Sizes) -> int:

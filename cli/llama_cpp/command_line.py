@@ -146,8 +146,7 @@ class _CommandLine:
         if row.target:
             if self._command == "bench" and row.commands:
                 self._check_for_sweep(source, row.target, value)
-            spelled = rule(value) if callable(rule) else rule
-            self._set(row.target, spelled if isinstance(spelled, str) else None)
+            self._set(row.target, rule if isinstance(rule, str) else None)
 
     def _set(self, flag: str, value: str | None) -> None:
         name, takes_value, repeats = self._parameters[flag]

@@ -39,8 +39,9 @@ class Refused:
 
 
 Outcome = Means | Exports | Idle | Refused
-ValueRule = str | Callable[[str], str] | None | Idle | Refused
+Verdict = str | None | Idle | Refused
 """Another spelling of the value, None to leave the choice to Seamline, or another outcome."""
+ValueRule = Verdict | Callable[[str], Verdict]
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ class Row:
         """Whether the next word is the flag's optional value."""
         return self.takes in _OPTIONAL and matches(_OPTIONAL[self.takes], word)
 
-    def rule_for(self, value: str) -> ValueRule:
-        return next((rule for pattern, rule in self.rules.items() if matches(pattern, value)), value)
+    def rule_for(self, value: str) -> Verdict:
+        rule = next((rule for pattern, rule in self.rules.items() if matches(pattern, value)), value)
+        return rule(value) if callable(rule) else rule
 
 
 def matches(pattern: str, value: str) -> bool:

@@ -3,8 +3,10 @@
 `rows.read_rows` explains the notation. The keys of a row's rules are patterns for the value; the first match holds.
 """
 
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ...options import LOOKUP, MOST_DRAFT_TOKENS, MTP
 from .rows import AUTO, FALSE, TRUE, Exports, Idle, Means, Outcome, Refused, Row, ValueRule, read_rows
@@ -35,6 +37,14 @@ def _refused(advice: str, entries: str, rules: Rules | None = None) -> Line:
 
 def _cards(names: str) -> str:
     return ",".join(f"cuda:{index}" for index in re.findall(r"\d+", names))
+
+
+def _folder_unless_a_session(path: str) -> str | Idle:
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read(4) == b"nsgg":
+                return Idle("that is a session file of llama.cpp's. Name a folder to keep prefixes in")
+    return path
 
 
 _MODEL = [
@@ -205,7 +215,9 @@ _RUN = [
         --no-escape, --parse-special, --no-parse-special, --raw -no-cnv --no-conversation, --single-turn -st,
         --conversation -cnv -i --interactive -if --interactive-first"""),
     _idle("stdout gets only the reply", "--no-display-prompt"),
-    _idle("each run reads its prompt anew", "--prompt-cache N, --prompt-cache-all --prompt-cache-ro"),
+    _works("--prompt-cache N", {".*": _folder_unless_a_session}),
+    _idle("a prompt cache always keeps replies too", "--prompt-cache-all"),
+    _idle("a prompt cache is still added to, and what it holds is never rewritten", "--prompt-cache-ro"),
     _refused("stdout gets only the reply. Print the prompt first, with echo or cat", "--display-prompt"),
     _refused("a prompt is text. Give it with -f or a pipe", "-bf --binary-file N, -mli --multiline-input"),
     _refused("the chat template frames each turn. Write your own for --chat-template-file",
@@ -246,7 +258,9 @@ _SERVE = [  # `server/settings.py` reads the variables that hold keys
         --cors-methods N $CORS_METHODS, --cors-headers N $CORS_HEADERS, --cors-credentials $CORS_CREDENTIALS"""),
     _refused("no pages are served. Point a chat app at /v1", "--ui --webui $UI $WEBUI, --path N $STATIC_PATH"),
     _refused("there is no such route. See /plan and /metrics",
-        "--props $ENDPOINT_PROPS, --slots $ENDPOINT_SLOTS, --slot-save-path N $SLOT_SAVE_PATH"),
+        "--props $ENDPOINT_PROPS, --slots $ENDPOINT_SLOTS"),
+    _refused("there are no save and restore calls. --prompt-cache FOLDER keeps prefixes on disk by itself",
+        "--slot-save-path N $SLOT_SAVE_PATH"),
     _refused("the server runs no tools. Send `tools` with a request, and run its calls in the client", """
         --tools N $TOOLS, -ag --agent $AGENT, --ui-mcp-proxy --webui-mcp-proxy $UI_MCP_PROXY,
         --mcp-servers-config N $MCP_SERVERS_CONFIG, --mcp-servers-json N $MCP_SERVERS_JSON"""),

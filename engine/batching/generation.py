@@ -122,7 +122,7 @@ class Generation:
         self._finish_reason = "length"
         self._thinking = sampling.thinking_budget and ThinkingWatch(sampling.thinking_budget, tokenizer)
         self._lines = request.line_limits and LineWatch(request.line_limits)
-        self._reuses_prefix = request.reuses_prefix
+        self.reuses_prefix = request.reuses_prefix
         self.unscored = range(len(prompt) - 1 if request.scores_prompt else 0)
         """The positions of the prompt whose logits are still wanted."""
         self._timings, self._seated_at, self._first_token_at = Timings(), 0.0, 0.0
@@ -132,7 +132,7 @@ class Generation:
         """How many of its tokens may come from the cache."""
         if self.unscored:
             return self.unscored.start
-        return len(self.tokens) - 1 if self._reuses_prefix or self.cached_tokens is not None else 0
+        return len(self.tokens) - 1 if self.reuses_prefix or self.cached_tokens is not None else 0
 
     def begin(self, cached: int, seated_at: float) -> None:
         self.cached_tokens, self._seated_at = cached, seated_at

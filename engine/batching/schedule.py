@@ -6,6 +6,7 @@ from itertools import islice
 from time import perf_counter
 
 from ...graph.ops import PAGE_CELLS
+from ..prompt_cache.prompt_cache import SLICE_SECONDS, Follower
 from ..session import Session
 from .generation import Generation
 
@@ -20,6 +21,10 @@ class Slot:
     generation: Generation
     sequence: int
     awaits_logits: bool = False
+    seated_at: float = 0.0
+    follower: Follower | None = None
+    """Its tie to a prompt cache on disk."""
+    is_restoring: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -42,18 +47,21 @@ class Schedule:
         self.running: dict[Generation, Slot] = {}
         """Oldest first."""
         self.prompt_tokens = self.cached_tokens = self.preempted = 0
+        self._restored_until = 0.0
 
     def next_step(self) -> list[Work]:
         """Reserves its pages. Empty if all that could run is in flight or paused."""
         if self.waiting:
             self._admit()
+        if self._session.prompt_cache:
+            self._restore()
         decoding: list[Slot] = []
         reading: list[Slot] = []
         in_flight = 0
         for slot in self.running.values():
             if slot.awaits_logits:
                 in_flight += 1
-            elif not slot.generation.is_paused():
+            elif not (slot.is_restoring or slot.generation.is_paused()):
                 (decoding if self._unfed(slot) == 1 else reading).append(slot)
         replies = len(decoding) + in_flight
         group = -(-replies // self._session.steps_in_flight)  # groups follow each other through a pipeline
@@ -62,8 +70,13 @@ class Schedule:
             self._add_prompts(step, reading, beside_replies=replies > 0)
         return step
 
+    def is_restoring(self) -> bool:
+        return any(slot.is_restoring for slot in self.running.values())
+
     def remove(self, generation: Generation, *, keep_pages: bool = True) -> None:
         if slot := self.running.pop(generation, None):
+            if slot.follower and keep_pages:
+                slot.follower.keep_end()
             self._cache.release(slot.sequence, keep=keep_pages)
         elif generation in self.waiting:
             self.waiting.remove(generation)
@@ -141,16 +154,34 @@ class Schedule:
         taken = {slot.sequence: len(other.tokens) for other, slot in self.running.items()}
         sequence = next(free for free in range(self._parallel) if free not in taken)
         began = perf_counter()
-        cached = self._cache.resume(sequence, generation.tokens[: generation.most_reused + 1])
+        self._cache.resume(sequence, generation.tokens[: generation.most_reused + 1])
         if not self._cache.has_room([*taken.items(), (sequence, len(generation.tokens))]):
             self._cache.release(sequence)
             return False
-        if self._cache.takes_snapshots:
-            self._cache.plan_snapshots(sequence, generation.tokens, generation.markers)
         self.waiting.remove(generation)
-        self.running[generation] = Slot(generation, sequence)
+        slot = self.running[generation] = Slot(generation, sequence, seated_at=began)
+        if (disk := self._session.prompt_cache) and generation.reuses_prefix:
+            slot.follower = disk.follow(sequence, generation.tokens, generation.most_reused, generation.markers)
+        slot.is_restoring = slot.follower is not None
+        if not slot.is_restoring:
+            self._begin(slot)
+        return True
+
+    def _restore(self) -> None:
+        """Reading from the disk takes turns with the steps of others, and gets as long as the last one took."""
+        now = perf_counter()
+        deadline = now + max(now - (self._restored_until or now), SLICE_SECONDS)
+        for slot in self.running.values():
+            if slot.is_restoring and slot.follower and slot.follower.restore(deadline):
+                slot.is_restoring = False
+                self._begin(slot)
+        self._restored_until = perf_counter() if self.is_restoring() else 0.0
+
+    def _begin(self, slot: Slot) -> None:
+        generation, cached = slot.generation, len(self._cache.tokens[slot.sequence])
+        if self._cache.takes_snapshots:
+            self._cache.plan_snapshots(slot.sequence, generation.tokens, generation.markers)
         if generation.cached_tokens is None:
-            generation.begin(cached, began)
+            generation.begin(cached, slot.seated_at)
             self.prompt_tokens += generation.prompt_tokens
             self.cached_tokens += cached
-        return True

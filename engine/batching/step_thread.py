@@ -59,7 +59,8 @@ class StepThread:
         """Whatever is open ends with an error."""
         self.is_stopping = True
         self.wake()
-        if not self.is_current():
+        writer = self._session.writer
+        if not (self.is_current() or (writer and writer.is_current())):  # a finalizer may run on either
             with self._running:
                 then()
             if self._thread:
@@ -85,6 +86,8 @@ class StepThread:
         """In the child of a fork. Whether the thread left the model whole."""
         was_idle = self.is_parked or self._thread is None
         self._running, self._thread, self.is_parked = threading.RLock(), None, False
+        if self._session.writer:
+            self._session.writer.forget_thread()
         return was_idle
 
     def _run(self) -> None:
@@ -96,13 +99,19 @@ class StepThread:
         try:
             for device in devices:
                 device.may_abandon = self._abandon_if_unwanted
+            if self._session.writer:
+                self._session.writer.start(self.wake)
             self._serve()
         finally:
             self.is_stopping = True
             for device in devices:
                 device.may_abandon = bool
-            self.stepper.fail_all(SeamlineError(CLOSED))
-            self._running.release()
+            try:
+                self.stepper.fail_all(SeamlineError(CLOSED))
+                if self._session.writer:
+                    self._session.writer.finish()
+            finally:
+                self._running.release()
 
     def _serve(self) -> None:
         commands, is_busy = self._commands, True

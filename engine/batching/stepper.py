@@ -88,18 +88,13 @@ class Stepper:
     def step(self) -> bool:
         """False if there was nothing to do."""
         try:
-            if self.submitted:
-                self._take_in()
-            elif (work := self._lone) and not work.slot.generation.is_paused():
-                self._steps += 1
-                self._advance(work, self._session.step_one(work.slot.sequence, work.slot.generation.tokens[-1]))
-                return True
-            self._lone = None
-            while len(self._in_flight) < self._session.steps_in_flight and (step := self._schedule.next_step()):
-                self._launch(step)
-            if not self._in_flight:
-                return False
-            self._land()
+            is_busy = self._step()
+            if writer := self._session.writer:  # before the next step evicts anything
+                for slot in self._schedule.running.values():
+                    if slot.follower:
+                        slot.follower.keep()
+                writer.stage()
+            return is_busy
         except AbandonedError:
             self.requeue()
         except BaseException as error:  # of no single request, so nothing in the cache can be trusted
@@ -110,6 +105,21 @@ class Stepper:
                 self._end(
                     generation, error if isinstance(error, Exception) else SeamlineError(f"A step raised {error!r}.")
                 )
+        return True
+
+    def _step(self) -> bool:
+        if self.submitted:
+            self._take_in()
+        elif (work := self._lone) and not work.slot.generation.is_paused():
+            self._steps += 1
+            self._advance(work, self._session.step_one(work.slot.sequence, work.slot.generation.tokens[-1]))
+            return True
+        self._lone = None
+        while len(self._in_flight) < self._session.steps_in_flight and (step := self._schedule.next_step()):
+            self._launch(step)
+        if not self._in_flight:
+            return self._schedule.is_restoring()
+        self._land()
         return True
 
     def _launch(self, step: list[Work]) -> None:

@@ -11,6 +11,7 @@ from itertools import islice
 from ...graph.ops import PAGE_CELLS
 from ...graph.state_ops import FROM_ZERO, NO_SLOT
 from .page_pool import Block, PagePool, Window, pages_for
+from .parts import STATE, Part
 from .prefix_tree import PrefixTree, matches, path_to, shared_length
 from .snapshots import Kind, Markers, ReplySnapshots, Snapshot, first_thinking, wanted_snapshots
 from .state_pool import StatePool
@@ -48,7 +49,9 @@ class PagedCache:
         self._marks: list[dict[int, Kind]] = [{} for _ in range(sequences)]
         """The lengths at which each sequence is to leave snapshots."""
         self._replies: dict[int, ReplySnapshots] = {}
-        self._requests, self._seen_before = [0] * sequences, [0] * sequences
+        self._requests = [0] * sequences
+        self.seen_before = [0] * sequences
+        """How far an earlier text was the same as each sequence's prompt."""
 
     def release_all(self, *, keep: bool = True) -> None:
         for sequence in range(len(self.tokens)):
@@ -108,7 +111,7 @@ class PagedCache:
         found = list(matches(self.tree.root, prompt[:-1]))
         block, length, snapshot = next(self._resumable(found), (self.tree.root, 0, None))
         self._requests[sequence] = self.tree.note_request(found, snapshot)
-        self._seen_before[sequence] = max((end for _, end in found), default=0)
+        self.seen_before[sequence] = max((end for _, end in found), default=0)
         self._chains[sequence] = chain = path_to(block)
         self.tokens[sequence] = prompt[:length]
         if self.states and snapshot:
@@ -125,7 +128,7 @@ class PagedCache:
 
     def plan_snapshots(self, sequence: int, prompt: Sequence[int], markers: Markers) -> None:
         """After `resume`. They are taken as the prompt is read."""
-        wanted, cached = wanted_snapshots(prompt, self._seen_before[sequence], markers), len(self.tokens[sequence])
+        wanted, cached = wanted_snapshots(prompt, self.seen_before[sequence], markers), len(self.tokens[sequence])
         self._marks[sequence] = dict(islice((each for each in wanted.items() if each[0] > cached), self._most_marks))
         for snapshot in (each for block in self._chains[sequence] for each in block.snapshots):
             if snapshot.kind is wanted.get(snapshot.length) is Kind.BOUNDARY:  # it is as good as a new one
@@ -184,6 +187,53 @@ class PagedCache:
         self.cut(sequence, 0)
         while not keep and chain and not chain[-1].users and not chain[-1].children:
             self.tree.drop(chain.pop())
+
+    def block_at(self, sequence: int, length: int) -> Block:
+        """That of the last of so many tokens."""
+        return self._chains[sequence][(length - 1) // PAGE_CELLS]
+
+    def index_of(self, part: Part, block: Block, length: int) -> int | None:
+        """A block's page, or the slot of its snapshot at this length, if the cache still has that."""
+        if part != STATE:
+            return self._pool(part).page_of.get(block)
+        snapshots = self.tree.snapshot_in.items()
+        return next((slot for slot, each in snapshots if each.block is block and each.length == length), None)
+
+    def graft(self, sequence: int, tokens: list[int], length: int) -> None:
+        """Lead an empty sequence along blocks for so many tokens, whose parts come from elsewhere through `take_in`.
+
+        It only keeps them from being evicted. Afterwards `resume` finds whatever has arrived.
+        """
+        chain = self._chains[sequence]
+        for start in range(len(chain) * PAGE_CELLS, length, PAGE_CELLS):
+            page = tokens[start : min(start + PAGE_CELLS, length)]
+            others = (chain[-1] if chain else self.tree.root).children if len(page) == PAGE_CELLS else ()
+            if block := next((each for each in others if each.tokens == page), None):
+                block.users += 1
+            else:
+                block = self.tree.grow(chain)
+                block.tokens = page
+            chain.append(block)
+
+    def take_in(self, sequence: int, part: Part, length: int, kind: Kind) -> int | None:
+        """Hold the pool's next page, or a snapshot. If that is new, the caller fills it at once. None without room."""
+        chain, entry = self._chains[sequence], (length - 1) // PAGE_CELLS
+        index = self.index_of(part, chain[entry], length)
+        if part == STATE:
+            assert self.states
+            if index is None and (index := self._vacant_slot(self.states)) is not None:
+                self.tree.hang(chain, length, index, kind, self._requests[sequence])
+            return index
+        pool = self._pool(part)
+        if index is None and not pool.free_pages:
+            return None
+        self.tree.make_room(pool, int(index is None))
+        held = pool.held[sequence]
+        pool.hold(sequence, chain, range(held.start if held else entry, entry + 1))
+        return pool.page_of[chain[entry]]
+
+    def _pool(self, window: Window) -> PagePool:
+        return next(pool for pool in self.pools if pool.window == window)
 
     def _reserve_states(self, states: StatePool, sequence: int, stop: int, tentative: int) -> bool:
         start, stores = len(self.tokens[sequence]), states.stores[sequence]
@@ -250,7 +300,8 @@ class PagedCache:
         """Take back the pages that have left each sequence's window."""
         for pool in (pool for pool in self.pools if pool.window):
             for sequence, (chain, cached) in enumerate(zip(self._chains, self.tokens, strict=True)):
-                pool.hold(sequence, chain, pool.entries(len(cached), len(chain) * PAGE_CELLS))
+                if cached:  # one that is being grafted holds only what has arrived
+                    pool.hold(sequence, chain, pool.entries(len(cached), len(chain) * PAGE_CELLS))
 
 
 def _can_append(block: Block, length: int) -> bool:

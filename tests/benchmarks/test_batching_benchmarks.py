@@ -4,7 +4,7 @@ import pytest
 from tiny_gguf import write_tiny
 
 import seamline
-from seamline.benchmarks import batching, speculation
+from seamline.benchmarks import batching, prompt_cache, speculation
 from seamline.benchmarks.processes import BenchmarkError
 
 
@@ -41,3 +41,10 @@ def test_speculation_is_timed_only_if_it_gives_the_same_reply(tmp_path):
         assert speculation.compare(plain, drafting, task, rounds=2)[:3] == ["Loop", "20", "10 of 10"]
         with pytest.raises(BenchmarkError, match="changed the reply"):
             speculation.compare(plain, drafting, task._replace(sampling={"max_tokens": 20}), rounds=1)
+
+
+@pytest.mark.slow
+def test_a_restart_is_timed_in_a_process_that_reads_the_first_ones_prefix(tiny, tmp_path, capsys):
+    prompt_cache.main([str(tiny), "-p", "100", "-n", "4", "--rounds", "2", "--disk", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "after 100, of which 99 cached" in printed and "Decode of 4" in printed and not list(tmp_path.iterdir())

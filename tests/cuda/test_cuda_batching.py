@@ -1,8 +1,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from batching_support import Client, assert_matches_reference
-from tiny_gguf import LLAMA, some_tokens, write_tiny
+from prompt_cache_support import ask
+from tiny_gguf import HYBRID, LLAMA, planned_memory, some_tokens, write_tiny
+from tiny_models import quick_for
 
 import seamline
 from seamline.engine.llm import batcher_of
@@ -31,3 +34,17 @@ def test_drafts_that_are_checked_on_a_card_match_the_reference(card, tmp_path):
         client = Client(llm, prompt, 0, max_tokens=4, temperature=0)
         assert client.wait() and batcher_of(llm).counts().accepted_tokens == 2
     assert_matches_reference(path, [prompt], [client])
+
+
+@pytest.mark.parametrize("kind", quick_for(["quantized", "hybrid"], "quantized"))
+def test_a_prefix_goes_from_a_card_to_the_disk_and_back(kind, card, tmp_path):
+    path, prompt = write_tiny(tmp_path / "model.gguf", SMALL if kind == "quantized" else HYBRID), some_tokens(35)
+    types = {"cache_type_k": "q8_0", "cache_type_v": "q4_0"} if kind == "quantized" else {}
+    options = {"devices": card, "context": 96, "prompt_cache": tmp_path / "prefixes", "strict": True, **types}
+    with seamline.load(path, **options) as llm:
+        ask(llm, prompt, 1)
+        from_memory = ask(llm, prompt, 1)
+    with seamline.load(path, **options) as llm:
+        ask(llm, [7], 1)  # so that the prefix gets other pages and another slot
+        assert ask(llm, prompt, 1) == from_memory and from_memory[0] == 34
+        assert llm.memory() == planned_memory(llm.plan)

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from batching_support import Client
 from model_edits import keys_of, logits_of, written
+from prompt_cache_support import in_a_new_load
 from tiny_gguf import planned_memory
-from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, ggufs_of, worst_kl
+from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, ggufs_of, quick_for, worst_kl
 
 import seamline
 from seamline.backends.cuda.lowering import call_of, lower
@@ -139,6 +140,16 @@ def test_reuse_beside_a_neighbour_equals_a_cold_run(name):
             assert cold.wait().cached_tokens == 0
             assert len(cold.tokens) == 6 and cold.events[:-1] == client.events[:-1]
         assert llm.memory() == planned_memory(llm.plan)
+
+
+@pytest.mark.parametrize("name", quick_for(BUILT_IN, "deepseek2", "gemma4"))
+def test_reuse_from_the_disk_equals_a_cold_run(name, tmp_path):
+    model, first = checkpoint(name), list(TOKENS[:70])
+    cold = in_a_new_load(model, first, 20, prompt_cache=tmp_path, strict=True)
+    on_disk = {"prompt_cache": tmp_path, "parallel": 2, "batch": 40, "threads": 2}
+    assert cold[0] == 0 and in_a_new_load(model, first, 20, **on_disk) == (69, *cold[1:])
+    longer = first + cold[1] + list(TOKENS[70:])
+    assert in_a_new_load(model, longer, **on_disk) == (89, *in_a_new_load(model, longer)[1:])
 
 
 def folder_of(model):
