@@ -87,7 +87,7 @@ def decode_speed(llm: seamline.LLM, prompt: list[int], tokens: int) -> float:
     sampling = sampling_for(llm, {"max_tokens": tokens + 1, "temperature": 0, "ignore_eos": True})
     batcher.submit(Request(prompt, sampling), events.put)
     times = [time.perf_counter() for _ in iter(lambda: isinstance(events.get(), Piece), False)]
-    batcher.alone(lambda session: session.writer and session.writer.flush())
+    batcher.alone(lambda session: session.writer.flush() if session.writer else None)
     return tokens / (time.perf_counter() - times[0])
 
 
