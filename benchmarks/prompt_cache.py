@@ -93,7 +93,7 @@ def decode_speed(llm: seamline.LLM, prompt: list[int], tokens: int) -> float:
 
 def decode_row(model: Path, tokens: int, rounds: int, options: dict[str, Any], folder: str) -> list[str]:
     """Each round has a new prompt, so all of its pages are written."""
-    options = {**options, "context": 1024 + tokens}
+    options = {**options, "context": 256 + tokens}
     with seamline.load(model, **options) as plain, seamline.load(model, prompt_cache=folder, **options) as writing:
         speeds: dict[seamline.LLM, list[float]] = {plain: [], writing: []}
         for seed in range(rounds):

@@ -75,8 +75,8 @@ class Schedule:
 
     def remove(self, generation: Generation, *, keep_pages: bool = True) -> None:
         if slot := self.running.pop(generation, None):
-            if slot.follower and keep_pages:
-                slot.follower.keep_end()
+            if follower := slot.follower:
+                (follower.keep_end if keep_pages else follower.discard)()
             self._cache.release(slot.sequence, keep=keep_pages)
         elif generation in self.waiting:
             self.waiting.remove(generation)

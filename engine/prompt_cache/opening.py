@@ -13,7 +13,6 @@ from ...scheduler.loaded import Loaded
 from ...scheduler.plan import Plan, mebibytes
 from ...scheduler.trials import DECODE, DRAFT
 from ..model import Model
-from .key import Key, are_unchanged, weight_files
 from .prompt_cache import PromptCache
 from .store import Store
 from .writer import Writer
@@ -24,6 +23,8 @@ def open_store(options: Options) -> Store | None:
 
 
 def new_writer(model: Model, loaded: Loaded, store: Store) -> Writer:
+    from .key import are_unchanged, weight_files  # slow to import, and most runs have no use for it
+
     files = [*weight_files(model), *(weight_files(model.draft) if model.draft else ())]
     return Writer(store, loaded.disk_staging()[1], partial(are_unchanged, files))
 
@@ -31,6 +32,8 @@ def new_writer(model: Model, loaded: Loaded, store: Store) -> Writer:
 def open_prompt_cache(
     model: Model, phases: list[str], cache: PagedCache, loaded: Loaded, writer: Writer
 ) -> PromptCache:
+    from .key import Key
+
     graphs = [loaded.plan.phases[name].graph for name in phases]
     key = Key(model, loaded.plan, graphs, writer.store)
     return PromptCache(key.digest, key.memos, part_sizes(graphs[0]), cache, loaded, phases[0], writer)

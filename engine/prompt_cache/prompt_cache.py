@@ -90,6 +90,10 @@ class Follower:
             self._cache.take_snapshot(self._sequence)
             self._tell(self._stop_at(length) if length <= len(self._tokens) else [])
 
+    def discard(self) -> None:
+        """After logits that are not finite. If a device's mishap made them so, that must not outlive the process."""
+        self._disk.writer.remove([self._chain.name(*entry) for entry in self._told])
+
     def _pages(self, start: int, stop: int) -> list[Entry]:
         """Those of full attention that are filled between these lengths."""
         ends = range(start // PAGE_CELLS + 1, stop // PAGE_CELLS + 1) if None in self._disk.sizes else ()
@@ -186,6 +190,7 @@ class Follower:
         new = {length for length, kind in stops.items() if length > resumed or kind in (Kind.OPENING, Kind.END)}
         lengths = {*stops, resumed} - {0}
         self._stops = sorted((each for each in lengths if each in new or self._is_stored(each)), reverse=True)
+        self.keep()
 
     def _is_stored(self, length: int) -> bool:
         return all(map(self._has, self._snapshot(length)))

@@ -9,6 +9,7 @@ import re
 import stat
 import struct
 import tempfile
+import time
 import zlib
 from contextlib import suppress
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _HEADER = struct.Struct("<8sIIQ")
 _ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]{1,10})-[a-z0-9]+\.seamline")
 _PARTIAL = re.compile(r"seamline-\w+\.partial")
 _BLOCK = 4096
+_CLOCK_SKEW = 3600
 _SCANS_PER_LIMIT = 16
 """What other processes have written is noticed at a scan."""
 _READING = sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK"))
@@ -39,7 +41,7 @@ class _Rank(NamedTuple):
 
 
 class Store:
-    """Any thread may ask and read. One at a time may touch, write and trim."""
+    """Any thread may ask, read and remove. One at a time may touch, write and trim."""
 
     def __init__(self, folder: str, limit: int) -> None:
         self.folder, self._limit = os.path.abspath(os.path.expanduser(folder)), limit
@@ -68,10 +70,14 @@ class Store:
                     header = file.read(_HEADER.size)
                     if file.readinto(payload) == len(payload) and header == _header(name, payload):
                         return True
-            os.unlink(self._path(name))
         except OSError:
-            pass
+            return False
+        self.remove(name)
         return False
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(self._path(name))
 
     def touch(self, name: str, used: int) -> bool:
         """Whether it is there. `used` is a time in nanoseconds."""
@@ -147,7 +153,9 @@ class Store:
             for file in files:
                 with suppress(OSError):
                     if _ENTRY.fullmatch(file.name) and file.is_file(follow_symlinks=False):
-                        facts = file.stat(follow_symlinks=False)
+                        if (facts := file.stat(follow_symlinks=False)).st_mtime > time.time() + _CLOCK_SKEW:
+                            os.utime(file.path, (0, 0))  # or it would outrank all that is new
+                            facts = os.lstat(file.path)
                         found.append((_rank(file.name, facts.st_mtime_ns), _on_disk(facts.st_size), file.name))
                     elif _PARTIAL.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                         remove_if_abandoned(file.path)

@@ -66,6 +66,11 @@ class Writer:
     def touch(self, names: Sequence[str], used: int) -> None:
         self._jobs.put(lambda: [self.store.touch(name, used) for name in names])
 
+    def remove(self, names: Sequence[str]) -> None:
+        """After those of them that are staged have been written."""
+        for name in names:
+            self._jobs.put(partial(self.store.remove, name))
+
     def add(self, name: str, wanted: Wanted, *, urgent: bool) -> None:
         waiting = self._urgent if urgent else self._others
         waiting[name] = wanted._replace(used=max(wanted.used, waiting.get(name, wanted).used))

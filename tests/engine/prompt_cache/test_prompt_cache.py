@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from batching_support import Client, drive, is_at_rest
 from prompt_cache_support import ask, entries, in_a_new_load, length_of, outcome
@@ -19,6 +20,7 @@ import seamline
 from seamline.engine.batching import schedule
 from seamline.engine.llm import batcher_of
 from seamline.engine.prompt_cache.store import Store
+from seamline.engine.session import Session
 from seamline.scheduler.cache import parts
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
@@ -214,6 +216,14 @@ def test_a_full_disk_is_one_warning(tiny, folder, monkeypatch):
         assert in_a_new_load(tiny, PROMPT, prompt_cache=folder) == cold
     assert len(caught) == 1 and not list(folder.iterdir())
     assert in_a_new_load(tiny, PROMPT, prompt_cache=folder) == cold  # though warnings are errors here
+
+
+def test_a_prefix_that_leads_to_logits_that_are_not_finite_is_not_kept(tiny, folder, monkeypatch):
+    in_a_new_load(tiny, PROMPT[:70], 1, prompt_cache=folder)
+    monkeypatch.setattr(Session, "collect", lambda _, pending: pending.output("logits") * np.nan)
+    with pytest.raises(seamline.NumericsError):
+        in_a_new_load(tiny, PROMPT, prompt_cache=folder, batch=32)
+    assert not entries(folder, "kv")
 
 
 def test_the_limit_drops_the_least_recently_used_from_their_ends(tiny, folder):

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import struct
+import time
 import zlib
 
 from hypothesis import given
@@ -81,6 +82,13 @@ def test_trimming_takes_leftovers_and_entries_and_nothing_else(tmp_path):
     assert names_in(tmp_path) == others
 
 
+def test_what_a_wrong_clock_has_dated_does_not_block_the_folder(tmp_path):
+    store = Store(tmp_path, BLOCK)
+    store.write(name(1), PAYLOAD, time.time_ns() + 10**6 * SECOND)
+    store.write(name(2), PAYLOAD, time.time_ns())
+    assert names_in(tmp_path) == {name(2)}
+
+
 def test_a_chain_that_exceeds_the_limit_keeps_its_head(tmp_path):
     store = Store(tmp_path, 3 * BLOCK)
     for length in (160, 32, 64, 96, 128):
@@ -92,9 +100,9 @@ def test_a_chain_that_exceeds_the_limit_keeps_its_head(tmp_path):
 def test_two_writers_leave_the_latest_within_the_limit_and_no_tail_without_its_head(tmp_path_factory, uses):
     folder, latest = tmp_path_factory.mktemp("shared"), {}
     stores = [Store(folder, 7 * BLOCK) for _ in range(2)]
-    for time, (writer, chain, pages) in enumerate(uses, 1):
+    for second, (writer, chain, pages) in enumerate(uses, 1):
         for length in range(1, pages + 1):
-            stores[writer].write(name(chain, length), PAYLOAD, time * SECOND)
-            latest[name(chain, length)] = -time, length
+            stores[writer].write(name(chain, length), PAYLOAD, second * SECOND)
+            latest[name(chain, length)] = -second, length
         stores[writer].trim()
         assert names_in(folder) == set(sorted(latest, key=latest.get)[:7])
