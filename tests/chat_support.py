@@ -146,6 +146,22 @@ def parse(turn, pieces):
     return whole.content, whole.reasoning_content, [(call.name, call.arguments) for call in whole.tool_calls]
 
 
+def streamed(turn, pieces):
+    """The deltas of a parser that streams calls, and its whole calls. Their parts must add up to them."""
+    parser = turn.parser(streams_calls=True)
+    deltas = [*map(parser.push, pieces), parser.finish()]
+    parts = [part for delta in deltas for part in delta.call_parts]
+    assert [part.index for part in parts] == sorted(part.index for part in parts)
+    for delta in deltas:
+        for call in delta.tool_calls:
+            own = [part for part in parts if part.index == call.index]
+            assert {(part.id, part.name) for part in own} == {(call.id, call.name)}
+            assert "".join(part.arguments for part in own) == call.arguments
+            assert any(part is own[-1] for part in delta.call_parts)
+    assert "".join(delta.content for delta in deltas) == parser.whole().content
+    return deltas, parser.whole().tool_calls
+
+
 def hear(tokenizer, turn, said, special=True):
     return parse(turn, text_of(tokenizer, turn, tokenizer.encode(said, special=special)))
 

@@ -5,13 +5,9 @@ from collections.abc import Sequence
 
 from .sampling.keywords import checked_stops
 from .tokenizer.tokenizer import Tokenizer
+from .tool_calls.patterns import opening_start, shown_character
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
-
-
-def shown_character(index: int) -> str:
-    """What a stream prints for the control token at this index of `shown`: a surrogate, which no text can hold."""
-    return chr(0xD800 + index)
 
 
 class TextStream:
@@ -103,11 +99,3 @@ def _control_tokens(tokenizer: Tokenizer, stop: str) -> list[int]:
 def _places(text: str, table: dict[int, str]) -> list[int]:
     """For each character of the translated text, and for its end, the place in `text` that it comes from."""
     return [*(place for place, character in enumerate(text) for _ in character.translate(table)), len(text)]
-
-
-def opening_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins; `len(text)` if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

@@ -1,96 +1,156 @@
 """What a chat template can print, found by rendering small conversations with it."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
 
-from ...errors import OptionError
-from ..tool_calls.call_forms import MISTRAL_THINK, THINK, CallForm, Tags, recognise_form
-from .template import Messages, Tools
+from ..tool_calls.call_forms import HERMES, CallForm, Layout, Tags
+from ..tool_calls.conventions import conventional_form, conventional_layout, with_variants
+from ..tool_calls.deltas import Delta
+from ..tool_calls.patterns import trigger
+from ..tool_calls.reply_format import ReplyFormat
+from ..tool_calls.reply_parser import ReplyParser
+from ..tool_calls.tools import Toolbox
+from .form_inference import infer_form, round_trips
+from .layout_inference import infer_layout, thinking_turns, thought_field, with_thought
+from .messages import Message
+from .probes import ANSWER, CALL, CALL_ID, QUESTION, THOUGHT, TOOL, TOOLS, USER, VALUE, Probes, Render, call
 
-_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
-_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "b", "parameters": _PARAMETERS}}
-_QUESTION = {"role": "user", "content": "c"}
-_ANSWER = {"role": "assistant", "content": "d"}
+_ANSWER = {"role": "assistant", "content": ANSWER}
 _SYSTEM = {"role": "system", "content": "probe_system"}
-_RESULT_ROLES = ("tool", "tool_response")
-
-
-def _calling(*cities: str) -> dict[str, Any]:
-    calls = [
-        {"id": f"probe{index:04}", "type": "function", "function": {"name": "probe_tool", "arguments": {"city": city}}}
-        for index, city in enumerate(cities)
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-_RESULT = {"tool_call_id": "probe0000", "name": "probe_tool", "content": "probe_result"}
-_PROBES: dict[str, tuple[Messages, Tools | None]] = {
-    "user": ([{"role": "user", "content": "probe_user"}], None),
-    "first system": ([_SYSTEM, _QUESTION], None),
-    "later system": ([_QUESTION, _ANSWER, _SYSTEM, _QUESTION], None),
-    "two systems": ([_SYSTEM, _QUESTION, _ANSWER, {"role": "system", "content": "probe_later"}, _QUESTION], None),
-    "reasoning": ([_QUESTION, {"role": "assistant", "content": "", "reasoning_content": "probe_thought"}], None),
-    "offer": ([_QUESTION], [_TOOL]),
-    "call": ([_QUESTION, _calling("probe_value")], [_TOOL]),
-    "two calls": ([_QUESTION, _calling("probe_value", "second_value")], [_TOOL]),
-    **{role: ([_QUESTION, _calling("probe_value"), {"role": role, **_RESULT}], [_TOOL]) for role in _RESULT_ROLES},
-}
+_RESULT = {"tool_call_id": CALL_ID, "name": TOOL, "content": "probe_result"}
+_MOST_ENDS = 2
+"""A turn's own, and the text's."""
 
 
 class Abilities:
-    """`render` is the template's, with its named tokens. Each probe is rendered once, when it is first needed."""
+    """Each probe is rendered once, when it is first needed. `ends` and `markers` are the tokenizer's."""
 
-    def __init__(self, source: str, render: Callable[[Messages, Tools | None], str]) -> None:
-        @cache
-        def printed(probe: str) -> str:
-            try:
-                return render(*_PROBES[probe])
-            except OptionError:
-                return ""
+    def __init__(self, source: str, render: Render, ends: Collection[str], markers: Collection[str]) -> None:
+        self._source, self._probes, self._markers = source, Probes(render, ends), markers
 
-        @cache
-        def form() -> CallForm | None:
-            offer = printed("offer")
-            return recognise_form(source, offer + printed("call")) if "probe_tool" in offer else None
+    def reply_format(self, toolbox: Toolbox, prompt: str) -> ReplyFormat:
+        """For a reply in which markers are known by their spelling. The end of the prompt is enough."""
+        layout, ending = self.layout, prompt.rstrip()
+        opener, closer = layout.think_tags
+        is_closed = ending.endswith(closer) and not layout.has_channels
+        is_answering = ending.endswith(tuple(each.strip() for each in layout.answer_openers))
+        return ReplyFormat(
+            toolbox,
+            (self.form if toolbox.callable else None) or HERMES,
+            layout,
+            may_think=layout.thinks and not is_closed and not is_answering,
+            is_thinking=layout.thinks and ending.endswith(opener),
+            is_answering=is_answering,
+        )
 
-        self._printed, self._form = printed, form
-        self.think_tags: Tags = MISTRAL_THINK if MISTRAL_THINK[0] in source else THINK
-        self.thinks = any(tag in source for tag in self.think_tags)
+    def parse(self, text: str, toolbox: Toolbox) -> Delta:
+        """A whole reply to a user's message, which may have the end of its turn spelled out."""
+        ends = self._probes.turn_ends
+        for _ in range(_MOST_ENDS):
+            if end := max(filter(text.rstrip().endswith, ends), key=len, default=""):
+                text = text.rstrip().removesuffix(end)
+        prompt = self._probes.printed([QUESTION])
+        reply = self.reply_format(toolbox, prompt)
+        # Variables decide whether a prompt opens the thinking. They are not known, so the text has to tell.
+        may_open = any(each.rstrip().endswith(reply.think_tags) for each in (prompt, self._probes.prompt))
+        if may_open and self.thinks and not self.layout.has_channels and not reply.is_thinking:
+            before_calls = text.partition(trigger(reply.form.starts[0]) or "{")[0]
+            reply = replace(reply, is_thinking=reply.think_tags[1] in before_calls)
+        parser = ReplyParser(reply)
+        parser.push(text)
+        parser.finish()
+        return parser.whole()
+
+    @cached_property
+    def layout(self) -> Layout:
+        field = self.thought_field
+        return conventional_layout(self._source, infer_layout(self._probes, field) if field else None)
 
     @property
+    def think_tags(self) -> Tags:
+        return self.layout.think_tags
+
+    @property
+    def thinks(self) -> bool:
+        return self.layout.thinks
+
+    @cached_property
+    def thought_field(self) -> str | None:
+        return thought_field(self._probes, self._source)
+
+    @cached_property
     def form(self) -> CallForm | None:
-        """None if the template prints no tools, or asks for calls in a form that is not read here."""
-        return self._form()
+        """None if the template has no tools, or calls them in a form that is not read here."""
+        form = self._printed_form
+        if form is None and self.offers_tools:
+            form = conventional_form(self._source, self._probes.printed([QUESTION], TOOLS), self._markers)
+            printed = self._probes.turn(tool_calls=[CALL])
+            # It may print that form and spoil the arguments. If it prints another, the model knows another.
+            if form and TOOL in printed:
+                start = form.spell("", [CALL["function"]]).partition('{"probe_string')[0]
+                form = form if "".join(start.split()) in "".join(printed.split()) else None
+        return form and with_variants(form, self._markers)
+
+    @cached_property
+    def _printed_form(self) -> CallForm | None:
+        form = infer_form(self._probes, self.layout)
+        return form if form and round_trips(form, self._probes, self.layout) else None
+
+    @property
+    def offers_tools(self) -> bool:
+        return TOOL in self._probes.printed([QUESTION], TOOLS)
 
     @property
     def prints_calls(self) -> bool:
-        return '"probe_value"' in self._printed("call") and '\\"probe_value' not in self._printed("call")
+        return self._printed_form is not None
 
     @property
     def prints_parallel_calls(self) -> bool:
-        return '"second_value"' in self._printed("two calls")
+        return "probe_second" in self._probes.turn(tool_calls=[CALL, call({"probe_second": ""}, TOOL, "probe0001")])
 
     @property
+    def prints_calls_after_text(self) -> bool:
+        return VALUE in self._probes.turn(content=ANSWER, tool_calls=[CALL])
+
+    @property
+    def prints_calls_after_both(self) -> bool:
+        """After thinking and text."""
+        message = with_thought({"content": ANSWER, "tool_calls": [CALL]}, self.thought_field or "reasoning", THOUGHT)
+        return VALUE in self._probes.turn(**message)
+
+    @property
+    def needs_short_ids(self) -> bool:
+        return self.prints_calls and VALUE not in self._probes.turn(tool_calls=[CALL | {"id": f"call_{CALL_ID}"}])
+
+    def fitted(self, message: Message) -> Message:
+        """An assistant's, with its arguments and what it lacks as the template takes them."""
+        return self._probes.fitted(message)
+
+    @cached_property
     def result_role(self) -> str | None:
-        return next((role for role in _RESULT_ROLES if "probe_result" in self._printed(role)), None)
+        calling = self.fitted({"tool_calls": [CALL]} if self.prints_calls else _ANSWER)
+        for role in ("tool", "tool_response"):
+            if "probe_result" in self._probes.printed([QUESTION, calling, {"role": role, **_RESULT}], TOOLS):
+                return role
+        return None
 
     @property
     def prints_system(self) -> bool:
-        return "probe_system" in self._printed("first system")
+        return "probe_system" in self._probes.printed([_SYSTEM, QUESTION])
 
     @property
     def keeps_one_system(self) -> bool:
         """It takes a system message anywhere, but a later one displaces an earlier one."""
-        printed = self._printed("two systems")
+        printed = self._probes.printed([_SYSTEM, QUESTION, _ANSWER, _SYSTEM | {"content": "probe_later"}, QUESTION])
         return self.prints_system and "probe_later" in printed and "probe_system" not in printed
 
     @property
     def prints_reasoning(self) -> bool:
         """Of the last message."""
-        return "probe_thought" in self._printed("reasoning")
+        return self.thought_field is not None and THOUGHT in thinking_turns(self._probes, self.thought_field)[0]
 
     def refuses_system(self, is_first: bool) -> bool:
         """By raising or by dropping it. A template that prints no probe at all is given the benefit of the doubt."""
-        printed = self._printed("first system" if is_first else "later system")
-        return "probe_system" not in printed and "probe_user" in self._printed("user")
+        printed = self._probes.printed([_SYSTEM, QUESTION] if is_first else [QUESTION, _ANSWER, _SYSTEM, QUESTION])
+        return "probe_system" not in printed and USER in self._probes.printed([QUESTION])

@@ -4,37 +4,45 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 
-from ..tool_calls.call_forms import HERMES, MISTRAL_LIST, MISTRAL_NAMED
+from ..tool_calls.call_forms import HERMES, CallForm
 from .abilities import Abilities
+from .form_inference import call_id
+from .layout_inference import with_thought
 from .messages import Message
+from .quoting import Quoted
 from .template import Tools
 
-_INSTRUCTIONS = """You can call these functions:
-{tools}
-To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+_INSTRUCTIONS = "You can call these functions:\n{tools}\nTo call one, write:\n"
+_EXAMPLE = {"name": "the function's name", "arguments": {"a parameter": "its value"}}
 _RESULT = "The function {name} returned: {content}"
 _REMINDER = "Using this result, answer in plain words if you can"
 _LONGEST_REPEATED = 500
+_FITTED = ("content", "reasoning_content")
+"""Any other field for thinking is there only if the caller gave it, and then it stands."""
 
 
 def fit_history(messages: list[Message], abilities: Abilities) -> list[Message]:
     if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
         return messages
     form = abilities.form
-    if form in (MISTRAL_LIST, MISTRAL_NAMED):
+    if form and call_id(form, "", 0):
+        messages = list(_with_prescribed_ids(messages, form))
+    elif abilities.needs_short_ids:
         messages = list(map(_with_short_ids, messages))
-    if form is None or not abilities.prints_calls:
+    if not abilities.prints_calls:
         messages = [_with_calls_as_text(message, abilities) for message in messages]
     elif not abilities.prints_parallel_calls:
         messages = list(_one_call_at_a_time(messages))
     if role := form and abilities.result_role:
         return [{**message, "role": role} if message["role"] == "tool" else message for message in messages]
     return _with_results_from_the_user(messages)
+
+
+def fit_fields(messages: list[Message], abilities: Abilities) -> list[Message]:
+    """The assistant's text and thinking, where the template looks for them. After this, content may not be text."""
+    return [_with_own_fields(each, abilities) if each["role"] == "assistant" else each for each in messages]
 
 
 def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
@@ -70,15 +78,42 @@ def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
 def with_instructions(messages: list[Message], tools: Tools, abilities: Abilities) -> list[Message]:
     """Offer the tools in the first message, for a template that cannot."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = _INSTRUCTIONS.format(tools=listed)
+    example = (abilities.form or HERMES).spell("", [_EXAMPLE])
+    instructions = Quoted.joined(_INSTRUCTIONS.format(tools=listed), example)
     first, *rest = messages
     if first["role"] == "system":
-        return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
+        return [{**first, "content": Quoted.joined(first["content"], "\n\n", instructions)}, *rest]
     if abilities.prints_system:
         return [{"role": "system", "content": instructions}, *messages]
     if first["role"] == "user":
-        return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
+        return [{**first, "content": Quoted.joined(instructions, "\n\n", first["content"])}, *rest]
     return [{"role": "user", "content": instructions}, *messages]
+
+
+def _with_own_fields(message: Message, abilities: Abilities) -> Message:
+    content, thought = message["content"], message.get("reasoning_content", "")
+    if "tool_calls" in message:
+        if content and not abilities.prints_calls_after_text:
+            content = ""
+        elif content and thought and not abilities.prints_calls_after_both:
+            content, thought = "", f"{thought}\n\n{content}"
+    others = {key: value for key, value in message.items() if key != "content"}
+    message = abilities.fitted(others | ({"content": content} if content else {}))
+    field = thought and abilities.thought_field
+    return with_thought(message, field, thought) if field and field not in message.keys() - _FITTED else message
+
+
+def _with_prescribed_ids(messages: list[Message], form: CallForm) -> Iterator[Message]:
+    """Such an id holds the function's name, and counts the conversation's calls."""
+    indices, ids = count(), dict[str, str | None]()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            renamed = [call | {"id": call_id(form, call["function"]["name"], next(indices))} for call in calls]
+            ids |= {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
+            message = message | {"tool_calls": renamed}
+        yield (
+            message | {"tool_call_id": ids[message["tool_call_id"]]} if message.get("tool_call_id") in ids else message
+        )
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -31,6 +31,16 @@ class Quoted(str):
         text.trusted = frozenset(starts[index] for index in trusted)
         return text
 
+    @classmethod
+    def joined(cls, *pieces: str) -> Self:
+        """What is trusted in a piece stays so."""
+        text, starts = cls("".join(pieces)), accumulate(map(len, pieces), initial=0)
+        places = zip(starts, pieces, strict=False)
+        text.trusted = frozenset(
+            start + at for start, each in places if isinstance(each, Quoted) for at in each.trusted
+        )
+        return text
+
 
 class Quoting:
     def __init__(self, control: Spellings) -> None:

@@ -3,9 +3,12 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import ContextFullError, ModelFileError, OptionError
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -22,19 +25,26 @@ class ChatTemplate:
             raise OptionError(f"The chat template is {reprlib.repr(self.source)}; it must be Jinja source text.")
         object.__setattr__(self, "source", self.source.removeprefix("\ufeff").replace("\r\n", "\n"))
 
-    def render(self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any]) -> str:
+    def compiled(self) -> "Template":
         # Raw completion should not wait for Jinja's import.
         from jinja2.exceptions import SecurityError
 
         from . import sandbox
 
         try:
-            template = sandbox.compile_template(self.source)
+            return sandbox.compile_template(self.source)
         except SecurityError as error:
             raise self._broken(f"is refused: {error}") from None
         except (*sandbox.FAULTS, SyntaxError, RecursionError, MemoryError) as error:  # deep nesting overflows parsers
             line = getattr(error, "lineno", None)
             raise self._broken(f"is not valid Jinja{f' at line {line}' if line else ''}: {error}") from None
+
+    def render(self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any]) -> str:
+        from jinja2.exceptions import SecurityError
+
+        from . import sandbox
+
+        template = self.compiled()
         defaults = {"documents": None, "add_generation_prompt": True}
         try:
             return sandbox.render(template, {**defaults, **variables, "messages": messages, "tools": tools})

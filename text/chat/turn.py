@@ -14,7 +14,6 @@ from ..grammars.gbnf_to_lark import lark_from_gbnf
 from ..sampling.keywords import Sampling
 from ..stream import TextStream
 from ..tokenizer.tokenizer import Tokenizer, context_full
-from ..tool_calls.call_forms import HERMES
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_grammar import answer_rules, reply_grammar
 from ..tool_calls.reply_parser import ReplyParser
@@ -22,8 +21,8 @@ from ..tool_calls.schemas import plain_json
 from ..tool_calls.tools import Toolbox, is_strict, read_toolbox, response_schema
 from .abilities import Abilities
 from .continuation import Continuation, read_continuation
-from .history import fit_history, fit_system, with_instructions
-from .messages import plain_messages
+from .history import fit_fields, fit_history, fit_system, with_instructions
+from .messages import Message, plain_messages
 from .template import Messages, Tools
 from .thinking import budget_for, checked_budget, with_thinking
 
@@ -39,6 +38,8 @@ TURN_KEYWORDS = (
     "reasoning_budget",
 )
 _MESSAGES_READ_AT_ONCE = 1 << 11
+_ENDING_TOKENS = 128
+"""Enough for the tags that a prompt may end with, even byte by byte."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,12 @@ def prepare_turn(
     template = tokenizer._choose_template(toolbox.tools, None)
     budget = checked_budget(reasoning_effort, reasoning_budget)
     variables = with_thinking(variables, template.source, reasoning_effort, budget)
-    abilities = tokenizer._abilities(template)
+    abilities = tokenizer._abilities(template, variables)
     special = checked_flag("parse_special", parse_special)
 
-    def encode(conversation: Messages, tools: Tools | None, cut: Callable[[str], str] = str) -> list[int]:
+    def encode(conversation: list[Message], tools: Tools | None, cut: Callable[[str], str] = str) -> list[int]:
         return tokenizer._encode_conversation(
-            template, conversation, tools, variables, special=special, context=context, cut=cut
+            template, fit_fields(conversation, abilities), tools, variables, special=special, context=context, cut=cut
         )
 
     if context is not None:
@@ -114,25 +115,28 @@ def prepare_turn(
             "described in the first message and called in the Hermes form. A model that was not trained for it may "
             "need tool_choice to call one."
         )
-        conversation, offered = with_instructions(conversation, offered, abilities), None
         if toolbox.forced and parallel_tool_calls is None:
             toolbox = replace(toolbox, parallel=False)  # such a model tends to repeat its call for ever
+    if offered and not (abilities.form and abilities.offers_tools):
+        conversation, offered = with_instructions(conversation, offered, abilities), None
     prompt = encode(conversation, offered, continued.cut if continued else str)
 
-    reply = _reply_format(tokenizer, template.source, abilities, toolbox, prompt)
+    reply = _reply_format(tokenizer, abilities, toolbox, prompt)
     if continued:
         reply, sampling = _continuing(tokenizer, continued, prompt, reply, sampling)
     lark = _grammar(tokenizer, sampling, reply)
     sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()))
 
     def text() -> str:
-        whole = template.render(conversation, offered, tokenizer._named_tokens | variables)
+        whole = template.render(fit_fields(conversation, abilities), offered, tokenizer._named_tokens | variables)
         return continued.cut(whole) if continued else whole
 
     return ChatTurn(prompt, replace(sampling, thinking_budget=budget_for(reply, budget)), reply, text)
 
 
-def _try_endings(messages: Messages, abilities: Abilities, encode: Callable[[Messages], object], context: int) -> None:
+def _try_endings(
+    messages: Messages, abilities: Abilities, encode: Callable[[list[Message]], object], context: int
+) -> None:
     """Reading very many messages is slow, and needless if their last ones overflow the context already."""
     if isinstance(messages, list | tuple) and _least_tokens_of_calls(messages) > context:
         raise context_full(f"at least {context + 1}", context)
@@ -171,7 +175,7 @@ def _continuing(
     said = continued.said.rstrip() if is_trimmed else continued.said
     if sampling.json_schema is not None or sampling.grammar is not None:
         sampling = replace(sampling, said=said if sampling.grammar else said.lstrip())
-    return replace(reply, is_thinking=False, may_think=False, is_begun=True), sampling
+    return replace(reply, is_thinking=False, may_think=False, is_answering=True, is_begun=True), sampling
 
 
 def _system_limit(abilities: Abilities) -> str:
@@ -220,22 +224,13 @@ def _grammar(tokenizer: Tokenizer, sampling: Sampling, reply: ReplyFormat) -> st
     return lark
 
 
-def _reply_format(
-    tokenizer: Tokenizer, source: str, abilities: Abilities, toolbox: Toolbox, prompt: list[int]
-) -> ReplyFormat:
-    form = (abilities.form if toolbox.callable else None) or HERMES
-    opener, closer = tags = abilities.think_tags
-    ending = tokenizer.decode(prompt[-16:]).rstrip()
-    markers = (*tags, *(form.markers if toolbox.callable else ()))
-    control = tokenizer._markers.control.ids
-    return ReplyFormat(
-        toolbox,
-        form,
-        tags,
-        may_think=abilities.thinks and not ending.endswith(closer),
-        is_thinking=ending.endswith(opener) and opener in source,
-        control_ids={marker: control[marker] for marker in markers if marker in control},
-    )
+def _reply_format(tokenizer: Tokenizer, abilities: Abilities, toolbox: Toolbox, prompt: list[int]) -> ReplyFormat:
+    reply = abilities.reply_format(toolbox, tokenizer.decode(prompt[-_ENDING_TOKENS:]))
+    patterns = (*reply.layout.patterns, *(reply.form.patterns if toolbox.callable else ()))
+    parts = (part for pattern in patterns for part in tokenizer._markers.cut(pattern, special=True))
+    vocabulary = tokenizer._vocabulary
+    control = [part for part in parts if isinstance(part, int) and vocabulary.is_control(part)]
+    return replace(reply, control_ids={vocabulary.tokens[token]: token for token in control})
 
 
 def _checked_variables(variables: object) -> dict[str, Any]:

@@ -21,22 +21,34 @@ def json_rule(schema: Mapping[str, Any], owner: str, strict: bool, forgiving: bo
 
     If `forgiving`, so is what is invalid.
     """
+    return closed_rule(enforced_schema(schema, owner, strict, forgiving))
+
+
+def enforced_schema(schema: Mapping[str, Any], owner: str, strict: bool, forgiving: bool) -> dict[str, Any]:
     closed, dropped = closed_schema(dict(schema), forgiving)
     _check_size(closed)
     for keyword, place in dropped.items():
-        if strict:
-            raise OptionError(
-                f"{owner} cannot be used: `{keyword}` cannot be enforced {place}. Remove that keyword; "
-                "a tool or a response_format that is not strict skips it."
-            )
-        # Python shows each text once. These are few, so no client can fill a server's log with them.
-        warnings.warn(
-            f"A schema's `{keyword}` cannot be enforced as it is written, so the reply may break it. "
-            "With `strict`, it is an error that says where and why.",
-            SeamlineWarning,
-            stacklevel=1,
+        skip_keyword(keyword, place, owner, strict)
+    return closed
+
+
+def closed_rule(closed: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**closed, "x-guidance": {"whitespace_pattern": _WHITE_SPACE}})
+
+
+def skip_keyword(keyword: str, place: str, owner: str, strict: bool) -> None:
+    if strict:
+        raise OptionError(
+            f"{owner} cannot be used: `{keyword}` cannot be enforced {place}. Remove that keyword; "
+            "a tool or a response_format that is not strict skips it."
         )
-    return "%json " + json.dumps(closed | {"x-guidance": {"whitespace_pattern": _WHITE_SPACE}})
+    # Python shows each text once. These are few, so no client can fill a server's log with them.
+    warnings.warn(
+        f"A schema's `{keyword}` cannot be enforced as it is written, so the reply may break it. "
+        "With `strict`, it is an error that says where and why.",
+        SeamlineWarning,
+        stacklevel=1,
+    )
 
 
 def _check_size(schema: Mapping[str, Any]) -> None:

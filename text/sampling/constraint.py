@@ -106,7 +106,8 @@ class GrammarCompiler:
         limits = library.LLParserLimits(**_LIMITS, verbose_errors=False)
         matcher = library.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         # For text without a choice, a mask calls back into Python, where a caller's Ctrl-C would become a panic.
-        if not matcher.is_error() and not matcher.compute_ff_bytes():
+        # Asking for that text commits a matcher to it, which a grammar with `no_forcing` does not survive.
+        if not matcher.is_error() and not matcher.deep_copy().compute_ff_bytes():
             _mask(matcher)  # some faults show only here, such as a grammar that matches nothing
         if matcher.is_error():
             raise OptionError(f"The schema or grammar cannot be used: {_reason(matcher)}. Correct or simplify it.")

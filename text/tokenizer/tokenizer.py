@@ -15,6 +15,7 @@ from ..chat.messages import with_plain_calls
 from ..chat.quoting import Quoting, strings_of
 from ..chat.template import ChatTemplate, Messages, Tools, check_conversation, check_size
 from ..sampling.constraint import GrammarCompiler
+from ..tool_calls.tools import read_toolbox
 from .bpe import TextEncoder
 from .markers import Markers
 from .vocabulary import Vocabulary
@@ -25,6 +26,9 @@ _ALWAYS_COUNTED = 1 << 18
 _UNSETTLED_TOKENS = 1 << 11
 """The last tokens of a text's beginning may not be those of the whole text."""
 _DECODED_AT_ONCE = 1 << 12
+_KEPT_TEMPLATES = 16
+_STAND_INS = {"bos_token": "", "eos_token": "</s>"}
+"""For probing a template that was meant for a tokenizer with such tokens."""
 
 
 class Tokenizer:
@@ -39,7 +43,7 @@ class Tokenizer:
         self._encoder = encoder
         self._templates = {variant: ChatTemplate(source, name) for variant, source in templates.items()}
         self._grammars = GrammarCompiler(vocabulary, encoder)
-        self._probed: dict[ChatTemplate, Abilities] = {}
+        self._probed: dict[tuple[ChatTemplate, str], Abilities] = {}
         self._quoting = cache(partial(Quoting, markers.control))  # raw completion should not wait for it
         self._named_tokens = {name: vocabulary.tokens[token] for name, token in vocabulary.names.items()}
 
@@ -94,6 +98,22 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, tools: Tools | None = None, template: str | None = None) -> list[int]:
         """The prompt as ids. Only the template's own markers become control tokens; what messages say stays text."""
         return self._encode_conversation(*self._as_given(messages, tools, template), tools, {})
+
+    def parse_reply(self, text: str, tools: Tools | None = None, template: str | None = None) -> dict[str, Any]:
+        """What a model wrote, as an assistant's message in OpenAI's shape. Markers are known by their spelling."""
+        if not isinstance(text, str):
+            raise OptionError(f"The reply to parse is {reprlib.repr(text)}; it must be a str.")
+        toolbox = read_toolbox(tools, None, None)
+        chosen = self._choose_template(toolbox.tools, template)
+        chosen.compiled()
+        abilities = self._abilities(chosen, {})
+        if toolbox.tools and abilities.form is None:
+            warnings.warn(
+                "The chat template has no form of tool call that Seamline reads, so calls are read in the Hermes form.",
+                SeamlineWarning,
+                stacklevel=2,
+            )
+        return abilities.parse(text, toolbox).to_message()
 
     def __repr__(self) -> str:
         return f"<Tokenizer of {self._name}: {self.vocab_size} tokens>"
@@ -164,10 +184,20 @@ class Tokenizer:
                 return first[: count + 1]
             length *= 3
 
-    def _abilities(self, template: ChatTemplate) -> Abilities:
-        if template not in self._probed:
-            self._probed[template] = Abilities(template.source, partial(template.render, variables=self._named_tokens))
-        return self._probed[template]
+    def _abilities(self, template: ChatTemplate, variables: Mapping[str, Any]) -> Abilities:
+        """Of the variables, only those about tools can choose the form of a call."""
+        chosen = {name: value for name, value in variables.items() if "tool" in name}
+        key = template, repr(chosen)
+        if not (abilities := self._probed.get(key)):
+            fixed, tokens = _STAND_INS | self._named_tokens | chosen, self._vocabulary.tokens
+            abilities = Abilities(
+                template.source,
+                lambda messages, tools, more: template.render(messages, tools, {**fixed, **more}),
+                [tokens[token] for token in self.end_ids if tokens[token]],
+                self._vocabulary.markers().keys(),
+            )
+            self._probed = dict(list(self._probed.items())[-_KEPT_TEMPLATES:]) | {key: abilities}
+        return abilities
 
     def _checked_id(self, token: object) -> int:
         if isinstance(token, (int, Integral)) and 0 <= int(token) < self.vocab_size:  # the first is quicker

@@ -38,6 +38,8 @@ _AMBIGUOUS_END_SPELLINGS = (
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>"),  # fill in the middle: padding, and the next repository or file
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>", "<|file_sep|>"),
 )
+END_SPELLINGS = (*_END_SPELLINGS, *(end for pair in _REPLY_ENDS for end in pair), "</s>", "<eos>")
+"""What ends a turn in some model's template."""
 
 
 def _byte_alphabet() -> dict[int, int]:

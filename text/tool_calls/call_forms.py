@@ -1,77 +1,126 @@
-"""The ways in which models spell a tool call, and their thinking."""
+"""How a model lays out its reply and spells a tool call, as data. The texts are patterns."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from ..chat.quoting import Quoted
+from .patterns import INDEX, NAME, atoms
+
+Tags = tuple[str, str]
+THINK: Tags = ("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What stands around the thinking and the answer."""
+
+    think_tags: Tags = THINK
+    thinks: bool = False
+    """Whether the template knows the tags."""
+    lead: str = ""
+    """White space before the thinking."""
+    may_skip: bool = False
+    """Whether the closer alone, at a reply's start, says that there is no thinking."""
+    answer_openers: tuple[str, ...] = ()
+    answer_closers: tuple[str, ...] = ()
+    has_channels: bool = False
+    """Whether the thinking is a message of its own, so that its closer also ends any other."""
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (*self.think_tags, *self.answer_openers, *self.answer_closers)
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    """`{"city": "Oslo"}`"""
+
+
+@dataclass(frozen=True)
+class JsonCall:
+    """`{"name": "weather", "arguments": {"city": "Oslo"}}`"""
+
+    head: str = f'{{"name": "{NAME}", "arguments": '
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+
+
+@dataclass(frozen=True)
+class LiteralArguments:
+    """Python's `(city="Oslo")`, or the like with other punctuation."""
+
+    brackets: str = "()"
+    equals: str = "="
+    comma: str = ", "
+    quote: str = ""
+    """A marker on both sides of a string that has no escapes. Without one, strings are Python's."""
+    is_sorted: bool = False
+
+
+@dataclass(frozen=True)
+class TaggedValue:
+    types: tuple[str, ...]
+    """JSON's names for what is written like this."""
+    opener: str
+    """With the key. White space at its end, and at the closer's start, is not part of the value."""
+    closer: str
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """`<parameter=city>Oslo</parameter>`, or `<key>city</key><value>Oslo</value>`. Strings stand as they are."""
+
+    values: tuple[TaggedValue, ...]
+    """The first is for ordinary strings."""
+    item_key: str = ""
+    """If lists and objects are tags too, and not JSON, the key of a list's items."""
 
 
 @dataclass(frozen=True)
 class CallForm:
-    name: str
-    body: Literal["object", "list", "named"]
-    """What follows an opener: one call as a JSON object, a list of such, or `name[ARGS]{…}`."""
-    openers: tuple[str, ...]
-    """The first is the one that the model was trained on."""
-    closer: str = ""
-    padding: str = ""
-    """Between the markers and the body, and between calls."""
-    arguments_key: str = "arguments"
-    bare: bool = False
-    """Whether a reply that begins with a JSON object is a call, without an opener."""
+    """Calls are written as: a start, a body, for each further call `between` and a body, and `end`."""
+
+    starts: tuple[str, ...]
+    """The first is the template's own."""
+    body: JsonArguments | JsonCall | LiteralArguments | TaggedArguments
+    between: str | None
+    """None if a reply has one call at most."""
+    end: str = ""
+    slips: tuple[str, ...] = ()
+    """Starts that are understood, but that a forced call does not use."""
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        inner = (CALL_ID, ARGS) if self.body == "named" else ()
-        return tuple(filter(None, (*self.openers, self.closer, *inner)))
+    def patterns(self) -> tuple[str, ...]:
+        inner = [self.body.quote] if isinstance(self.body, LiteralArguments) else []
+        if isinstance(self.body, TaggedArguments):
+            inner = [tag for value in self.body.values for tag in (value.opener, value.closer)]
+        return (*self.starts, *self.slips, self.between or "", self.end, *inner)
 
     def spell(self, content: str, calls: Sequence[Mapping[str, Any]]) -> Quoted:
         """An assistant's message as the model would have written it, for templates that print no calls."""
-        objects = [{"name": call["name"], self.arguments_key: call["arguments"]} for call in calls]
+        pieces = [(content, False), ("\n" if content and self.starts[0].endswith("\n") else "", False)]
+        for index, call in enumerate(calls):
+            slots = {NAME: call["name"], INDEX: str(index)}
+            before = atoms((self.between or "") if index else self.starts[0])
+            pieces += [(slots.get(atom, atom), atom not in slots) for atom in before]
+            pieces.append((self._spelled_body(call["name"], call["arguments"]), False))
+        pieces += [(atom, True) for atom in atoms(self.end)]
+        trusted = {index for index, (_, is_ours) in enumerate(pieces) if is_ours}
+        return Quoted.join_trusting([text for text, _ in pieces], trusted)
+
+    def _spelled_body(self, name: str, arguments: Mapping[str, Any]) -> str:
         match self.body:
-            case "object":
-                bodies = [[_dumped(each)] for each in objects]
-            case "list":
-                bodies = [[_dumped(objects)]]
-            case "named":
-                bodies = [[call["name"], ARGS, _dumped(call["arguments"])] for call in calls]
-        pieces = [content] if content else []
-        for body in bodies:
-            opening = [] if self.bare else [self.openers[0], self.padding]
-            closing = [self.padding, self.closer] if self.closer else []
-            pieces += [self.padding if pieces else "", *opening, *body, *closing]
-        trusted = {index for index, piece in enumerate(pieces) if piece in self.markers and (index or not content)}
-        return Quoted.join_trusting(pieces, trusted)
+            case JsonCall(_, name_key, arguments_key):
+                return _dumped({name_key: name, arguments_key: arguments})
+            case LiteralArguments(brackets, equals, comma):
+                spelled = {key: _dumped(each) if isinstance(each, str) else each for key, each in arguments.items()}
+                return comma.join(f"{key}{equals}{value}" for key, value in spelled.items()).join(brackets)
+        return _dumped(arguments)
 
 
-CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
-
-HERMES = CallForm("Hermes", "object", ("<tool_call>",), "</tool_call>", padding="\n")
-LLAMA_3 = CallForm("Llama-3", "object", ("<|python_tag|>",), arguments_key="parameters", bare=True)
-MISTRAL_LIST = CallForm("Mistral", "list", ("[TOOL_CALLS]",))
-MISTRAL_NAMED = CallForm("Mistral", "named", ("[TOOL_CALLS]",))
-GRANITE = CallForm("Granite", "list", ("<|tool_call|>", "<tool_call>"))
-
-Tags = tuple[str, str]
-THINK: Tags = ("<think>", "</think>")
-MISTRAL_THINK: Tags = ("[THINK]", "[/THINK]")
-
-
-def recognise_form(source: str, sample: str) -> CallForm | None:
-    """`sample` is what the template prints for tools, and for a call with the argument `probe_value`."""
-    both = source + sample
-    if "[TOOL_CALLS]" in both:
-        return MISTRAL_NAMED if ARGS in both else MISTRAL_LIST
-    if "<|start_of_role|>" in both and ("<|tool_call|>" in both or "<tool_call>" not in both):
-        return GRANITE
-    if "<tool_call>" in sample and '"arguments"' in sample and "<function=" not in sample:
-        return HERMES
-    if "ipython" in source and re.search(r'"parameters": \{"\w+": "probe_value"', sample):
-        return LLAMA_3
-    return None
+HERMES = CallForm(("<tool_call>\n",), JsonCall(), "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 
 
 def _dumped(value: object) -> str:

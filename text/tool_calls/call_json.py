@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from .call_forms import JsonCall
+
 Call = tuple[str, str]
 """A name and its arguments."""
 
@@ -18,27 +20,30 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(parse_constant=_refuse, parse_int=str, parse_float=str)
 
 
-def read_calls(text: str) -> list[Call]:
-    """One call as an object, or a list of them. Empty if any is malformed."""
+def is_json(text: str) -> bool:
     try:
-        is_list = isinstance(_DECODER.decode(text), list)
-        return [_call(item) for item in (_items(text) if is_list else [text])]
+        _DECODER.decode(text)
     except (ValueError, RecursionError):
-        return []
+        return False
+    return True
 
 
-def read_named_call(name: str, arguments: str) -> list[Call]:
-    return read_calls(f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}')
+def read_call(text: str, body: JsonCall) -> Call | None:
+    """From an object with the name and the arguments, in any order. None if it is malformed."""
+    try:
+        return _call(text, body)
+    except (ValueError, RecursionError):
+        return None
 
 
-def _call(text: str) -> Call:
+def _call(text: str, body: JsonCall) -> Call:
     call = _DECODER.decode(text)
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+    if not isinstance(call, dict) or not isinstance(call.get(body.name_key), str):
         raise ValueError("no name")
     items = list(_items(text))
     spelled: dict[Any, str] = dict(zip(map(json.loads, items[::2]), items[1::2], strict=True))
-    key = next((key for key in ("arguments", "parameters") if key in call), None)
-    if key is None and call.keys() - {"name", "type", "id"}:
+    key = next((key for key in (body.arguments_key, "arguments", "parameters") if key in call), None)
+    if key is None and call.keys() - {body.name_key, "type", "id"}:
         raise ValueError("arguments under another key")
     arguments = "{}" if key is None else spelled[key]
     if arguments.startswith('"'):  # encoded twice
@@ -46,11 +51,11 @@ def _call(text: str) -> Call:
         arguments.encode()
     if not isinstance(_DECODER.decode(arguments), dict):
         raise ValueError("arguments are no object")
-    return call["name"], arguments
+    return call[body.name_key], arguments
 
 
 def _items(text: str) -> Iterator[str]:
-    """The items of a valid list, or the keys and values of a valid object, as they are spelled."""
+    """The keys and values of a valid object, as they are spelled."""
     position = 1
     while (gap := _PUNCTUATION.match(text, position)) and gap.end() < len(text) - 1:
         _, position = _DECODER.raw_decode(text, gap.end())

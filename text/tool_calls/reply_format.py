@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ..stream import shown_character
-from .call_forms import HERMES, THINK, CallForm, Tags
+from .call_forms import HERMES, CallForm, Layout, Tags
+from .patterns import shown_character, trigger
 from .tools import Toolbox
 
 
@@ -12,16 +13,38 @@ from .tools import Toolbox
 class ReplyFormat:
     toolbox: Toolbox
     form: CallForm = HERMES
-    think_tags: Tags = THINK
+    layout: Layout = field(default_factory=Layout)
     may_think: bool = False
     """Whether a grammar leaves room for thinking. A parser always does."""
     is_thinking: bool = False
     """Whether the prompt has opened the tag."""
+    is_answering: bool = False
+    """Whether the prompt has opened the answer, in a layout that has an opener for it."""
     is_begun: bool = False
     """Whether the prompt holds the start of the thinking, or else of the answer."""
     control_ids: Mapping[str, int] = field(default_factory=dict)
-    """The markers that are control tokens. Their spellings in plain text are only text."""
+    """The control tokens within the markers. Their spellings in plain text are only text."""
 
-    def shown(self, marker: str) -> str:
-        """How the marker appears in the reply's text."""
-        return shown_character(list(self.control_ids).index(marker)) if marker in self.control_ids else marker
+    @property
+    def think_tags(self) -> Tags:
+        """Each may be several tokens."""
+        return self.layout.think_tags
+
+    def shown(self, pattern: str) -> str:
+        """How it appears in the reply's text."""
+        for character, spelling in sorted(self._spellings.items(), key=lambda pair: -len(pair[1])):
+            pattern = pattern.replace(spelling, chr(character))
+        return pattern
+
+    def spelled(self, text: str) -> str:
+        """The reverse of `shown`."""
+        return text.translate(self._spellings) if self._spellings else text
+
+    def is_found_in_text(self, start: str) -> bool:
+        """Whether a call with this start may follow text. If not, it must begin a message."""
+        first = trigger(start)[:1]
+        return bool(first) and not (first.isalnum() and self.layout.answer_openers)
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {ord(shown_character(index)): spelling for index, spelling in enumerate(self.control_ids)}

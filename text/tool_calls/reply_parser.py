@@ -1,19 +1,10 @@
 """Sorts the text of a reply, as it arrives, into reasoning, content and tool calls."""
 
-import os
-import re
-from collections.abc import Sequence
-from dataclasses import replace
-
-from .call_forms import ARGS, CALL_ID
-from .call_json import Call, read_calls, read_named_call
-from .deltas import CallPart, Delta, ToolCall
+from .call_reader import CallLog, CallReader
+from .deltas import Delta
+from .patterns import trigger
 from .reply_format import ReplyFormat
 from .scanner import Scanner, Waiting
-
-_SPACE = re.compile(r"\s*")
-_SEPARATOR = re.compile(r"[\s;,]*")
-_NAME = re.compile(r"[\w.:/-]*")
 
 
 class ReplyParser:
@@ -24,21 +15,22 @@ class ReplyParser:
     """
 
     def __init__(self, reply: ReplyFormat, streams_calls: bool = False) -> None:
-        self._streams_calls = streams_calls
-        self._reply = reply
-        self._spellings = str.maketrans({reply.shown(marker): marker for marker in reply.control_ids})
-        self._scanner = Scanner()
-        self._content, self._reasoning = _Channel(), _Channel()
-        self._calls: list[ToolCall] = []
-        self._reported_calls = 0
+        self._reply, self._scanner = reply, Scanner()
+        self._content, self._reasoning, self._log = _Channel(), _Channel(), CallLog(streams_calls)
+        starts = (*reply.form.starts, *reply.form.slips) if reply.toolbox.callable else ()
+        self._starts = [reply.shown(start) for start in starts]
+        self._starts_in_text = [reply.shown(start) for start in starts if reply.is_found_in_text(start)]
+        self._triggers = list(dict.fromkeys(map(trigger, self._starts_in_text)))
+        self._calls = CallReader(reply, self._scanner, self._log, self._content.add_but_last_space, self._content.part)
+        self._is_closed = False
+        """Whether the last thinking was."""
         self._parsing = self._parse()
 
     def push(self, piece: str) -> Delta:
-        self._scanner.text += piece
+        self._scanner.push(piece)
         next(self._parsing, None)
-        calls, self._reported_calls = self._calls[self._reported_calls :], len(self._calls)
-        parts = [CallPart(call.index, call.id, call.name, call.arguments) for call in calls if self._streams_calls]
-        return replace(self._delta(self._content.news(), self._reasoning.news(), calls), call_parts=tuple(parts))
+        spelled = self._reply.spelled
+        return Delta(spelled(self._content.news()), spelled(self._reasoning.news()), *self._log.news())
 
     def finish(self) -> Delta:
         """What was held back because it might have begun a marker or a call."""
@@ -47,91 +39,82 @@ class ReplyParser:
 
     def whole(self) -> Delta:
         """Every delta so far, joined."""
-        return self._delta("".join(self._content.pieces), "".join(self._reasoning.pieces), self._calls)
+        content, reasoning = (self._reply.spelled("".join(each.pieces)) for each in (self._content, self._reasoning))
+        return Delta(content, reasoning, tuple(self._log.calls))
 
     def finish_reason(self, reason: str) -> str:
-        return "tool_calls" if self._calls and reason == "stop" else reason
-
-    def _delta(self, content: str, reasoning: str, calls: Sequence[ToolCall]) -> Delta:
-        if self._spellings:
-            content, reasoning = content.translate(self._spellings), reasoning.translate(self._spellings)
-        return Delta(content, reasoning, tuple(calls))
+        return "tool_calls" if self._log.calls and reason == "stop" else reason
 
     def _parse(self) -> Waiting[None]:
-        yield from self._thinking()
-        if self._reply.toolbox.callable:
-            yield from self._content_and_calls()
-        else:
-            yield from self._scanner.pass_until((), self._content.add)
+        reply, scanner, content = self._reply, self._scanner, self._content
+        is_enclosed = bool(reply.layout.answer_openers)
+        closers = sorted(map(reply.shown, reply.layout.answer_closers), key=len, reverse=True)
+        markers = [*self._triggers, *map(trigger, closers)]
+        add = content.add_but_last_space if markers else content.add
+        if reply.is_thinking or not (reply.is_begun or reply.is_answering):
+            is_opened = not reply.is_begun and (yield from scanner.skip(reply.shown(reply.think_tags[0])))
+            if is_opened or reply.is_thinking:
+                yield from self._thinking(is_begun=reply.is_begun)
+            elif reply.layout.may_skip and (yield from scanner.skip(reply.shown(reply.think_tags[1]))):
+                yield from scanner.space()
+            yield from self._message_start()
+        while (yield from scanner.pass_until(markers, add)):
+            if (yield from self._calls.read(self._starts_in_text)):
+                pass
+            elif (yield from scanner.skip(*closers, may_be_cut=True)):
+                content.part("\n\n")
+            else:
+                add(scanner.take(1))
+                continue
+            if is_enclosed:
+                yield from self._message_start()
+        if not self._log.calls:
+            content.add_last_space()
 
-    def _thinking(self) -> Waiting[None]:
-        scanner = self._scanner
-        opener, closer = map(self._reply.shown, self._reply.think_tags)
-        start = 0 if self._reply.is_begun else (yield from scanner.span(_SPACE, 0))
-        if not self._reply.is_begun and (yield from scanner.starts(opener, start)):
-            start = yield from scanner.span(_SPACE, start + len(opener))
-        elif not self._reply.is_thinking:
+    def _message_start(self) -> Waiting[None]:
+        """Thinking and calls, up to the start of an answer's text."""
+        reply, scanner = self._reply, self._scanner
+        openers = [reply.shown(opener) for opener in reply.layout.answer_openers]
+        if not openers:
+            yield from self._calls.read([start for start in self._starts if start not in self._starts_in_text])
             return
-        scanner.take(start)
-        if (yield from scanner.pass_until([closer], self._reasoning.add_but_last_space)):
-            scanner.take((yield from scanner.span(_SPACE, len(closer))))
+        while not (yield from scanner.skip(*openers, may_be_cut=True)):
+            if (yield from scanner.skip(reply.shown(reply.think_tags[0]), may_be_cut=True)):
+                yield from self._thinking(is_begun=False)
+            elif not (yield from self._calls.read(self._starts)):
+                return
 
-    def _content_and_calls(self) -> Waiting[None]:
-        scanner, form = self._scanner, self._reply.form
-        openers = list(map(self._reply.shown, form.openers))
-        if form.bare and (self._reply.is_thinking or not self._reply.is_begun):
-            yield from self._take_calls(0)
-        while opener := (yield from scanner.pass_until(openers, self._content.add_but_last_space)):
-            if not (yield from self._take_calls(len(opener))):
-                self._content.add_but_last_space(scanner.take(len(opener)))
-        if not self._calls:
-            self._content.add("")
+    def _thinking(self, is_begun: bool) -> Waiting[None]:
+        scanner, closer = self._scanner, self._reply.shown(self._reply.think_tags[1])
+        if not is_begun:
+            yield from scanner.space()
+            self._reasoning.part("\n\n")
+        thought = Scanner()
+        reading = self._thought(thought)
 
-    def _take_calls(self, start: int) -> Waiting[bool]:
-        """Whether there were any. If not, the text is left as it was."""
-        scanner, form = self._scanner, self._reply.form
-        taken = False
-        while True:
-            start = yield from scanner.span(_SEPARATOR if taken else _SPACE, start)
-            calls, end = yield from (self._named(start) if form.body == "named" else self._json(start))
-            if not calls or any(name not in self._reply.toolbox.callable for name, _ in calls):
-                break
-            for name, arguments in calls:
-                self._calls.append(ToolCall(len(self._calls), f"call_{os.urandom(12).hex()}", name, arguments))
-            scanner.take(end)
-            taken, start = True, 0
-            if form.closer:
-                closer = self._reply.shown(form.closer)
-                end = yield from scanner.span(_SPACE, 0)
-                is_closed = yield from scanner.starts(closer, end)
-                if is_closed or closer.startswith(scanner.text[end:]):  # the reply may end inside it
-                    scanner.take(end + len(closer))
-                    break
-            if form.body != "object":
-                break
-        if taken:
-            self._content.part(scanner.take((yield from scanner.span(_SPACE, 0))))
-        return taken
+        def think(text: str) -> None:
+            thought.push(text)
+            next(reading, None)
 
-    def _json(self, start: int) -> Waiting[tuple[list[Call], int]]:
-        end = yield from self._scanner.brackets(start)
-        return (read_calls(self._spelled(start, end)), end) if end else ([], 0)
+        self._is_closed = yield from scanner.pass_until([trigger(closer)], think)
+        thought.ended = True
+        think("")
+        yield from scanner.skip_part(closer)
+        yield from scanner.space()
 
-    def _named(self, start: int) -> Waiting[tuple[list[Call], int]]:
-        scanner = self._scanner
-        identity, arguments = self._reply.shown(CALL_ID), self._reply.shown(ARGS)
-        position = yield from scanner.span(_NAME, start)
-        name = scanner.text[start:position]
-        if (yield from scanner.starts(identity, position)):
-            position = yield from scanner.span(_NAME, position + len(identity))
-        if (yield from scanner.starts(arguments, position)):
-            position += len(arguments)
-        position = yield from scanner.span(_SPACE, position)
-        end = yield from scanner.brackets(position)
-        return (read_named_call(name, self._spelled(position, end)), end) if end else ([], 0)
-
-    def _spelled(self, start: int, end: int) -> str:
-        return self._scanner.text[start:end].translate(self._spellings)
+    def _thought(self, thought: Scanner) -> Waiting[None]:
+        """Calls within it are reasoning, unless the reply ends with them and the thinking was never closed."""
+        add = self._reasoning.add_but_last_space
+        while (yield from thought.pass_until(self._triggers, add)):
+            mark, log, broken = len(thought.taken), CallLog(streams=False), list[str]()
+            reader = CallReader(self._reply, thought, log, broken.append, lambda _: None)
+            while not broken and (yield from reader.read(self._starts_in_text)):
+                pass
+            if log.calls and not broken and not (yield from thought.peek()) and not self._is_closed:
+                for call in log.calls:
+                    self._log.add(call.name, call.arguments)
+            else:
+                add(thought.taken_since(mark) or thought.take(1))
 
 
 class _Channel:
@@ -140,22 +123,29 @@ class _Channel:
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self._reported = 0
-        self._space = ""
+        self._spaces: list[str] = []
+        self._gap = ""
 
     def add(self, text: str) -> None:
-        if text := self._space + text:
-            self.pieces.append(text)
-        self._space = ""
+        if text:
+            self.pieces.append(("".join(self._spaces) or self._gap) + text)
+            self._spaces, self._gap = [], ""
 
     def add_but_last_space(self, text: str) -> None:
-        """White space at the end waits, and is dropped if no more text comes."""
-        if words := text.rstrip():
-            self.add(words)
-        self._space += text[len(words) :]
+        """White space at the end waits for more text, or for `add_last_space`."""
+        words = text.rstrip()
+        self.add(words)
+        if space := text[len(words) :]:
+            self._spaces.append(space)
+
+    def add_last_space(self) -> None:
+        spaces, self._spaces, self._gap = self._spaces, [], ""
+        self.add("".join(spaces))
 
     def part(self, space: str) -> None:
         """Keep one stretch of white space between what came so far and what may follow."""
-        self._space = (self._space or space) if self.pieces else ""
+        self._gap = ("".join(self._spaces) or self._gap or space) if self.pieces else ""
+        self._spaces = []
 
     def news(self) -> str:
         text, self._reported = "".join(self.pieces[self._reported :]), len(self.pieces)

@@ -104,4 +104,7 @@ def test_a_template_that_cannot_be_continued_is_refused():
     with pytest.raises(OptionError, match="does not print the last message"):
         continued(tokenizer_of("qwen", "{{ messages[0].content }}"), after("a"))
     with pytest.raises(UnsupportedError, match="marks thinking in a way"):
-        continued(tokenizer_of("qwen", WITH_REASONING.replace("think>", "muse>")), after(reasoning_content="a"))
+        continued(
+            tokenizer_of("qwen", WITH_REASONING.replace("</think>", " So: ").replace("<think>", "")),
+            after(reasoning_content="a"),
+        )
