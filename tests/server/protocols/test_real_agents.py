@@ -1,4 +1,4 @@
-"""Claude Code and Codex, unchanged, read a file through a tool. The model is scripted, and its template is the judge."""
+"""Claude Code and Codex, unchanged, read a file through a tool. A scripted model's template is the judge."""
 
 import json
 import re
