@@ -4,7 +4,7 @@ import json
 import reprlib
 from collections.abc import Iterator
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -32,6 +32,9 @@ class TranslatedFields(SamplingFields):
 
 
 class Conversation:
+    spellings: ClassVar[dict[str, str]]
+    """The protocol's names for fields of the chat request that a model may ignore."""
+
     def __init__(self, fields: TranslatedFields) -> None:
         self.functions: dict[str, Json] = {}
         self.settings: Json = {}
@@ -101,7 +104,7 @@ class Conversation:
         given["tools"] = [{"type": "function", "function": function} for function in self.functions.values()]
         chat = checked_fields({name: value for name, value in given.items() if value is not None}, ChatFields)
         turn = chat_turn(service, chat, must_fit=must_fit)
-        self._fields.ignore(*self._ignored, *chat.ignored)
+        self._fields.ignore(*self._ignored, *(self.spellings.get(name, name) for name in chat.ignored))
         return turn, chat
 
     def messages(self) -> Iterator[Json]:

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -66,6 +66,8 @@ class MessagesFields(TranslatedFields):
 
 
 class Translation(Conversation):
+    spellings: ClassVar = {"reasoning_effort": "output_config.effort"}
+
     def __init__(self, fields: MessagesFields) -> None:
         super().__init__(fields)
         fields.refuse("container", "mcp_servers", "thread")
@@ -90,7 +92,8 @@ class Translation(Conversation):
             self.settings["tool_choice"] = kinds.get(choice.type, choice.type)
             self.settings["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
         if thinking := fields.thinking:
-            self.settings["reasoning_budget"] = 0 if thinking.type == "disabled" else thinking.budget_tokens
+            self.settings["think"] = {"enabled": True, "disabled": False}.get(thinking.type)
+            self.settings["reasoning_budget"] = thinking.budget_tokens
             if thinking.display not in (None, "summarized"):
                 self.ignore("thinking.display")
         self.settings["reasoning_effort"] = fields.output_config.effort

@@ -4,7 +4,7 @@ import base64
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 from pydantic_core import from_json
@@ -34,10 +34,12 @@ _NEEDS = {
 class _Reasoning(Fields):
     effort: str | None = None
     summary: str | None = None
+    context: str | None = None
 
 
 class _Text(Fields):
     format: dict[str, Any] | None = None
+    verbosity: str | None = None
 
 
 class ResponseFields(TranslatedFields):
@@ -75,6 +77,8 @@ class Tool(NamedTuple):
 
 
 class Translation(Conversation):
+    spellings: ClassVar = {"reasoning_effort": "reasoning.effort", "verbosity": "text.verbosity"}
+
     def __init__(self, service: Service, fields: ResponseFields) -> None:
         super().__init__(fields)
         fields.refuse("background", "conversation", "moderation", "prompt", "top_logprobs")
@@ -98,6 +102,7 @@ class Translation(Conversation):
             "tool_choice": _tool_choice(fields.tool_choice),
             "parallel_tool_calls": fields.parallel_tool_calls,
             "reasoning_effort": fields.reasoning.effort,
+            "verbosity": fields.text.verbosity,
         }
         match wanted := fields.text.format:
             case {"type": "json_schema", "schema": dict()}:
@@ -108,8 +113,7 @@ class Translation(Conversation):
                 raise invalid("text.format", wanted, "of type text, json_object, or json_schema with a `schema`")
         if "message.output_text.logprobs" in fields.include:
             raise lacking("logprobs", "include", "Use /v1/chat/completions")
-        if fields.reasoning.summary:
-            self.ignore("reasoning.summary")
+        self.ignore_rest("reasoning", fields.reasoning.model_dump(), "effort")
         if fields.truncation == "auto":
             self.ignore("truncation")
 

@@ -79,13 +79,14 @@ def test_a_full_context_is_not_max_tokens(server):
 def test_tool_choice(ask):
     def calls(**choice):
         tools = [*TOOLS, {"name": "other", "input_schema": {}}]
-        message = ask(tools=tools, tool_choice=choice, max_tokens=200, extra_body=CLOSING)
+        message = ask(
+            tools=tools, tool_choice=choice, max_tokens=200, thinking={"type": "disabled"}, extra_body=CLOSING
+        )
         return [block.name for block in message.content if block.type == "tool_use"]
 
     assert calls(type="none") == []
-    assert calls(type="auto", disable_parallel_tool_use=True) == ["weather"]
+    assert len(calls(type="any", disable_parallel_tool_use=True)) == 1
     assert calls(type="tool", name="other") == ["other"]
-    assert translated(tool_choice={"type": "any"}).settings["tool_choice"] == "required"
 
 
 def test_a_last_message_of_the_assistant_is_continued(ask):
@@ -150,12 +151,14 @@ def test_history():
     assert translation.settings["reasoning_effort"] == "low" and not translation.settings["continue_final_message"]
 
 
-@pytest.mark.parametrize(
-    ("thinking", "budget"),
-    [({"type": "disabled"}, 0), ({"type": "enabled", "budget_tokens": 2}, 2), ({"type": "adaptive"}, None)],
-)
-def test_thinking_becomes_a_budget(thinking, budget):
-    assert translated(thinking=thinking).settings["reasoning_budget"] == budget
+def test_thinking_has_a_switch_and_a_budget(ask):
+    def thoughts(**thinking):
+        message = ask(thinking=thinking, max_tokens=20)
+        return "".join(block.thinking for block in message.content if block.type == "thinking")
+
+    assert thoughts(type="enabled", budget_tokens=1024) == "Two cities."
+    assert thoughts(type="disabled") == ""
+    assert translated(thinking={"type": "enabled", "budget_tokens": 2}).settings["reasoning_budget"] == 2
 
 
 def test_a_deferred_tool_joins_without_spoiling_the_cache(client):

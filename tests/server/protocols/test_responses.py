@@ -113,7 +113,8 @@ def test_a_tool_that_the_client_finds_joins_without_spoiling_the_cache(ask):
 def test_tool_choice(ask):
     def calls(choice):
         tools = [*TOOLS, {"type": "function", "name": "other"}]
-        response = ask(tools=tools, tool_choice=choice, parallel_tool_calls=False, extra_body=CLOSING)
+        fields = {"parallel_tool_calls": False, "reasoning": {"effort": "none"}, "extra_body": CLOSING}
+        response = ask(tools=tools, tool_choice=choice, **fields)
         return [item.name for item in response.output if item.type == "function_call"]
 
     other = {"type": "function", "name": "other"}
@@ -172,8 +173,9 @@ def test_what_is_not_stored(client):
                 use(response.id)
         with pytest.raises(openai.NotFoundError):
             client.create(model="any", input=[{"id": response.output[0].id}])
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="whole conversation") as caught:
             client.create(**ASK, previous_response_id=response.id)
+        assert caught.value.code == "previous_response_not_found"
 
 
 def test_the_store_is_bounded_in_count_and_bytes():
@@ -233,9 +235,13 @@ def test_what_is_dropped_is_named(agent_server):
     quiet = agent_server.post(ROUTE, **ASK, **harmless, include=["web_search_call.results"])
     assert (quiet.json()["metadata"], ignored(quiet)) == ({"a": "b"}, set())
     items = [*user("?"), {"type": "reasoning", "encrypted_content": "gAAA"}, {"type": "web_search_call"}]
-    fields = {"tools": [FILES, {"type": "web_search"}], "reasoning": {"summary": "auto"}, "truncation": "auto"}
+    fields = {
+        "tools": [FILES, {"type": "web_search"}],
+        "reasoning": {"summary": "auto", "effort": "high"},
+        "truncation": "auto",
+    }
     assert ignored(agent_server.post(ROUTE, input=items, **fields)) == {
-        *("tools.format", "tools.web_search", "reasoning.summary", "truncation"),
+        *("tools.format", "tools.web_search", "reasoning.summary", "reasoning.effort", "truncation"),
         *("input.encrypted_content", "input.web_search_call"),
     }
 

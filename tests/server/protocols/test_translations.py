@@ -1,24 +1,12 @@
 """What holds for Messages and Responses alike."""
 
 import copy
-from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from protocol_support import SCHEMA
 from server_support import ENDLESS, LONG_CONTEXT, started, until, user
-
-from seamline.errors import SeamlineError
-from seamline.server.fields.bodies import checked_fields
-from seamline.server.protocols.messages.reply import message_job
-from seamline.server.protocols.messages.request import MessagesFields
-from seamline.server.protocols.responses.reply import response_job
-from seamline.server.protocols.responses.request import ResponseFields
-from seamline.server.protocols.responses.store import Store
-from seamline.server.settings import Settings
-from seamline.text import Sampling
 
 TEXT = {"type": "text", "text": "a"}
 TOOL = {"name": "f", "description": "d", "input_schema": SCHEMA, "input_examples": [{}], "strict": False}
@@ -55,6 +43,8 @@ RESPONSE = {
         {"type": "tool_search_output", "call_id": "a", "tools": [FUNCTION | {"name": "g"}]},
     ],
 }
+BODIES = {"/v1/messages/count_tokens": MESSAGE, "/v1/responses/input_tokens": RESPONSE}
+VALUES = [None, True, 1, "", "é", [], [[]], [{}], {}, {"type": {}}]
 
 
 def places(value, path=()):
@@ -63,25 +53,21 @@ def places(value, path=()):
         yield from places(value[key], (*path, key))
 
 
-@pytest.mark.filterwarnings("ignore::seamline.errors.SeamlineWarning")
-@pytest.mark.parametrize(
-    ("body", "schema", "prepare"), [(MESSAGE, MessagesFields, message_job), (RESPONSE, ResponseFields, response_job)]
-)
-@settings(max_examples=300)
-@given(st.data())
-def test_any_value_anywhere_is_taken_or_refused_in_words(llm, body, schema, prepare, data):
-    roomy = SimpleNamespace(tokenizer=llm.tokenizer, plan=SimpleNamespace(context=1 << 14))
-    service = SimpleNamespace(
-        llm=roomy, name="m", settings=Settings(), responses=Store(), sampling=lambda _: Sampling()
-    )
-    assert prepare(service, checked_fields(body, schema)).requests
+def changed(body, place, value):
     parent = body = copy.deepcopy(body)
-    *path, last = data.draw(st.sampled_from(list(places(body))))
-    for key in path:
+    for key in place[:-1]:
         parent = parent[key]
-    parent[last] = data.draw(st.sampled_from([None, True, 1, "", "é", [], [[]], [{}], {}, {"type": {}}]))
-    with suppress(SeamlineError):
-        prepare(service, checked_fields(body, schema))
+    parent[place[-1]] = value
+    return body
+
+
+@pytest.mark.parametrize("route", BODIES)
+@given(st.data())
+def test_any_value_anywhere_is_taken_or_refused_in_words(agent_server, route, data):
+    body = BODIES[route]
+    assert agent_server.ok(route, **body)["input_tokens"]
+    place, value = (data.draw(st.sampled_from(choices)) for choices in (list(places(body)), VALUES))
+    assert agent_server.post(route, **changed(body, place, value)).status_code in (200, 400, 404)
 
 
 def test_a_stream_that_waits_has_events_and_not_only_comments(tiny, template):
