@@ -1,11 +1,11 @@
-# What the tests need beyond pip. The tests themselves build llama.cpp and fetch a Python for Arm, outside the checkout.
+# What the tests need beyond pip. The tests themselves build llama.cpp and fetch a Python for Arm and two agents, outside the checkout.
 
 # A folder whose vocab/ holds llama.cpp's tokenizer vectors.
 export SEAMLINE_TEST_DATA="${SEAMLINE_TEST_DATA:-$PWD/../shared/data}"
 
 install_programs() {
   local missing=() pair
-  for pair in cmake:cmake c++:g++ make:make chromium:chromium dot:graphviz qemu-aarch64:qemu-user; do
+  for pair in cmake:cmake c++:g++ make:make chromium:chromium dot:graphviz qemu-aarch64:qemu-user npm:npm; do
     command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
   done
   [ -d /usr/share/fonts/truetype/dejavu ] || missing+=(fonts-dejavu-core)

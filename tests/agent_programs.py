@@ -13,6 +13,7 @@ CLAUDE_CODE, CODEX = "@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3
 
 _CODEX_CONFIG = """\
 model_provider = "seamline"
+model_context_window = 131072
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -54,6 +55,8 @@ def claude_code(url, key, folder, prompt, *flags):
     variables = {
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_AUTH_TOKEN": key,
+        "ANTHROPIC_MODEL": "local",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     return _run(_installed(CLAUDE_CODE) / "cli-wrapper.cjs", ["-p", prompt, *flags], folder, variables)

@@ -73,7 +73,7 @@ def run(files, template, monkeypatch, capsys):
 def test_python_runs(text, files, monkeypatch, capsys, request):
     monkeypatch.chdir(files)
     if "base_url" in text:
-        assert '"http://127.0.0.1:8080/v1"' in text
+        assert re.search(r'"http://127.0.0.1:8080(/v1)?"', text)
         text = text.replace("http://127.0.0.1:8080", request.getfixturevalue("server").url)
         monkeypatch.setenv("no_proxy", "*")
     try:

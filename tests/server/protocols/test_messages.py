@@ -153,7 +153,7 @@ def test_history():
 
 def test_thinking_has_a_switch_and_a_budget(ask):
     def thoughts(**thinking):
-        message = ask(thinking=thinking, max_tokens=20)
+        message = ask(thinking=thinking, max_tokens=20, extra_body=CLOSING)
         return "".join(block.thinking for block in message.content if block.type == "thinking")
 
     assert thoughts(type="enabled", budget_tokens=1024) == "Two cities."

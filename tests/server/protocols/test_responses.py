@@ -118,7 +118,7 @@ def test_tool_choice(ask):
         return [item.name for item in response.output if item.type == "function_call"]
 
     other = {"type": "function", "name": "other"}
-    assert calls("none") == []
+    assert [item.type for item in ask(tools=TOOLS, tool_choice="none").output] == ["reasoning", "message"]
     assert calls(other) == calls({"type": "allowed_tools", "mode": "required", "tools": [other]}) == ["other"]
 
 
