@@ -22,6 +22,7 @@ from seamline.engine.llm import batcher_of
 from seamline.engine.prompt_cache.store import Store
 from seamline.engine.session import Session
 from seamline.scheduler.cache import parts
+from seamline.scheduler.cache.snapshots import Markers
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
 SHAPES = {"plain": LLAMA, "windowed": WINDOWED, "hybrid": HYBRID}
@@ -176,6 +177,17 @@ def test_others_take_steps_while_a_prefix_is_read_and_its_reader_may_leave(model
         readers = [Client(llm, PROMPT, top_logprobs=3, max_tokens=4, temperature=0) for _ in range(2)]
         assert [outcome(each) for each in readers] == [(199, *cold[1:])] * 2
         assert neighbour.wait() and is_at_rest(llm)
+
+
+def test_a_page_that_ends_in_a_wrong_guess_is_not_written_under_the_replys_tokens(tiny, folder):
+    def fail_before_the_draft_is_cut(session):
+        follower = session.prompt_cache.follow(0, PROMPT[:64], 0, Markers())
+        session.extend(0, [*PROMPT[:63], PROMPT[63] + 1])
+        follower.keep_end()
+
+    with load(tiny, folder) as llm:
+        batcher_of(llm).alone(fail_before_the_draft_is_cut)
+    assert [length_of(each) for each in entries(folder, "kv")] == [32]
 
 
 DAMAGES = {
