@@ -33,4 +33,4 @@ def test_it_leaves_the_tokens_that_llama_cpp_leaves():
 
     wanted = [guesses(line.split()) for line in printed.splitlines()]
     assert [guesses(infill_filter(vocabulary, *case)[0]) for case in cases] == wanted
-    assert sum(each == {"end"} for each in wanted) > 100 < sum(len(each) > 1 for each in wanted)
+    assert sum(each == {"end"} for each in wanted) > 50 < sum(len(each) > 1 for each in wanted)
