@@ -4,7 +4,7 @@ import json
 
 import anthropic
 import pytest
-from protocol_support import CLOSING, SCHEMA, cue, ignored, named_events
+from protocol_support import CLOSING, PATCH, SCHEMA, cue, ignored, named_events
 from pydantic import BaseModel
 from scripted_model import CALLS, FAULT
 from server_support import CHAT, PRINTABLE, user
@@ -61,6 +61,21 @@ def test_the_order_of_events(agent_server):
     wanted = [(index, step) for index in range(4) for step in ("start", "delta", "stop")]
     assert sorted(steps, key=wanted.index) == steps and [*dict.fromkeys(steps)] == wanted
     assert [each["content_block"].get("input") for each in events if "content_block" in each] == [None, None, {}, {}]
+
+
+def test_arguments_stream_as_they_are_written(client):
+    tools = [{"name": "files.patch", "input_schema": {}}]
+
+    def streamed(**fields):
+        with client.stream(**ASK | fields, tools=tools, extra_body=cue("=")) as stream:
+            return [event.partial_json for event in stream if event.type == "input_json"], stream.get_final_message()
+
+    parts, message = streamed()
+    assert len(parts) > 2 and said(message) == [json.loads("".join(parts))] == [{"input": PATCH}]
+    start, cut = streamed(max_tokens=2)
+    assert start and "".join(parts).startswith("".join(start)) and cut.stop_reason == "max_tokens"
+    whole = client.create(**ASK | {"max_tokens": 2}, tools=tools, extra_body=cue("="))
+    assert [block.type for block in whole.content] == ["text"]
 
 
 def test_each_way_to_stop(ask):

@@ -95,9 +95,16 @@ def test_a_custom_tool_in_a_namespace(ask, agent_server):
     (call,) = ask(tools=[FILES], extra_body=cue("=")).output
     assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", PATCH)
     events = events_of(agent_server, tools=[FILES], **cue("="))
-    assert "".join(event.delta for event in events if event.type.endswith("input.delta")) == PATCH
+    parts = [event.delta for event in events if event.type.endswith("input.delta")]
+    assert len(parts) > 2 and "".join(parts) == PATCH
     description = translated(input="?", tools=[FILES]).functions["files.patch"]["description"]
     assert "a.*" in description and "On disk." in description
+
+
+def test_a_custom_call_that_is_cut_off_is_never_done(agent_server):
+    *events, last = events_of(agent_server, tools=[FILES], max_output_tokens=2, **cue("="))
+    assert [event.type for event in events if event.type.endswith("done")] == []
+    assert [(item.status, item.input) for item in last.response.output] == [("incomplete", 'a "line')]
 
 
 def test_a_tool_that_the_client_finds_joins_without_spoiling_the_cache(ask):
