@@ -18,7 +18,8 @@ from .store import not_stored, response_of
 
 _PACKED = "seamline:"
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_INPUT = {"type": "string", "description": "The raw text for the tool."}
+_FREE_TEXT = {"type": "object", "properties": {"input": _INPUT}, "required": ["input"]}
 """The parameters of a custom tool, since models know only functions."""
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 """Left by OpenAI's service in a conversation that began there."""
@@ -138,13 +139,11 @@ class Translation(Conversation):
         self.ignore_rest("tools", given, "type", "name", "description", "parameters", "strict", "format", "execution")
         name, description = _full_name(tool.name, tool.namespace), str(given.get("description") or "")
         self.tools[name] = tool
-        parameters = given.get("parameters")
-        if tool.kind == "custom":
-            parameters, description = _FREE_TEXT, f"{description}\nPass the tool's raw text as `input`."
-            match given.get("format"):
-                case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
-                    description += f" It must match this {syntax} grammar:\n{definition}"
-                    self.ignore("tools.format")  # the model is told of it, but not held to it
+        parameters = _FREE_TEXT if tool.kind == "custom" else given.get("parameters")
+        match given.get("format"):
+            case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
+                description += f"\n`input` must match this {syntax} grammar:\n{definition}"
+                self.ignore("tools.format")  # the model is told of it, but not held to it
         return {"name": name, "description": description, "parameters": parameters, "strict": given.get("strict")}
 
     def _read_item(self, place: str, item: Any) -> None:
