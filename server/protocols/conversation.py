@@ -41,6 +41,7 @@ class Conversation:
         """Further fields of the chat request."""
         self._fields = fields
         self._ignored: dict[str, None] = {}
+        self._described: dict[str, Json] = {}
         self._turns: list[Json] = []
         self._lacking: list[str] = []
 
@@ -76,6 +77,9 @@ class Conversation:
             self.offer(function)
         elif known is None or known.get("unlisted"):
             self.functions[function["name"]] = function | {"unlisted": True}
+        if self._described.get(function["name"]) is function:  # many references must not multiply a request's size
+            return f"You can call {function['name']}, as described above."
+        self._described[function["name"]] = function
         described = {key: function.get(key) for key in ("name", "description", "parameters")}
         return f"You can now call this function: {json.dumps(described, ensure_ascii=False)}"
 

@@ -17,6 +17,7 @@ from ..conversation import Conversation, TranslatedFields, invalid, lacking, nam
 from .store import not_stored, response_of
 
 _PACKED = "seamline:"
+_LONGEST_NAMESPACE = 126
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _INPUT = {"type": "string", "description": "The raw text for the tool."}
 _FREE_TEXT = {"type": "object", "properties": {"input": _INPUT}, "required": ["input"]}
@@ -122,6 +123,8 @@ class Translation(Conversation):
         for spot, tool in numbered(place, tools):
             match tool:
                 case {"type": "namespace", "name": str(name), "tools": list(inner)} if namespace is None:
+                    if len(name) > _LONGEST_NAMESPACE:  # it is repeated in each tool's name
+                        raise invalid(f"{spot}.name", name, f"at most {_LONGEST_NAMESPACE} characters")
                     functions = list(self._functions(f"{spot}.tools", inner, name))
                     if functions and tool.get("description"):
                         functions[0]["description"] += f"\n(About all of {name}: {tool['description']})"
@@ -152,6 +155,9 @@ class Translation(Conversation):
             case "message", {"role": str(role), "content": content} if role in _ROLES:
                 self._has_begun |= _ROLES[role] != "system"
                 self.say(_ROLES[role], _text(f"{place}.content", content))
+            case "agent_message", {"content": list(parts)}:  # from one of Codex's agents to another
+                self._has_begun = True
+                self.say("user", _text(f"{place}.content", list(map(_in_the_clear, parts))))
             case "reasoning", _:
                 self._read_reasoning(place, item)
             case "function_call", {"call_id": str(identity), "name": str(name), "arguments": str(arguments)}:
@@ -209,6 +215,14 @@ def _unpacked(content: Any) -> str:
         if isinstance(content, str) and content.startswith(_PACKED):
             return base64.b64decode(content.removeprefix(_PACKED)).decode()
     return ""
+
+
+def _in_the_clear(part: Any) -> Any:
+    """OpenAI would have encrypted this argument of a call. Here it is what the model wrote."""
+    match part:
+        case {"type": "encrypted_content", "encrypted_content": text}:
+            return {"type": "input_text", "text": text}
+    return part
 
 
 def _earlier_items(service: Service, identity: str | None) -> Iterator[tuple[str, Any]]:

@@ -187,7 +187,8 @@ def test_a_deferred_tool_joins_without_spoiling_the_cache(client):
     after = client.create(**ASK | {"messages": history}, tools=tools)
     assert after.stop_reason == "tool_use"
     assert after.usage.cache_read_input_tokens > before.usage.input_tokens + before.usage.cache_read_input_tokens - 33
-    assert json.dumps(SCHEMA) in list(translated(messages=history, tools=tools).messages())[-1]["content"]
+    *_, first, again = translated(messages=[*history, *user([found])], tools=tools).messages()
+    assert json.dumps(SCHEMA) in first["content"] and json.dumps(SCHEMA) not in again["content"]
 
 
 def test_what_is_dropped_is_named(agent_server):
