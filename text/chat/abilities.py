@@ -97,7 +97,7 @@ class Abilities:
         form = infer_form(self._probes, self.layout)
         return form if form and round_trips(form, self._probes, self.layout) else None
 
-    @property
+    @cached_property
     def offers_tools(self) -> bool:
         return TOOL in self._probes.printed([QUESTION], TOOLS)
 
@@ -105,21 +105,21 @@ class Abilities:
     def prints_calls(self) -> bool:
         return self._printed_form is not None
 
-    @property
+    @cached_property
     def prints_parallel_calls(self) -> bool:
         return "probe_second" in self._probes.turn(tool_calls=[CALL, call({"probe_second": ""}, TOOL, "probe0001")])
 
-    @property
+    @cached_property
     def prints_calls_after_text(self) -> bool:
         return VALUE in self._probes.turn(content=ANSWER, tool_calls=[CALL])
 
-    @property
+    @cached_property
     def prints_calls_after_both(self) -> bool:
         """After thinking and text."""
         message = with_thought({"content": ANSWER, "tool_calls": [CALL]}, self.thought_field or "reasoning", THOUGHT)
         return VALUE in self._probes.turn(**message)
 
-    @property
+    @cached_property
     def needs_short_ids(self) -> bool:
         return self.prints_calls and VALUE not in self._probes.turn(tool_calls=[CALL | {"id": f"call_{CALL_ID}"}])
 

@@ -61,10 +61,10 @@ def _in_reasoning(last: Message, abilities: Abilities) -> Continuation:
     said, tags = last.get("reasoning_content", ""), abilities.think_tags
     if last["content"]:
         raise OptionError("The last message has content, so its reasoning cannot be continued. Leave the content out.")
-    if not abilities.prints_reasoning:
-        content = Quoted.join_trusting([_START, tags[0], f"\n{said}{_END} "], [1])
+    if not abilities.prints_reasoning and not abilities.layout.answer_openers:
+        content = Quoted.joined(_START, Quoted.trusting(tags[0]), f"\n{said}{_END} ")
         return Continuation({"role": "assistant", "content": content}, tags, True, said)
-    if not abilities.thinks:
+    if not (abilities.thinks and abilities.prints_reasoning):
         raise UnsupportedError(
             "The chat template marks thinking in a way that Seamline does not read, so it cannot be continued. "
             "Give the last message some content."
@@ -75,15 +75,15 @@ def _in_reasoning(last: Message, abilities: Abilities) -> Continuation:
 def _in_content(last: Message, abilities: Abilities) -> Continuation:
     """The tags around the model's own thinking are its tokens, even where they are control tokens."""
     opener, closer = tags = abilities.think_tags
+    if abilities.layout.answer_openers:  # the template opens the answer, so content cannot hold thinking
+        return Continuation(last | {"content": f"{last['content']}{_END} "}, tags, False, last["content"])
     space, opened, rest = last["content"].partition(opener)
     if not opened or space.strip():
         space, opened, rest = "", "", last["content"]
     # The prompt that it answered may have opened the tag.
     thought, closed, answer = rest.partition(closer) if opened or abilities.thinks else (rest, "", "")
     is_thinking = bool(opened and not closed)
-    trusted = [index for index, tag in ((1, opened), (3, closed)) if tag]
-    content = Quoted.join_trusting(
-        [_START if is_thinking else space, opened, thought, closed, f"{answer}{_END} "], trusted
-    )
+    opening, closing = map(Quoted.trusting, (opened, closed))
+    content = Quoted.joined(_START if is_thinking else space, opening, thought, closing, f"{answer}{_END} ")
     said = answer.lstrip() if closed else thought
     return Continuation(last | {"content": content}, tags, is_thinking, said)

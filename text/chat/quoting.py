@@ -7,7 +7,7 @@ no flag, so the template sees it unchanged.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -25,10 +25,9 @@ class Quoted(str):
     trusted: frozenset[int]
 
     @classmethod
-    def join_trusting(cls, pieces: Sequence[str], trusted: Collection[int]) -> Self:
-        text = cls("".join(pieces))
-        starts = [0, *accumulate(map(len, pieces))]
-        text.trusted = frozenset(starts[index] for index in trusted)
+    def trusting(cls, ours: str) -> Self:
+        text = cls(ours)
+        text.trusted = frozenset(range(len(ours)))
         return text
 
     @classmethod

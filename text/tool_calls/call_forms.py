@@ -100,15 +100,13 @@ class CallForm:
 
     def spell(self, content: str, calls: Sequence[Mapping[str, Any]]) -> Quoted:
         """An assistant's message as the model would have written it, for templates that print no calls."""
-        pieces = [(content, False), ("\n" if content and self.starts[0].endswith("\n") else "", False)]
+        pieces = [content, "\n" if content and self.starts[0].endswith("\n") else ""]
         for index, call in enumerate(calls):
             slots = {NAME: call["name"], INDEX: str(index)}
             before = atoms((self.between or "") if index else self.starts[0])
-            pieces += [(slots.get(atom, atom), atom not in slots) for atom in before]
-            pieces.append((self._spelled_body(call["name"], call["arguments"]), False))
-        pieces += [(atom, True) for atom in atoms(self.end)]
-        trusted = {index for index, (_, is_ours) in enumerate(pieces) if is_ours}
-        return Quoted.join_trusting([text for text, _ in pieces], trusted)
+            pieces += [slots.get(atom, Quoted.trusting(atom)) for atom in before]
+            pieces.append(self._spelled_body(call["name"], call["arguments"]))
+        return Quoted.joined(*pieces, Quoted.trusting(self.end))
 
     def _spelled_body(self, name: str, arguments: Mapping[str, Any]) -> str:
         match self.body:

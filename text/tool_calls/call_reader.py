@@ -144,8 +144,9 @@ class CallReader:
             waiting.append((yield from self._object(body)))
             is_last = is_list and (yield from scanner.skip("]"))
             if is_last or not is_list or self._log.streams:
-                while waiting:
-                    self._log.add(*waiting.pop(0))
+                for call in waiting:
+                    self._log.add(*call)
+                waiting.clear()
                 yield from self._after_call()
             gap = None if is_last else (yield from scanner.match(r"[\s;,]{0,256}+" + _BRACE))
             if not gap:

@@ -26,6 +26,7 @@ TOOLS = [
     function("write_file", {"code": TEXT, "path": TEXT}),
     function("plot", {"count": {"type": "integer"}, "log": {"type": "boolean"}, "step": {"type": "number"}}),
     function("nest", {"tree": NESTED}),
+    function("move", {"steps": {"type": "integer"}}),
     function("now", {}),
 ]
 LISTS = function("lists", {"names": {"type": "array", "items": TEXT}, "rows": {"type": "array", "items": NESTED}})
@@ -226,7 +227,7 @@ def test_the_grammar_allows_what_the_template_prints(kind, choice):
         for calls, thought, content in (
             ([PLOT], "", ""),
             ([PLOT], "Hm.", ""),
-            ([PLOT, ("nest", {"tree": {"label": "a", "size": 1}})], "", ""),
+            ([PLOT, ("move", {"steps": 2})], "", ""),
             ([], "Hm.", "Yes."),
         ):
             if (said := written(source, calls, thought, content)) and (calls or choice == "auto"):
@@ -248,12 +249,12 @@ def test_random_logits_make_valid_calls_and_json(kind):
         },
         strict=True,
     )
-    schema = tool["function"]["parameters"]
+    schema, keywords = tool["function"]["parameters"], {"tools": [tool], "parallel_tool_calls": False}
 
     def check(name, source):
         tokenizer = tokenizer_for(name, kind)
-        turn = own_turn(tokenizer, tools=[tool], tool_choice="required", parallel_tool_calls=False)
-        formatted = own_turn(tokenizer, tools=[tool], response_format={"type": "json_object", "schema": schema})
+        turn = own_turn(tokenizer, tool_choice="required", **keywords)
+        formatted = own_turn(tokenizer, response_format={"type": "json_object", "schema": schema}, **keywords)
         opener, closer = turn.reply.think_tags
         wish = ("" if turn.reply.is_thinking else turn.reply.layout.lead + opener) + "Hm." + closer
         for seed in range(3):
