@@ -1,10 +1,11 @@
 """Reads a run of tool calls, in any form."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 
 from .argument_readers import ArgumentReader, MalformedError, copy_json
-from .call_forms import JsonCall
+from .call_forms import JsonArguments, JsonCall
 from .call_json import Call, is_json, read_call
 from .deltas import CallPart, ToolCall
 from .parameter_types import Parameter
@@ -12,6 +13,7 @@ from .patterns import SPACE, awaited, common_start, expression, markers_in
 from .reply_format import ReplyFormat
 from .scanner import Scanner, Waiting
 
+_SEPARATOR = re.compile(r"[\s;,]*")
 _BRACE, _BRACKET = (SPACE + awaited(f"(?=[{brackets}])") for brackets in ("{", "{["))
 
 
@@ -59,7 +61,10 @@ class CallLog:
 
 
 class CallReader:
-    """`give_back` gets the text of what turns out to be no call, and `part` the white space after a call."""
+    """`give_back` gets the text of what turns out to be no call, and `part` the white space after a call.
+
+    So many `retries` may read a broken call's text again. Their number is fixed, to keep the time linear.
+    """
 
     def __init__(
         self,
@@ -68,15 +73,17 @@ class CallReader:
         log: CallLog,
         give_back: Callable[[str], None],
         part: Callable[[str], None],
+        retries: int = 0,
     ) -> None:
         self._reply, self._scanner, self._log = reply, scanner, log
         self._give_back, self._part = give_back, part
+        self._retries = retries
         self._mark = 0
         """Where the text begins that is not yet part of a whole call."""
         form = reply.form
         between, end = reply.shown(form.between or ""), reply.shown(form.end)
         if isinstance(form.body, JsonCall):  # lists and commas are read with the objects
-            between, end = between if markers_in(between) else "", end.lstrip().removeprefix("]")
+            between, end = between.lstrip() if markers_in(between) else "", end.lstrip().removeprefix("]")
         self._closer = common_start(between, end)
         self._between, self._end = between.removeprefix(self._closer), end.removeprefix(self._closer)
 
@@ -96,8 +103,17 @@ class CallReader:
                     yield from self._after_call()
         except MalformedError:
             if not self._log.abandon():
-                self._give_back(scanner.taken_since(self._mark))
+                self._give_up()
         return any(scanner.taken[first:])
+
+    def _give_up(self) -> None:
+        """A JSON string that was left open may have run over the next call. In other forms that would be a quotation."""
+        text = self._scanner.taken_since(self._mark)
+        if text and self._retries and isinstance(self._reply.form.body, JsonArguments | JsonCall):
+            self._retries -= 1
+            self._scanner.go_back(self._mark)
+            text = self._scanner.take(len(text) - len(text.lstrip()) + 1)
+        self._give_back(text)
 
     def _after_call(self) -> Waiting[None]:
         self._part((yield from self._scanner.space()))
@@ -147,11 +163,12 @@ class CallReader:
                 for call in waiting:
                     self._log.add(*call)
                 waiting.clear()
-                yield from self._after_call()
-            gap = None if is_last else (yield from scanner.match(r"[\s;,]{0,256}+" + _BRACE))
-            if not gap:
+                self._mark = len(scanner.taken)
+            if is_last or not (yield from scanner.match(r"[\s;,]{0,256}+" + _BRACE)):
                 break
-            scanner.take(len(gap[0]))
+            if not waiting:
+                yield from self._after_call()
+            yield from scanner.run(_SEPARATOR)
         if waiting:
             raise MalformedError
 

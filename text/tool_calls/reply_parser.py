@@ -6,6 +6,8 @@ from .patterns import trigger
 from .reply_format import ReplyFormat
 from .scanner import Scanner, Waiting
 
+_RETRIES = 8
+
 
 class ReplyParser:
     """A call appears only once it is whole and valid; anything else stays content.
@@ -21,7 +23,9 @@ class ReplyParser:
         self._starts = [reply.shown(start) for start in starts]
         self._starts_in_text = [reply.shown(start) for start in starts if reply.is_found_in_text(start)]
         self._triggers = list(dict.fromkeys(map(trigger, self._starts_in_text)))
-        self._calls = CallReader(reply, self._scanner, self._log, self._content.add_but_last_space, self._content.part)
+        self._calls = CallReader(
+            reply, self._scanner, self._log, self._content.add_but_last_space, self._content.part, _RETRIES
+        )
         self._is_closed = False
         """Whether the last thinking was."""
         self._parsing = self._parse()

@@ -1,8 +1,8 @@
 """Reads text that is still arriving.
 
 Each method is a generator that yields while it needs more text, and decides nothing until more could not change the
-answer. So a parser made of them gives the same result wherever the text is cut. Nothing that was taken is read again,
-and no method looks far ahead, so the time is linear.
+answer. So a parser made of them gives the same result wherever the text is cut. No method looks far ahead, so the time
+is linear.
 """
 
 import re
@@ -36,6 +36,10 @@ class Scanner:
     def taken_since(self, mark: int) -> str:
         """`mark` is an earlier length of `taken`."""
         return "".join(self.taken[mark:])
+
+    def go_back(self, mark: int) -> None:
+        self._text, self._position = self.taken_since(mark) + self._text[self._position :], 0
+        del self.taken[mark:]
 
     def peek(self) -> Waiting[str]:
         """The next character, or nothing at the end."""

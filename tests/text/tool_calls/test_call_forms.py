@@ -360,7 +360,7 @@ def test_a_long_reply_is_not_held_or_read_again(form, monkeypatch):
     said, held, push = FORMS[form].said, [], Scanner.push
     monkeypatch.setattr(Scanner, "push", lambda self, piece: (push(self, piece), held.append(len(self._text))))
     long = said.replace("print", "a < b " * 500)
-    turn, text = shown(form, thinking(form, long + " " * 3000) + said[:30] * 100 + long)
+    turn, text = shown(form, thinking(form, long + " " * 3000) + long + said[:30] * 100)
     held.clear()
     parse(turn, [text[start : start + 20] for start in range(0, len(text), 20)])
     assert max(held) < 400

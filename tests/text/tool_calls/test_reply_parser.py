@@ -2,7 +2,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from chat_support import FAMILIES, OSLO, QWQ, TOOLS, UTC, hear, parse, text_of, tokenizer_of, turn_of
+from chat_support import FAMILIES, OSLO, QWQ, TOOLS, UTC, hear, parse, streamed, text_of, tokenizer_of, turn_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -69,8 +69,18 @@ def test_a_malformed_call_comes_back_as_content(family, call):
     assert heard(family, said) == (tokenizer.decode(tokenizer.encode(said, special=True)), "", [])
 
 
-def test_a_call_after_a_malformed_one_is_found():
-    assert heard("qwen", "<tool_call>oops " + FAMILIES["qwen"].spell([UTC])) == ("<tool_call>oops", "", [UTC])
+@pytest.mark.parametrize("broken", ["<tool_call>oops", '<tool_call>{"name": "clo'])
+def test_calls_beside_a_malformed_one_are_found(broken):
+    call = FAMILIES["qwen"].spell([UTC])
+    assert heard("qwen", f"{call}\n{broken} {call}") == (broken, "", [UTC, UTC])
+
+
+def test_a_list_of_calls_counts_only_as_a_whole_unless_its_parts_go_out():
+    tokenizer, said = tokenizer_of("granite"), FAMILIES["granite"].spell([OSLO, UTC])[:-5]
+    turn = turn_of(tokenizer, tools=TOOLS)
+    assert heard("granite", said) == (said, "", [])
+    _, [call] = streamed(turn, text_of(tokenizer, turn, tokenizer.encode(said, special=True)))
+    assert (call.name, call.arguments) == OSLO
 
 
 @pytest.mark.parametrize("family", ["hermes with control tags", "mistral list", "mistral named", "granite"])
