@@ -18,7 +18,7 @@ from ..tool_calls.call_forms import (
 )
 from ..tool_calls.conventions import NAMED_ID
 from ..tool_calls.parameter_types import type_of
-from ..tool_calls.patterns import ID, INDEX, KEY, NAME, atoms, common_start, markers_in, trigger
+from ..tool_calls.patterns import ID, INDEX, KEY, NAME, atoms, common_start, leading_space, markers_in, trigger
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_parser import ReplyParser
 from ..tool_calls.tools import read_toolbox
@@ -116,13 +116,15 @@ def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
 def _json(text: str) -> _Body | None:
     objects = list(_objects(text))
     arguments = next((_Body(JsonArguments(), start, end) for value, start, end in objects if value == _PAIR), None)
-    for value, start, end in objects if arguments else ():
+    if arguments is None:
+        return None
+    for value, start, end in objects:
         names, holders = ([key for key, each in value.items() if each == wanted] for wanted in (TOOL, _PAIR))
-        if arguments and names and holders:
-            head = _pattern(text[start : arguments.start])
-            return _Body(
-                JsonCall(head, names[0], holders[0]) if NAME in head else JsonCall(arguments_key=holders[0]), start, end
-            )
+        if names and holders:
+            head, padding = _pattern(text[start : arguments.start]), leading_space(text[arguments.end :])
+            if NAME not in head:  # a stream needs the name first
+                head = f'{{"{names[0]}": "{NAME}", "{holders[0]}": '
+            return _Body(JsonCall(head, names[0], holders[0], padding), start, end)
     return arguments
 
 

@@ -45,6 +45,8 @@ class JsonCall:
     head: str = f'{{"name": "{NAME}", "arguments": '
     name_key: str = "name"
     arguments_key: str = "arguments"
+    padding: str = ""
+    """Before the last brace."""
 
 
 @dataclass(frozen=True)

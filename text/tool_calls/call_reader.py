@@ -107,7 +107,7 @@ class CallReader:
         return any(scanner.taken[first:])
 
     def _give_up(self) -> None:
-        """A JSON string that was left open may have run over the next call. In other forms that would be a quotation."""
+        """A JSON string that was left open may have run over the next call. In other forms it may be quoting one."""
         text = self._scanner.taken_since(self._mark)
         if text and self._retries and isinstance(self._reply.form.body, JsonArguments | JsonCall):
             self._retries -= 1

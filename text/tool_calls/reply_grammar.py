@@ -115,7 +115,7 @@ class _ReplyGrammar(Rules):
             before = start.removesuffix("[")
             # SentencePiece puts a space after a control token.
             lead, start = (f'{self.literal(before)} " "?', "[") if before != start else ("", start)
-            start, tail = start + body.head, '"}"'
+            start, tail = start + body.head, self.literal(body.padding + "}")
         calls = (f"{self.literal(start, name)} {arguments}" for name, arguments in self._arguments.items())
         return self.rule(f"{lead} {either(calls)} {tail}")
 

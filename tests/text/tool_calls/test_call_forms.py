@@ -31,7 +31,7 @@ _NESTING = """{% macro s(v) %}{% if v is mapping %}{% for k, e in v.items() %}<|
 {%- endfor %}{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
 CHANNELS = """{{ tools | tojson if tools }}{% for m in messages %}{% if m.thinking %}
 <|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}<|start|>{{ m.role }}
-{%- if m.tool_calls %}{% set f = m.tool_calls[0].function %}{{ raise_exception('Not both') if m.thinking and m.content }}
+{%- if m.tool_calls %}{% set f = m.tool_calls[0].function %}{{ raise_exception('Both') if m.thinking and m.content }}
 {{- ' to=functions.' + f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>
 {%- else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}
 {% if add_generation_prompt %}<|start|>assistant{% endif %}"""

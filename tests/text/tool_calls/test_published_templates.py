@@ -21,6 +21,7 @@ NESTED = {
     "type": "object",
     "description": "a",
     "properties": {"label": TEXT, "size": {"type": "integer"}, "open": {"type": "boolean"}},
+    "additionalProperties": TEXT,
 }
 TOOLS = [
     function("write_file", {"code": TEXT, "path": TEXT}),
@@ -240,7 +241,11 @@ def test_the_grammar_allows_what_the_template_prints(kind, choice):
 @pytest.mark.parametrize("kind", [CONTROL, USER_DEFINED])
 def test_random_logits_make_valid_calls_and_json(kind):
     short = {"type": "string", "maxLength": 3}
-    properties = {"a": short, "b": {"enum": ["x y", 4, None]}, "c": {"type": "object", "properties": {"d": short}}}
+    properties = {
+        "a": short,
+        "b": {"enum": ["x y", 4, None]},
+        "c": {"type": "object", "properties": {"d": short}, "additionalProperties": False},
+    }
     tool = function(
         "pick",
         {
