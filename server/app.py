@@ -7,6 +7,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
+from ..engine.llm import batcher_of
 from . import metrics
 from .answer import IGNORED_HEADER, Answer, Route
 from .encoding import Json
@@ -41,7 +42,7 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
         if name != service.name:
             raise ApiError(404, f"This server has only the model {service.name}.", code="model_not_found")
         facts = {"created": service.created, "owned_by": "seamline", "max_model_len": service.llm.plan.context}
-        return {"id": name, "object": "model", **facts}
+        return {"id": name, "object": "model", **facts, "status": {"value": "loaded"}}
 
     async def get_response(identity: str, stream: str = "false") -> Response:
         return Response(stored_response(service, identity, stream), media_type="application/json")
@@ -62,6 +63,19 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
     @app.get("/plan")
     async def plan() -> Json:
         return await service.in_worker(service.llm.plan.to_dict)
+
+    @app.get("/memory")
+    async def memory() -> Json:
+        held, counts, plan = service.llm.memory(), batcher_of(service.llm).counts(), service.llm.plan
+        devices = [
+            {"name": name, "budget": plan.trial.devices[name].settings.budget, "held": sum(held.get(name, {}).values())}
+            for name in plan.device_names
+        ]
+        entry = {"id": service.name, "status": "loaded", "requests": counts.running + counts.waiting, "memory": held}
+        return {
+            "devices": devices,
+            "models": [entry | {"cache_pages": counts.pages, "cache_pages_free": counts.free_pages}],
+        }
 
     @app.get("/metrics")
     async def counts() -> Response:
