@@ -9,7 +9,6 @@ from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ...text.line_limits import LineLimits, LineWatch
 from ...text.sampling.thinking_budget import ThinkingWatch
-from ...text.tool_calls.call_forms import THINK
 from ..session import Logits, finite
 from .samplers import new_sampler
 
@@ -119,7 +118,7 @@ class Generation:
         self._text = TextStream(tokenizer, sampling.stop, after, sampling.shown_tokens)
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs
         self._pieces: list[str] = []
-        self._finish_reason = "length"
+        self._finish_reason, self._think_tags = "length", sampling.think_tags
         self._thinking = sampling.thinking_budget and ThinkingWatch(sampling.thinking_budget, tokenizer)
         self._lines = request.line_limits and LineWatch(request.line_limits)
         self.reuses_prefix = request.reuses_prefix
@@ -150,7 +149,9 @@ class Generation:
         vocabulary = self._tokenizer._vocabulary
         ids = vocabulary.markers()
         control = set(filter(vocabulary.is_control, ids.values()))
-        return Markers(control, set(ids.values()) - control, *map(ids.get, THINK))
+        # A tag of several markers, as a channel's is, shares them with the answer's.
+        tags = ([token for marker, token in ids.items() if marker in tag] for tag in self._think_tags)
+        return Markers(control, set(ids.values()) - control, *(each[0] if len(each) == 1 else None for each in tags))
 
     def advance(self, logits: Logits) -> int | None:
         """Sample a token and tell the listener. None for an end token; an error if a logit is not finite."""

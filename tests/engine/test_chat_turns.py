@@ -8,10 +8,12 @@ import weakref
 import pytest
 from chat_support import STRICT
 from scripted_model import CALLS, write_scripted
-from text_support import user
+from text_support import CONTROL, byte_tokenizer, user
 
 import seamline
+from seamline.engine.batching.generation import Caller, Generation, Request
 from seamline.engine.conversation import Conversation
+from seamline.text import Sampling
 
 GREEDY = {"temperature": 0, "stop": "\n"}
 
@@ -88,3 +90,13 @@ def test_a_closed_model_leaves_no_tokenizer_for_the_garbage_collector(load):
         assert [part() for part in parts] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("tags", "wanted"),
+    [(("<|channel>thought", "<channel|>"), (256, 257)), (("<|channel>analysis<|message>", "<channel|>"), (None, 257))],
+)
+def test_snapshots_know_the_models_own_markers_of_thinking(tags, wanted):
+    tokenizer = byte_tokenizer(dict.fromkeys(("<|channel>", "<channel|>", "<|message>"), CONTROL))
+    generation = Generation(Request([1], Sampling(think_tags=tags)), print, Caller(), tokenizer, 259, 8)
+    assert (generation.markers.opens_thinking, generation.markers.closes_thinking) == wanted

@@ -135,6 +135,14 @@ class Abilities:
                 return role
         return None
 
+    @cached_property
+    def refuses_user_after_result(self) -> bool:
+        """As do those that want users and answers to alternate, whatever calls lie between them."""
+        called = [QUESTION, self.fitted({"tool_calls": [CALL]}), {"role": "tool", **_RESULT}]
+        return "probe_result" in self._probes.printed(called, TOOLS) and not self._probes.printed(
+            [*called, QUESTION], TOOLS
+        )
+
     @property
     def prints_system(self) -> bool:
         return "probe_system" in self._probes.printed([_SYSTEM, QUESTION])

@@ -75,6 +75,22 @@ def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
     return fitted
 
 
+def fit_interruptions(messages: list[Message], abilities: Abilities) -> list[Message]:
+    """What the user says right after a tool's result joins that result, if the template would refuse it."""
+    fitted: list[Message] = []
+    for message in messages:
+        if (
+            message["role"] == "user"
+            and fitted
+            and fitted[-1]["role"] == "tool"
+            and abilities.refuses_user_after_result
+        ):
+            fitted[-1] = fitted[-1] | {"content": Quoted.joined(fitted[-1]["content"], "\n\n", message["content"])}
+        else:
+            fitted.append(message)
+    return fitted
+
+
 def with_instructions(messages: list[Message], tools: Tools, abilities: Abilities) -> list[Message]:
     """Offer the tools in the first message, for a template that cannot."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -21,7 +21,7 @@ from ..tool_calls.schemas import plain_json
 from ..tool_calls.tools import Toolbox, is_strict, read_toolbox, response_schema
 from .abilities import Abilities
 from .continuation import Continuation, read_continuation
-from .history import fit_fields, fit_history, fit_system, with_instructions
+from .history import fit_fields, fit_history, fit_interruptions, fit_system, with_instructions
 from .messages import Message, plain_messages
 from .template import Messages, Tools
 from .thinking import budget_for, checked_budget, with_thinking
@@ -109,6 +109,7 @@ def prepare_turn(
     conversation = fit_system(history, abilities)
     if conversation != history:
         _warn(f"The chat template of {tokenizer._name} takes {_system_limit(abilities)} joined to the user's message.")
+    conversation = fit_interruptions(conversation, abilities)
     if offered and abilities.form is None:
         _warn(
             f"The chat template of {tokenizer._name} has no form of tool call that Seamline reads, so the tools are "
@@ -125,7 +126,7 @@ def prepare_turn(
     if continued:
         reply, sampling = _continuing(tokenizer, continued, prompt, reply, sampling)
     lark = _grammar(tokenizer, sampling, reply)
-    sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()))
+    sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()), think_tags=reply.think_tags)
 
     def text() -> str:
         whole = template.render(fit_fields(conversation, abilities), offered, tokenizer._named_tokens | variables)

@@ -53,6 +53,7 @@ class Sampling:
     """The control tokens that the reply's parser must see."""
     said: str = ""
     """The start of the grammar's text, which the prompt holds already."""
+    think_tags: tuple[str, str] = ("<think>", "</think>")
     thinking_budget: ThinkingBudget | None = None
     last_filter: Callable[[Positions, Scores], tuple[Positions, Scores]] | None = None
     """It acts after the temperature."""
@@ -114,7 +115,7 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said", "thinking_budget", "last_filter")
+_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said", "think_tags", "thinking_budget", "last_filter")
 SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in _SET_BY_A_TURN)
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.

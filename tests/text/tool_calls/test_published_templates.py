@@ -288,3 +288,14 @@ def test_an_agents_history_holds_what_the_model_wrote_and_the_results():
             assert re.search(f"{thought}.*plot.*-3.*It worked", history, re.DOTALL), history
 
     each_template(check)
+
+
+def test_the_user_may_speak_right_after_a_result():
+    calls = [{"id": "call_1", "type": "function", "function": {"name": "now", "arguments": "{}"}}]
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "Noon"}
+    messages = [*user("Question"), {"role": "assistant", "tool_calls": calls}, result, *user("Hurry")]
+
+    def check(name, _):
+        assert re.search("Noon.*Hurry", own_turn(tokenizer_for(name), messages, tools=TOOLS).text(), re.DOTALL)
+
+    each_template(check)
