@@ -24,6 +24,7 @@ _OWN_SPELLINGS: dict[str, tuple[str, ...]] = {
     "quantize": ("--quantize", "--isq"),
     "kv_offload": ("--kv-offload/--no-kv-offload", "-kvo/-nkvo"),
     "cuda_graphs": ("--cuda-graphs/--no-cuda-graphs",),
+    "ui": ("--ui/--no-ui", "--webui/--no-webui"),
 }
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "The longest reply; -1 is no limit."),
@@ -71,6 +72,7 @@ _SERVING: dict[str, tuple[Any, str]] = {
     ),
     "stream_tool_calls": (bool, "In chat completions, stream a call's arguments as they are written."),
     "spm_infill": (bool, "In /infill, put the suffix before the prefix."),
+    "ui": (bool, "Serve the chat page at /. It is on by default."),
     "max_queue": (int, f"Sequences that may wait, beyond those that run: {Settings.max_queue}."),
     "max_body_mib": (int, f"The largest request: {Settings.max_body_mib}."),
     "timeout": (int, f"Seconds to wait for a client to send or read: {Settings.timeout}."),
@@ -132,7 +134,7 @@ def _option_flags() -> Iterator[inspect.Parameter]:
 
 
 def _flags(table: dict[str, tuple[Any, str]], panel: str) -> list[inspect.Parameter]:
-    return [_flag(name, kind, help, panel) for name, (kind, help) in table.items()]
+    return [_flag(name, kind, help, panel, *_OWN_SPELLINGS.get(name, ())) for name, (kind, help) in table.items()]
 
 
 def _options(values: dict[str, Any]) -> Options:

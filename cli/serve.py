@@ -13,7 +13,7 @@ from .output import notice
 if TYPE_CHECKING:
     from ..engine.llm import LLM
 
-_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "llguidance", "markdown_it")
 
 
 @shared_flags

@@ -12,6 +12,7 @@ from . import metrics
 from .answer import IGNORED_HEADER, Answer, Route
 from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
+from .page.routes import add_page
 from .protocols.llama_cpp.props import props
 from .protocols.responses.reply import delete_response, stored_response
 from .refusals import ApiError
@@ -26,6 +27,9 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
     if origins := service.settings.cors_origins:  # outside the guard, since a preflight carries no key
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST", "DELETE"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=[IGNORED_HEADER], **allowed)
+
+    if service.settings.ui:
+        add_page(app, service.settings.max_body_mib)
 
     def add_post(path: str, route: Route[Any]) -> None:
         @app.post(path)
@@ -94,9 +98,8 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        routes = ", ".join(
-            f"{min(route.methods or ())} {route.path_format}" for route in app.routes if isinstance(route, APIRoute)
-        )
+        public = [route for route in app.routes if isinstance(route, APIRoute) and route.include_in_schema]
+        routes = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in public)
         message = f"There is no route {request.method} {request.scope['path'][:100]}. There are: {routes}."
         response = await refuse(request, ApiError(error.status_code, message, code="unknown_url"))
         response.headers.update(error.headers or {})

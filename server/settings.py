@@ -39,6 +39,7 @@ class Settings:
     reasoning_format: str = "auto"
     stream_tool_calls: bool = False
     spm_infill: bool = False
+    ui: bool = True
     max_queue: int = 128
     max_body_mib: int = 8
     timeout: int = 60

@@ -232,6 +232,7 @@ _RUN = [
 _SERVE = [  # `server/settings.py` reads the variables that hold keys
     _works("--port N $PORT, --alias -a N $ALIAS, --timeout -to N $TIMEOUT, --api-key N, --api-key-file N"),
     _works("--reasoning-format N $THINK, --spm-infill"),
+    _works("--ui --webui $UI $WEBUI, --no-ui --no-webui $NO_UI $NO_WEBUI"),
     _works("--host N $HOST", {r".*,.*|.*\.sock": Refused("the server has one TCP address. Use 0.0.0.0 for all")}),
     _works("--cors-origins N $CORS_ORIGINS", {"localhost": Idle("other pages are kept out by default")}),
     _idle("continuous batching is always on",
@@ -240,7 +241,7 @@ _SERVE = [  # `server/settings.py` reads the variables that hold keys
     _idle("the server has no such setting, and replies are the same without it", """--threads-http N $THREADS_HTTP,
         --sse-ping-interval N $SSE_PING_INTERVAL, --sleep-idle-seconds N, --tags N $TAGS"""),
     _idle("what it turns off or tunes is not there",
-        """--no-slots $NO_ENDPOINT_SLOTS, --no-ui --no-webui $NO_UI $NO_WEBUI,
+        """--no-slots $NO_ENDPOINT_SLOTS,
         --ui-config --webui-config N $UI_CONFIG, --ui-config-file --webui-config-file N $UI_CONFIG_FILE,
         --no-ui-mcp-proxy --no-webui-mcp-proxy $NO_UI_MCP_PROXY, -no-ag --no-agent $NO_AGENT,
         --ui-mcp-proxy-allow-private-urls $UI_MCP_PROXY_ALLOW_PRIVATE_URLS, --tools-runtime N $TOOLS_RUNTIME,
@@ -256,7 +257,7 @@ _SERVE = [  # `server/settings.py` reads the variables that hold keys
         --api-prefix N $API_PREFIX, --reuse-port $REUSE_PORT, --connect $CONNECT, --connect-code N $CONNECT_CODE"""),
     _refused("--cors-origins alone decides: its pages may GET and POST, with any header and no cookies", """
         --cors-methods N $CORS_METHODS, --cors-headers N $CORS_HEADERS, --cors-credentials $CORS_CREDENTIALS"""),
-    _refused("no pages are served. Point a chat app at /v1", "--ui --webui $UI $WEBUI, --path N $STATIC_PATH"),
+    _refused("only the built-in page is served. Point another chat app at /v1", "--path N $STATIC_PATH"),
     _refused("there is no such route. See /plan and /metrics",
         "--props $ENDPOINT_PROPS, --slots $ENDPOINT_SLOTS"),
     _refused("there are no save and restore calls. --prompt-cache FOLDER keeps prefixes on disk by itself",

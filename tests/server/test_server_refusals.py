@@ -134,7 +134,7 @@ def test_a_large_body_is_refused_before_it_has_all_come(server):
 
 
 def test_an_unknown_route_lists_the_known_ones(server):
-    for path in ("/", "/docs", "/redoc", "/openapi.json", "/health/"):
+    for path in ("/page", "/docs", "/redoc", "/openapi.json", "/health/"):
         status, _, message = refusal(server.http.get(path))
         assert status == 404 and "POST /v1/chat/completions" in message
     assert refusal(server.http.get(CHAT))[0] == 405

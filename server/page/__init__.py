@@ -1,0 +1,1 @@
+"""The page at `/`: its files, and the one route that only it uses."""
