@@ -2,6 +2,7 @@
 
 TYPE_CHECKING = False  # even `typing` takes long enough to import for a Ctrl-C to land in it
 if TYPE_CHECKING:
+    from .engine.batching.events import TextDelta, ThinkingDelta, ToolCallDelta
     from .engine.batching.generation import Reply
     from .engine.diagnostics.architecture_check import check_architecture
     from .engine.llm import LLM
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
         ModelFileError,
         NumericsError,
         OptionError,
+        ParseError,
         SeamlineError,
         SeamlineWarning,
         UnsupportedError,
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
     from .models.common.registry import architecture
     from .passes.plugin_rewrites import rewrite
     from .scheduler.plan import Plan
+    from .text.sampling.logprobs import TokenLogprobs
     from .text.tokenizer.tokenizer import Tokenizer
+    from .text.tool_calls.deltas import ToolCall
 
 # Imported on first use, so that `seamline --help` does not wait for NumPy and LLVM. The rest are in `errors`.
 _HOMES = {
@@ -33,7 +37,12 @@ _HOMES = {
     "Profile": "engine.profiling.profile",
     "Program": "engine.program",
     "Reply": "engine.batching.generation",
+    "TextDelta": "engine.batching.events",
+    "ThinkingDelta": "engine.batching.events",
+    "TokenLogprobs": "text.sampling.logprobs",
     "Tokenizer": "text.tokenizer.tokenizer",
+    "ToolCall": "text.tool_calls.deltas",
+    "ToolCallDelta": "engine.batching.events",
     "architecture": "models.common.registry",
     "bench": "engine.program",
     "check_architecture": "engine.diagnostics.architecture_check",
@@ -54,13 +63,19 @@ __all__ = [
     "ModelFileError",
     "NumericsError",
     "OptionError",
+    "ParseError",
     "Plan",
     "Profile",
     "Program",
     "Reply",
     "SeamlineError",
     "SeamlineWarning",
+    "TextDelta",
+    "ThinkingDelta",
+    "TokenLogprobs",
     "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
     "UnsupportedError",
     "architecture",
     "bench",

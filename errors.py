@@ -55,6 +55,10 @@ class NumericsError(SeamlineError):
     """The model produced values that are not finite."""
 
 
+class ParseError(SeamlineError):
+    """A reply is cut off, or is not what its Pydantic model allows."""
+
+
 class DeviceError(SeamlineError):
     """A device is absent, unusable or failed."""
 

@@ -16,7 +16,7 @@ from .llama_cpp.table import spellings_of
 from .output import notice, result
 
 if TYPE_CHECKING:
-    from ..engine.batching.replies import ReplyStream
+    from ..engine.batching.streams import ReplyStream
     from ..engine.conversation import Conversation
     from ..engine.llm import LLM
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ContextFullError
-from .batching.replies import ReplyStream
+from .batching.streams import ReplyStream
 from .llm import LLM
 
 Message = dict[str, str]

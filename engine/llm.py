@@ -1,10 +1,10 @@
 """A loaded language model."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +14,21 @@ from ..scheduler.plan import Plan
 from ..text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
 from ..text.chat.turn import checked_flag
 from .batching.batcher import Batcher
+from .batching.events import ReplyEvent
 from .batching.generation import Reply, Request
-from .batching.replies import Call, ReplyStream, await_replies
+from .batching.replies import Call, await_replies
+from .batching.streams import EventStream, ReplyStream
 from .chat_turn import TURN_KEYWORDS, prepare_turn
 from .diagnostics.checking import Comparison, check_nodes
 from .diagnostics.inspection import read_nodes
+from .keywords.reply_keywords import read_keywords
 from .session import Session
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+Notify = Callable[[], object] | None
+Thinking = Literal["as asked", "kept", "events"]
+"""Whether thinking leaves a chat's text: if a keyword of the turn is given, only under a grammar, or always."""
 
 
 class LLM:
@@ -66,6 +72,28 @@ class LLM:
         """Pieces of text that join to what `generate` gives, or `chat` for a list of messages."""
         return self._begin(prompt, sampling)
 
+    def stream_events(self, prompt: Prompt | Messages, **sampling: Any) -> Iterator[ReplyEvent]:
+        """Pieces of text, of thinking and of tool calls, each call once it is whole, and last the `Reply`."""
+        return self._begin_events(prompt, sampling)
+
+    async def achat(self, messages: Messages, **sampling: Any) -> Reply:
+        """`chat` for asyncio. Cancelling it cancels the request."""
+        from .batching.asynchronous import whole_reply  # others need not wait for asyncio to load
+
+        return await whole_reply(self._batcher, partial(self._answer, messages, sampling))
+
+    def astream(self, prompt: Prompt | Messages, **sampling: Any) -> AsyncGenerator[str, None]:
+        """`stream` for `async for`."""
+        from .batching.asynchronous import items_of
+
+        return items_of(partial(self._begin, prompt, sampling))
+
+    def astream_events(self, prompt: Prompt | Messages, **sampling: Any) -> AsyncGenerator[ReplyEvent, None]:
+        """`stream_events` for `async for`."""
+        from .batching.asynchronous import items_of
+
+        return items_of(partial(self._begin_events, prompt, sampling))
+
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context."""
         ids = self._checked(tokens)
@@ -104,35 +132,49 @@ class LLM:
         ids = self._checked(self.tokenizer._first_ids(text, self.plan.context)[: self.plan.context])
         return self._batcher.alone(lambda session: check_nodes(session, ids))
 
-    def _begin(self, prompt: Any, sampling: Mapping[str, Any], keeps_thinking: bool = False) -> ReplyStream:
-        if sampling.get("tools"):
-            raise OptionError("`stream` gives only text, so a tool call would be lost. Pass `tools` to `chat`.")
-        return ReplyStream(self._batcher, self._call(prompt, sampling, keeps_thinking))
+    def _begin(
+        self, prompt: Any, keywords: Mapping[str, Any], notify: Notify = None, keeps_thinking: bool = False
+    ) -> ReplyStream:
+        if keywords.get("tools"):
+            raise OptionError(
+                "`stream` gives only text, so a tool call would be lost. Pass `tools` to `chat` or `stream_events`."
+            )
+        call = self._call(prompt, keywords, "kept" if keeps_thinking else "as asked")
+        if call.request.top_logprobs is not None:
+            raise OptionError("`stream` gives only text. Ask `chat`, `generate` or `stream_events` for logprobs.")
+        return ReplyStream(self._batcher, call, notify)
 
-    def _call(self, prompt: Any, sampling: Mapping[str, Any], keeps_thinking: bool = False) -> Call:
+    def _begin_events(self, prompt: Any, keywords: Mapping[str, Any], notify: Notify = None) -> EventStream:
+        return EventStream(self._batcher, self._call(prompt, keywords, "events"), notify)
+
+    def _call(self, prompt: Any, keywords: Mapping[str, Any], thinking: Thinking = "as asked") -> Call:
         is_chat = isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt[:1])
-        return self._answer(prompt, sampling, keeps_thinking) if is_chat else self._continuation(prompt, sampling)
+        return self._answer(prompt, keywords, thinking) if is_chat else self._continuation(prompt, keywords)
 
     def _continuation(self, prompt: Prompt, keywords: Mapping[str, Any]) -> Call:
-        sampling = dict(keywords)
-        special = checked_flag("parse_special", sampling.pop("parse_special", None))
-        return Call(Request(self._prompt_ids(prompt, special), sampling_for(self, sampling), continues_prompt=True))
+        given = read_keywords(keywords)
+        ids = self._prompt_ids(prompt, checked_flag("parse_special", given.plain.pop("parse_special", None)))
+        sampling = given.applied_to(sampling_for(self, given.plain))
+        return Call(Request(ids, sampling, continues_prompt=True, top_logprobs=given.top_logprobs), model=given.model)
 
     def _prompt_ids(self, prompt: Prompt, special: bool) -> list[int]:
         if isinstance(prompt, str):
             prompt = self.tokenizer._encode_prompt(prompt, special, self.plan.context)
         return self._checked(prompt)
 
-    def _answer(self, messages: Messages, keywords: Mapping[str, Any], keeps_thinking: bool = False) -> Call:
-        of_turn = {name: keywords[name] for name in TURN_KEYWORDS if keywords.get(name) is not None}
-        sampling = sampling_for(self, {name: keywords[name] for name in keywords if name not in TURN_KEYWORDS})
-        turn = prepare_turn(self.tokenizer, messages, sampling, context=self.plan.context, **of_turn)
-        is_parsed = of_turn.keys() - {"parse_special", "continue_final_message"} and not keeps_thinking
-        if is_parsed or turn.sampling.lark is not None:
-            return Call(Request(turn.prompt, turn.sampling, turn.reply.is_begun), turn.parser())
+    def _answer(self, messages: Messages, keywords: Mapping[str, Any], thinking: Thinking = "as asked") -> Call:
+        given = read_keywords(keywords)
+        plain = given.plain
+        of_turn = {name: plain[name] for name in TURN_KEYWORDS if plain.get(name) is not None}
+        sampling = sampling_for(self, {name: plain[name] for name in plain if name not in TURN_KEYWORDS})
+        turn = prepare_turn(self.tokenizer, messages, given.applied_to(sampling), context=self.plan.context, **of_turn)
+        request = Request(turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs)
+        is_asked = thinking == "as asked" and of_turn.keys() - {"parse_special", "continue_final_message"}
+        if is_asked or thinking == "events" or turn.sampling.lark is not None:
+            return Call(request, turn.parser(streams_calls=thinking == "events"), model=given.model)
         # The text is all that the model writes, its thinking included.
-        request = Request(turn.prompt, replace(turn.sampling, shown_tokens=()), turn.reply.is_begun)
-        return Call(request, reasoning_in=partial(turn.reasoning_in, self.tokenizer))
+        request = replace(request, sampling=replace(turn.sampling, shown_tokens=()))
+        return Call(request, parts_in=partial(turn.parts_in, self.tokenizer))
 
     def _checked(self, tokens: object) -> list[int]:
         return self._session.checked(tokens)

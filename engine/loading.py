@@ -14,6 +14,7 @@ from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
+from .keywords.llama_cpp_python import names_our_options
 from .llm import LLM
 from .model import Model
 from .planning import plan_model
@@ -26,6 +27,7 @@ Location = str | os.PathLike[str]
 ReadTokenizer = Callable[[ModelFile, Options], Tokenizer | SeamlineError]
 
 
+@names_our_options
 def load(model: Location, **options: Any) -> LLM:
     """Load a GGUF file, a safetensors folder or a hub name. The options are those of docs/options.md.
 
@@ -45,6 +47,7 @@ def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
         return LLM(_session(described, planner(described)), tokenizer)
 
 
+@names_our_options
 def plan(model: Location, **options: Any) -> Plan:
     """What `load` would do with these options. It reads only headers, and returns a plan that does not fit too."""
     with _described(model, Options.from_keywords(options), loading=False) as (described, planner):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from ...errors import ParseError
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ...text.line_limits import LineLimits, LineWatch
@@ -65,6 +67,25 @@ class Reply:
     _text_has_reasoning: bool = field(default=False, repr=False, compare=False)
     _stop_string: str | None = field(default=None, repr=False, compare=False)
     _timings: Timings = field(default=Timings(), repr=False, compare=False)
+    logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
+    """One for each of `tokens`, if they were asked for."""
+    _model: Any = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The text as the Pydantic model that was the schema. None without one, or if tools were called instead."""
+        if self._model is None or self.finish_reason == "tool_calls":
+            return None
+        name = self._model.__name__
+        if self.finish_reason == "length":
+            raise ParseError(
+                f"The reply was cut off after {len(self.tokens)} tokens, so it is no whole {name}. "
+                "Raise max_tokens or the context, or bound the model's strings and lists."
+            )
+        try:
+            return self._model.model_validate_json(self.text)
+        except ValueError as error:
+            raise ParseError(f"The reply is no valid {name}. Ask again, or read its `text`.\n{error}") from error
 
     @property
     def message(self) -> dict[str, Any]:
@@ -111,6 +132,8 @@ class Generation:
         self.tokens, self.prompt_tokens = list(prompt), len(prompt)
         self.cached_tokens: int | None = None
         """None until it has first run."""
+        self.prefilled = 0
+        """How many tokens its steps have computed ahead of the one that samples."""
         room = context + 1 - len(prompt)  # the last token is never fed back
         self.tokens_left = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
         self._sampler = new_sampler(sampling, tokenizer, vocab_size, prompt)

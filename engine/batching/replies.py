@@ -1,4 +1,4 @@
-"""Waiting for replies in the caller's thread: all at once, or piece by piece."""
+"""Waiting for whole replies in the caller's thread."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,33 +6,38 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from ..chat_turn import ReplyParser
+from ..chat_turn import Delta, ReplyParser, TokenLogprobs
 from .batcher import Batcher
-from .generation import Caller, Event, Piece, Reply, Request
-
-_MOST_UNREAD = 16
-"""A stream runs this many tokens ahead of its reader, and no further."""
+from .generation import Caller, Event, Listener, Piece, Reply, Request
 
 
 class Call(NamedTuple):
     request: Request
     parser: ReplyParser | None = None
     """Parts the reply's content from its reasoning and tool calls."""
-    reasoning_in: Callable[[list[int]], str] | None = None
-    """Finds the reasoning in the tokens of a reply whose text keeps it."""
+    parts_in: Callable[[list[int]], Delta] | None = None
+    """Does so afterwards, from the tokens of a reply whose text keeps its reasoning."""
+    model: type | None = None
+    """Of `Reply.parsed`."""
+
+
+Outcome = Callable[[], Reply] | Exception
+"""The caller finishes the reply, so that no step waits for its parser."""
 
 
 def await_replies(batcher: Batcher, calls: Sequence[Call]) -> list[Reply]:
     """The first failure is raised, and ends the others."""
-    replies: dict[int, Reply] = {}
-    caller, outcomes = Caller(), SimpleQueue[tuple[int, Reply | Exception]]()
+    replies: dict[int, Callable[[], Reply]] = {}
+    caller, outcomes = Caller(), SimpleQueue[tuple[int, Outcome]]()
 
-    def listen(index: int, event: Event) -> None:
-        if not isinstance(event, Piece):
-            outcomes.put((index, event))
+    def tell(index: int, outcome: Outcome) -> None:
+        outcomes.put((index, outcome))
 
     try:
-        batcher.start([batcher.prepare(call.request, partial(listen, n), caller) for n, call in enumerate(calls)])
+        listeners = [collector(call, partial(tell, index)) for index, call in enumerate(calls)]
+        batcher.start(
+            [batcher.prepare(call.request, each, caller) for call, each in zip(calls, listeners, strict=True)]
+        )
         while len(replies) < len(calls):
             index, outcome = batcher.receive(outcomes)
             if isinstance(outcome, Exception):
@@ -42,16 +47,35 @@ def await_replies(batcher: Batcher, calls: Sequence[Call]) -> list[Reply]:
         caller.has_left = True
         batcher.drop_cancelled()
         raise
-    return [_parsed(replies[index], call) for index, call in enumerate(calls)]
+    return [replies[index]() for index in range(len(calls))]
 
 
-def _parsed(reply: Reply, call: Call) -> Reply:
-    if call.reasoning_in and (reasoning := call.reasoning_in(reply.tokens)):
+def collector(call: Call, tell: Callable[[Outcome], object]) -> Listener:
+    logprobs: list[TokenLogprobs] = []
+
+    def listen(event: Event) -> None:
+        if not isinstance(event, Piece):
+            tell(event if isinstance(event, Exception) else partial(_parsed, event, call, logprobs))
+        elif event.logprobs:
+            logprobs.extend(event.logprobs)
+
+    return listen
+
+
+def _parsed(reply: Reply, call: Call, logprobs: list[TokenLogprobs]) -> Reply:
+    if call.parser:
+        call.parser.push(reply.text)
+        call.parser.finish()
+    return finished(reply, call, logprobs)
+
+
+def finished(reply: Reply, call: Call, logprobs: list[TokenLogprobs]) -> Reply:
+    """The call's parser has read all of the text."""
+    reply = replace(reply, logprobs=None if call.request.top_logprobs is None else logprobs, _model=call.model)
+    if call.parts_in and (reasoning := call.parts_in(reply.tokens).reasoning_content):
         return replace(reply, reasoning_content=reasoning, _text_has_reasoning=True)
     if (parser := call.parser) is None:
         return reply
-    parser.push(reply.text)
-    parser.finish()
     whole = parser.whole()
     return replace(
         reply,
@@ -60,62 +84,3 @@ def _parsed(reply: Reply, call: Call) -> Reply:
         tool_calls=[call.to_dict() for call in whole.tool_calls],
         reasoning_content=whole.reasoning_content,
     )
-
-
-class ReplyStream:
-    """An iterator over the pieces of a reply's text. Closing it or dropping it cancels the request."""
-
-    def __init__(self, batcher: Batcher, call: Call) -> None:
-        self._batcher, self._parser = batcher, call.parser
-        self._events = events = SimpleQueue[Event | None]()
-        self._tokens: list[int] = []
-        self._texts: list[str] = []
-        self._finish_reason = "length"
-        # The step thread holds the caller, so that must not hold the stream.
-        self._caller = Caller(lambda: events.qsize() >= _MOST_UNREAD)
-        self._generation = batcher.prepare(call.request, events.put, self._caller)
-        self._has_begun = False
-
-    def __iter__(self) -> "ReplyStream":
-        return self
-
-    def __next__(self) -> str:
-        try:
-            if not self._has_begun:
-                self._has_begun = True
-                self._batcher.start([self._generation])
-            while not self._caller.has_left:
-                self._batcher.check_open()
-                self._batcher.wake()  # it may have paused
-                event = self._batcher.receive(self._events)
-                if event is not None and (text := self._read(event)):
-                    self._texts.append(text)
-                    return text
-        except BaseException:
-            self._caller.has_left = True
-            self._batcher.drop_cancelled()
-            raise
-        raise StopIteration
-
-    def close(self) -> None:
-        self._batcher.cancel(self._generation)
-        self._events.put(None)  # another thread may be reading
-
-    def __del__(self) -> None:
-        if getattr(self, "_has_begun", False) and not self._caller.has_left:  # a refused request has no such field
-            self.close()
-
-    def reply(self) -> Reply:
-        """What has been read so far."""
-        counts = self._generation.prompt_tokens, self._generation.cached_tokens or 0
-        return Reply("".join(self._texts), self._tokens.copy(), self._finish_reason, *counts)
-
-    def _read(self, event: Event) -> str:
-        if isinstance(event, Piece):
-            self._tokens += event.tokens
-            return self._parser.push(event.text).content if self._parser else event.text
-        if isinstance(event, Exception):
-            raise event
-        self._finish_reason = event.finish_reason
-        self._caller.has_left = True
-        return self._parser.finish().content if self._parser else ""

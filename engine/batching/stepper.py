@@ -146,6 +146,8 @@ class Stepper:
                 self._score(work, logits[scored : scored + len(work.scored)])
             if work.rows and running.get(work.slot.generation) is work.slot:
                 self._advance(work, logits[first : first + work.rows])
+            elif not work.rows:
+                work.slot.generation.prefilled += len(work.tokens)
             first, scored = first + work.rows, scored + len(work.scored)
         if len(running) == 1 and step[0].rows and not (self._speculation or self._schedule.waiting or self._in_flight):
             self._lone = step[0] if running.get(step[0].slot.generation) is step[0].slot else None

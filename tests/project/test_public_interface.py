@@ -20,6 +20,7 @@ import seamline.graph
 import seamline.models
 from seamline.cli.main import execute
 from seamline.engine.chat_turn import TURN_KEYWORDS
+from seamline.engine.keywords.reply_keywords import REPLY_KEYWORDS
 from seamline.options import Options
 from seamline.server.routes import ROUTES
 from seamline.text import Sampling
@@ -27,7 +28,9 @@ from seamline.text import Sampling
 ROOT = Path(__file__).resolve().parents[2]
 LIST = Path(__file__).with_name("public_interface.txt")
 MEMBERS = {
-    "LLM": "__enter__ chat close generate generate_many logits memory plan read stream tokenizer",
+    "LLM": "__enter__ achat astream astream_events chat close generate generate_many logits memory plan read stream "
+    "stream_events tokenizer",
+    "ToolCall": "arguments id index name",
     "Plan": "batch choices context fits to_dict warnings why",
     "Profile": "to_dict write_trace",
     "Program": "__call__ __enter__ close memory plan",
@@ -96,7 +99,7 @@ def python_lines(**_):
 def keyword_lines(**_):
     yield from (f"option {field.name}={field.default!r}" for field in fields(Options))
     yield from (f"sampling {field.name}" for field in fields(Sampling) if f"`{field.name}`" in manual("text.md"))
-    yield from (f"chat {name}" for name in TURN_KEYWORDS)
+    yield from (f"chat {name}" for name in (*TURN_KEYWORDS, *REPLY_KEYWORDS))
     sources = [
         path for path in ROOT.glob("[a-z]*/**/*.py") if path.relative_to(ROOT).parts[0] not in ("tests", "build")
     ]

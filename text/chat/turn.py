@@ -14,6 +14,7 @@ from ..grammars.gbnf_to_lark import lark_from_gbnf
 from ..sampling.keywords import Sampling
 from ..stream import TextStream
 from ..tokenizer.tokenizer import Tokenizer, context_full
+from ..tool_calls.deltas import Delta
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_grammar import answer_rules, reply_grammar
 from ..tool_calls.reply_parser import ReplyParser
@@ -55,12 +56,12 @@ class ChatTurn:
         """A fresh one. The reply's text must go through it."""
         return ReplyParser(self.reply, streams_calls)
 
-    def reasoning_in(self, tokenizer: Tokenizer, tokens: list[int]) -> str:
+    def parts_in(self, tokenizer: Tokenizer, tokens: list[int]) -> Delta:
         """For a reply whose text did not go through the parser."""
         stream, parser = TextStream(tokenizer, self.sampling.stop, (), self.sampling.shown_tokens), self.parser()
         parser.push("".join(map(stream.push, tokens)) + stream.finish())
         parser.finish()
-        return parser.whole().reasoning_content
+        return parser.whole()
 
 
 def prepare_turn(

@@ -14,6 +14,7 @@ from ...formats.model_file import ModelFile
 from ..tokenizer.side_files import read_json
 from ..tool_calls.schemas import checked_schema
 from .candidates import Positions, Scores
+from .processors import LogitsProcessor
 from .thinking_budget import ThinkingBudget
 
 
@@ -57,6 +58,8 @@ class Sampling:
     thinking_budget: ThinkingBudget | None = None
     last_filter: Callable[[Positions, Scores], tuple[Positions, Scores]] | None = None
     """It acts after the temperature."""
+    processors: tuple[LogitsProcessor, ...] = ()
+    """They act first."""
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"logit_bias": _checked_bias(self.logit_bias), "stop": checked_stops(self.stop)}
@@ -115,7 +118,16 @@ _RANGES = {
     "repeat_last_n": _Range("a whole number from -1 up (0 is off, -1 is every token)", -1, whole=True),
     "seed": _Range("a whole number from 0 up, or unset for a random one", 0, whole=True),
 }
-_SET_BY_A_TURN = ("lark", "strict_schema", "shown_tokens", "said", "think_tags", "thinking_budget", "last_filter")
+_SET_BY_A_TURN = (
+    "lark",
+    "strict_schema",
+    "shown_tokens",
+    "said",
+    "think_tags",
+    "thinking_budget",
+    "last_filter",
+    "processors",
+)
 SAMPLING_KEYWORDS = tuple(each.name for each in fields(Sampling) if each.name not in _SET_BY_A_TURN)
 
 # Our keyword: its name under `general.sampling.` in a GGUF, and its name in generation_config.json.

@@ -1,4 +1,4 @@
-"""The sampler chain: bias, penalties, grammar, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature."""
+"""The chain: processors, bias, penalties, grammar, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
@@ -12,6 +12,7 @@ from .constraint import Constraint
 from .drawing import Drawer
 from .keywords import Sampling
 from .penalties import Penalties
+from .processors import Processors
 
 _MOST_STRUCK_TOKENS = 32
 
@@ -48,7 +49,8 @@ class Sampler:
         self._penalties = penalties = Penalties(sampling, vocab_size, end_ids, history)
         self._drawer = Drawer(sampling)
         self._uniforms = self._drawer.uniforms
-        self._adjusts = bool(constraint or penalties.bans or not penalties.only_bans)
+        self._processors = Processors(sampling.processors, history) if sampling.processors else None
+        self._adjusts = bool(constraint or self._processors or penalties.bans or not penalties.only_bans)
         self._kernel: Kernel | None = None
         self._whole_chain: Callable[[Logits, float], int] | None = None
 
@@ -77,6 +79,8 @@ class Sampler:
 
     def _remember(self, token: int) -> int:
         self._penalties.record(token)
+        if self._processors:
+            self._processors.record(token)
         if self._constraint:
             self._constraint.advance(token)
         return token
@@ -84,7 +88,7 @@ class Sampler:
     def _start_kernel(self, new_kernel: Callable[..., Kernel]) -> None:
         sampling, penalties = self._sampling, self._penalties
         only_few_bans = not self._constraint and penalties.only_bans and len(penalties.bans) <= _MOST_STRUCK_TOKENS
-        is_whole = only_few_bans and self._drawer.needs_only_best
+        is_whole = only_few_bans and self._drawer.needs_only_best and not self._processors
         self._kernel = new_kernel(
             self._vocab_size,
             self._drawable,
@@ -105,11 +109,18 @@ class Sampler:
                 f"The logit of token {token} is {logits[token]}. The weights may be damaged; try another copy."
             )
         if self._adjusts:
-            logits = self._penalties.apply(logits)
+            if self._processors:
+                processed = self._processors.apply(logits)
+                logits = self._penalties.apply(processed)
+                np.putmask(logits, processed == -np.inf, -np.inf)  # a bias or a penalty would make them finite
+            else:
+                logits = self._penalties.apply(logits)
             if self._constraint:
                 np.putmask(logits, ~self._constraint.allowed(), -np.inf)
             best, _ = self._rank(logits, self._drawer.wanted)
         if not len(best):
+            if self._processors:
+                raise OptionError("logits_processor leaves no token that may come next. Let it ban fewer.")
             if self._constraint:
                 raise OptionError("The schema or grammar allows no token that is not banned. Check logit_bias.")
             raise OptionError("logit_bias and ignore_eos ban every token. Leave at least one.")

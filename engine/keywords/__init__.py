@@ -1,0 +1,1 @@
+"""The keywords that only Python can give: functions, classes, and those of another library."""
