@@ -58,7 +58,8 @@ def test_events_join_to_the_reply_that_ends_them(scripted, is_async):
 
 def test_a_call_that_is_cut_off_never_becomes_whole(scripted):
     *events, reply = scripted.stream_events(user("?"), stop='lo"', **TOOLS)
-    assert isinstance(events[-1], ToolCallDelta) and (reply.tool_calls, reply.finish_reason) == ([], "stop")
+    assert {ToolCallDelta, ToolCall} & set(map(type, events)) == {ToolCallDelta}
+    assert (reply.tool_calls, reply.finish_reason) == ([], "stop")
 
 
 def test_thinking_is_apart_without_any_keyword_and_a_plain_prompt_has_none(scripted):
