@@ -1,8 +1,7 @@
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
+from browser_support import CONTRASTS, chromium
 
 from seamline.report.page import plan_page
 
@@ -11,10 +10,8 @@ pytestmark = pytest.mark.programs
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium")
-    assert path, "These tests need chromium on PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
@@ -92,25 +89,10 @@ def test_the_largest_arena_is_open_and_names_its_boxes(show, planned):
     assert ": 2.0 MiB at " in weight.get_attribute("title")  # 2048 by 512 in f16
 
 
-_CONTRASTS = """() => {
-    const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(value => value / 255)
-        .map(value => value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4)
-        .reduce((sum, value, channel) => sum + value * [0.2126, 0.7152, 0.0722][channel], 0.05);
-    const behind = element => {
-        const colour = getComputedStyle(element).backgroundColor;
-        return colour === "rgba(0, 0, 0, 0)" ? behind(element.parentElement) : colour;
-    };
-    const texts = [...document.querySelectorAll("body *")].filter(element =>
-        [...element.childNodes].some(child => child.nodeType === Node.TEXT_NODE && child.data.trim()));
-    const ratios = texts.map(element => light(getComputedStyle(element).color) / light(behind(element)));
-    return [light(behind(document.body)), Math.min(...ratios.map(ratio => Math.max(ratio, 1 / ratio)))];
-}"""
-
-
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 @pytest.mark.parametrize("set_up", ["eight cards", "refusal", "fallback"])
 def test_all_text_has_the_contrast_that_wcag_asks(show, planned, set_up, scheme):
-    background, least = show(planned(set_up), scheme=scheme).evaluate(_CONTRASTS)
+    background, least = show(planned(set_up), scheme=scheme).evaluate(CONTRASTS)
     assert (background > 0.5) == (scheme == "light") and least >= 4.5
 
 

@@ -4,8 +4,10 @@ import { $ } from "./dom.js";
 import { tab } from "./store.js";
 
 const UNREACHABLE = "The server does not answer. Check that seamline serve is still running.";
+const LOCKED = "This server needs a key. Send a message, or reload the page, to enter it.";
 let key = tab.get("key");
 let asking = null;
+let hasDeclined = false;
 
 function askForKey() {
   asking ??= new Promise(resolve => {
@@ -17,6 +19,7 @@ function askForKey() {
       if (entered) tab.set("key", (key = $("key").value.trim()));
       $("key").value = "";
       asking = null;
+      hasDeclined = !entered;
       resolve(entered);
     };
     dialog.showModal();
@@ -30,7 +33,10 @@ async function call(path, body, signal) {
   const request = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal };
   const response = await fetch(path, request).catch(() => Promise.reject(new Error(UNREACHABLE)));
   if (response.ok) return response;
-  if (response.status === 401 && (key !== offered || (await askForKey()))) return call(path, body, signal);
+  if (response.status === 401) {
+    if (key !== offered || (!hasDeclined && (await askForKey()))) return call(path, body, signal);
+    throw new Error(LOCKED);
+  }
   const refusal = await response.json().catch(() => null);
   throw new Error(refusal?.error?.message ?? `The server answered with status ${response.status}.`);
 }
@@ -41,6 +47,7 @@ export const about = (model, path) => json(`${path}?${new URLSearchParams({ mode
 
 /** The chunks of a chat completion. */
 export async function* chat(request, signal) {
+  hasDeclined = false;
   const response = await call("v1/chat/completions", { ...request, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

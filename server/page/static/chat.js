@@ -1,7 +1,7 @@
 // The open conversation: sending, stopping, editing and retrying.
 
 import * as api from "./api.js";
-import { $, submitOnEnter, tell } from "./dom.js";
+import { $, submitOnEnter, tell, update } from "./dom.js";
 import { questionView, replyView } from "./messages.js";
 import * as store from "./store.js";
 
@@ -10,7 +10,7 @@ const SAVE_EVERY = 1000;
 export let conversation;
 /** "change": another conversation is open, or this one was saved. */
 export const events = new EventTarget();
-/** The replies being written, by conversation id. They go on while another conversation is open. */
+/** The replies being written, by conversation. They go on while another conversation is open. */
 const running = new Map();
 const views = new WeakMap();
 let follows = true;
@@ -50,7 +50,11 @@ function save(each) {
 
 function viewOf(message) {
   const index = () => conversation.messages.indexOf(message);
-  const resend = content => ask(index(), content);
+  const resend = (content, closeEditor) => {
+    if (running.has(conversation)) return;
+    closeEditor();
+    ask(index(), content);
+  };
   const retry = () => ask(index() - 1, conversation.messages[index() - 1].content);
   if (!views.has(message)) {
     views.set(message, message.role === "user" ? questionView(message, resend) : replyView(message, retry, follow));
@@ -60,8 +64,7 @@ function viewOf(message) {
 
 function draw() {
   const nodes = conversation.messages.map(message => viewOf(message).node);
-  [...$("messages").children].filter(node => !nodes.includes(node)).forEach(node => node.remove());
-  $("messages").append(...nodes.filter(node => !node.isConnected));
+  update($("messages"), nodes, (a, b) => a === b);
   $("chat").classList.toggle("running", running.has(conversation));
   $("send").textContent = running.has(conversation) ? "Stop" : "Send";
   events.dispatchEvent(new Event("change"));
@@ -80,7 +83,6 @@ function requestFor({ settings: { system, ...sampling }, messages }, model) {
 
 /** Puts a question at this index, in place of what was there, and streams the reply. */
 async function ask(index, content) {
-  if (running.has(conversation)) return;
   const original = conversation;
   if (index < original.messages.length - 2) conversation = store.create(structuredClone(original)); // keeps later turns
   const [asked, before, model] = [conversation, conversation.messages, $("model").value];
@@ -101,8 +103,8 @@ async function ask(index, content) {
   try {
     await stream(request, reply, asked, stopper.signal);
   } catch (error) {
-    failure = stopper.signal.aborted ? null : error.message;
-    reply.finish_reason = failure ? "error" : "stopped";
+    if (stopper.signal.aborted) reply.finish_reason = "stopped";
+    else failure = error.message;
   }
   running.delete(asked);
   if (stopper.signal.reason === "deleted") return;
@@ -132,7 +134,7 @@ async function stream(request, reply, asked, signal) {
     reply.reasoning_content += choice?.delta.reasoning_content ?? "";
     reply.finish_reason = choice?.finish_reason ?? reply.finish_reason;
     reply.timings = timings ?? reply.timings;
-    viewOf(reply).refresh(true);
+    viewOf(reply).grow();
     if ((reply.content || reply.reasoning_content) && Date.now() > saved + SAVE_EVERY) {
       saved = Date.now();
       save(asked);
@@ -176,6 +178,10 @@ addEventListener("pagehide", () => {
 store.onChangeElsewhere(id => {
   const isEditing = $("messages").querySelector("textarea");
   const changed = id === conversation.id && !running.has(conversation) && !isEditing && store.load(id);
-  if (changed) conversation = changed;
+  if (changed) {
+    const known = conversation.messages; // those that are the same keep their views
+    const same = (message, index) => (JSON.stringify(message) === JSON.stringify(known[index]) ? known[index] : message);
+    conversation = Object.assign(changed, { messages: changed.messages.map(same) });
+  }
   draw();
 });

@@ -16,11 +16,11 @@ export function tell(place, message) {
 }
 
 /** Replaces only the children that differ, so that a selection or the focus in the others stays. */
-export function update(parent, children) {
+export function update(parent, children, isSame = (a, b) => a.isEqualNode(b)) {
   const old = [...parent.children];
   children.forEach((child, index) => {
     if (!old[index]) parent.append(child);
-    else if (!old[index].isEqualNode(child)) old[index].replaceWith(child);
+    else if (!isSame(old[index], child)) old[index].replaceWith(child);
   });
   old.slice(children.length).forEach(child => child.remove());
 }

@@ -12,11 +12,17 @@ const POLL_EVERY = 2000;
 const tabs = [$("chat-tab"), $("plan-tab")];
 let models = [];
 
+/** Without its owner where that is clear, since a phone shows only the start. */
+function label({ id, status }) {
+  const short = id.split("/").at(-1);
+  const name = models.some(other => other.id !== id && other.id.split("/").at(-1) === short) ? id : short;
+  return models.length > 1 && status.value !== "unloaded" ? `${name} (${status.value})` : name;
+}
+
 function drawModels() {
-  const label = ({ id, status }) => (models.length > 1 && status?.value !== "unloaded" ? `${id} (${status?.value})` : id);
   update($("model"), models.map(model => element("option", { value: model.id }, label(model))));
   const named = id => models.find(model => model.id === id);
-  const loaded = models.find(model => model.status?.value === "loaded");
+  const loaded = models.find(model => model.status.value === "loaded");
   const id = (named(chat.conversation.model) ?? loaded ?? models[0])?.id ?? "";
   if ($("model").value !== id) $("model").value = id;
 }

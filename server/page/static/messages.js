@@ -3,7 +3,7 @@
 import { button, copyButton, element, rate, submitOnEnter } from "./dom.js";
 import { markdownView } from "./markdown.js";
 
-const ENDINGS = { length: "Cut off at the token limit", stopped: "Stopped", error: "Failed", unfinished: "Interrupted" };
+const ENDINGS = { length: "Cut off at the token limit", stopped: "Stopped", unfinished: "Interrupted" };
 
 export function questionView(message, resend) {
   const edit = button("Edit", beginEditing, { className: "rewrites" });
@@ -15,7 +15,7 @@ export function questionView(message, resend) {
 
   function beginEditing() {
     const field = element("textarea", { value: message.content, ariaLabel: "Edited message" });
-    const submit = () => field.value.trim() && resend(field.value);
+    const submit = () => field.value.trim() && resend(field.value, cancel);
     const send = button("Send again", submit, { className: "primary rewrites" });
     submitOnEnter(field, submit);
     field.addEventListener("keydown", event => event.key === "Escape" && !event.isComposing && cancel());
@@ -39,8 +39,16 @@ export function replyView(message, retry, onChange) {
   const actions = [copyButton("Copy reply", () => message.content), button("Retry", retry, { className: "rewrites" })];
   const footer = element("footer", {}, ...actions, facts);
   const node = element("article", { className: "assistant", ariaLabel: "Reply" }, thinking, content.node, footer);
+  let frame = null;
+
+  /** Tokens can come faster than frames. */
+  function grow() {
+    frame ??= requestAnimationFrame(() => refresh(true));
+  }
 
   function refresh(isLive) {
+    cancelAnimationFrame(frame);
+    frame = null;
     node.ariaBusy = isLive;
     thinking.hidden = !message.reasoning_content;
     summary.textContent = isLive && !message.content ? "Thinking…" : "Thinking";
@@ -52,7 +60,7 @@ export function replyView(message, retry, onChange) {
   }
 
   refresh(false);
-  return { node, refresh };
+  return { node, refresh, grow };
 }
 
 function factsOf({ model, timings, finish_reason }) {

@@ -71,7 +71,7 @@ function held({ devices, models }) {
     cache_pages ? `${Math.ceil(100 * (1 - cache_pages_free / cache_pages))}%` : "–",
   ]);
   const loaded = rows.length ? table(["Loaded", "Holds", "Requests", "Cache in use"], rows) : quiet("No model is loaded.");
-  return [card("Memory now", ...bars, loaded)];
+  return [element("h2", {}, "Memory now"), element("section", { className: "card" }, ...bars, loaded)];
 }
 
 const problem = error => [element("p", { className: "problem" }, error.message)];
