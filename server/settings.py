@@ -18,6 +18,8 @@ LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
 MOST_NESTING = 64
 MOST_CHOICES = 32
 MOST_IGNORED = 16
+MOST_COUNTED = 1 << 17
+"""The tokens of a prompt that is only counted or shown, unless twice the context is more."""
 MOST_TOP_LOGPROBS = 20
 LONGEST_TO_TOKENIZE = 1 << 20
 MOST_STOPS, LONGEST_STOP = 64, 1024  # they are searched for at each token, on the thread that all requests share

@@ -7,6 +7,7 @@ PATCH = 'a "line"\n\tand \\ 😀'
 _REST_OF_PATCH = ['"\\n\\tand \\\\ \\ud8', "3d", '\\ude00"}}\n</tool_call>']  # cut inside escapes
 SCRIPTS = {
     "=": ['<tool_call>\n{"name": "files.patch", "arguments": {"inp', 'ut": "a \\"line\\', *_REST_OF_PATCH],
+    "~": ['<tool_call>\n{"name": "weather", "arguments": {"a": 1, "city": "Os', '\nlo"}}\n</tool_call>'],
     "+": ['<tool_call>\n{"name": "tool_search", "arguments": {"query": "rain"}}\n</tool_call>'],
 }
 CLOSING = {"logit_bias": {ord("}") - ord("!"): 5}}  # a grammar takes the model off its script

@@ -17,8 +17,8 @@ _HARMLESS = {
 }
 _OFF_WHEN_EMPTY = """
     allowed_token_ids audio bad_words chat_template documents echo format grammar_lazy grammar_triggers guided_choice
-    guided_grammar guided_json guided_regex include_stop_str_in_output min_new_tokens n_indent options prompt_logprobs
-    reasoning_budget_message stop_token_ids structured_outputs t_max_predict_ms tools top_logprobs
+    guided_grammar guided_json guided_regex image_data include_stop_str_in_output min_new_tokens n_indent options
+    prompt_logprobs reasoning_budget_message stop_token_ids structured_outputs t_max_predict_ms tools top_logprobs
     truncate_prompt_tokens use_beam_search
 """
 _VALUES_THAT_ARE_OFF: dict[str, tuple[Any, ...]] = {

@@ -128,11 +128,18 @@ class ChatFields(GenerationFields):
     reasoning_budget: ReplyLength | None = None
     reasoning_budget_tokens: ReplyLength | None = None
     thinking_budget_tokens: ReplyLength | None = None
-    think: bool | str | None = None
+    think: Any = None
     reasoning_format: ReasoningFormat | None = None
     verbosity: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+
+    @field_validator("think")
+    @classmethod
+    def _switch_or_effort(cls, think: Any) -> Any:
+        if not isinstance(think, bool) and think not in ("low", "medium", "high", "max"):
+            raise ValueError("it must be true, false, or one of low, medium, high and max")
+        return think
 
 
 class CompletionFields(GenerationFields):

@@ -86,7 +86,7 @@ class Conversation:
     def lack_tool(self, kind: str) -> None:
         """One that its vendor runs or defines. Agents offer some by default, and work without them."""
         self._lacking.append(kind)
-        self.ignore(f"tools.{kind}")
+        self.ignore(f"tools.{kind}" if kind.isidentifier() else "tools.type")  # free text stays out of the log
 
     def ignore(self, name: str) -> None:
         self._ignored[name] = None

@@ -2,16 +2,28 @@
 
 from ...engine.batching.generation import Request
 from ...engine.chat_turn import ChatTurn, prepare_turn
+from ...errors import ContextFullError
 from ..encoding import Json
 from ..fields.schemas import ChatFields
 from ..service import Service
+from ..settings import MOST_COUNTED
 
 
 def chat_turn(service: Service, fields: ChatFields, *, must_fit: bool = True) -> ChatTurn:
     """What the model cannot honour is added to `fields.ignored`."""
-    llm = service.llm
+    if must_fit:
+        return _turn(service, fields, service.llm.plan.context)
+    most = max(2 * service.llm.plan.context, MOST_COUNTED)
+    try:
+        return _turn(service, fields, most)
+    except ContextFullError:
+        message = f"The prompt has more than {most} tokens, which is the most that this route reads. Shorten it."
+        raise ContextFullError(message) from None
+
+
+def _turn(service: Service, fields: ChatFields, most_tokens: int) -> ChatTurn:
     return prepare_turn(
-        llm.tokenizer,
+        service.llm.tokenizer,
         fields.messages,
         service.sampling(fields),
         tools=fields.tools,
@@ -19,7 +31,7 @@ def chat_turn(service: Service, fields: ChatFields, *, must_fit: bool = True) ->
         parallel_tool_calls=fields.parallel_tool_calls,
         response_format=fields.response_format,
         continue_final_message=fields.continue_final_message,
-        context=llm.plan.context if must_fit else None,
+        context=most_tokens,
         **_thinking(service, fields),
     )
 

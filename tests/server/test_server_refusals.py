@@ -76,6 +76,7 @@ def test_bodies_at_the_edge_of_what_is_allowed(server):
         (COMPLETE, {"prompt": [1, 320]}, "320 is not a token id"),
         (COMPLETE, {"prompt": ["a"] * 17, "n": 2}, "more than 32 choices"),
         (CHAT, {"guided_json": {"type": "object"}}, "Use json_schema"),
+        (CHAT, {"think": "false"}, "think is 'false'; it must be true, false"),
         (CHAT, {"echo": True}, "does not support echo"),
         (COMPLETE, {"tools": [{}]}, "does not support tools"),
         (COMPLETE, {"stop_token_ids": [7]}, "does not support stop_token_ids"),

@@ -145,14 +145,21 @@ class ArgumentReader:
                 break
             is_literal = False
         text = self.reply.spelled(scanner.taken_since(mark)[:-1])
+        if (
+            tripled := re.fullmatch(f"{quote * 2}(?!{quote})(.*){quote * 2}", text, re.DOTALL)
+        ) and quote * 3 not in text:
+            return _ESCAPE.sub(_unescaped, tripled[1])
         return _ESCAPE.sub(_unescaped, text) if is_literal and "\n" not in text else text
 
     def _tags(self, body: TaggedArguments, parent: Parameter, end: str, is_list: bool, depth: int) -> Waiting[None]:
         """The members up to the expression `end`, which is left in place."""
         opener, closer = "[]" if is_list else "{}"
-        count = 0
+        count, keys = 0, set[str]()
         while not (yield from self.scanner.match(end)):
             key, value = yield from self._opener(body)
+            if key in keys and not is_list:
+                raise MalformedError
+            keys.add(key)
             self.write((", " if count else opener) + ("" if is_list else f"{_quoted(key)}: "))
             parameter = parent.item(count) if is_list else parent.member(key)
             yield from self._tagged_value(body, value, parameter, end, depth)
@@ -185,13 +192,22 @@ class ArgumentReader:
                 yield from scanner.skip(closer)
                 return
         text = _TypedText(self, types)
-        # A value may hold its own closer, as code that deals with these tags does.
-        while (yield from scanner.pass_until([leading_space(closer) + trigger(closer), trigger(closer)], text.add)):
-            if (yield from scanner.match(f"{expression(closer)}(?:{openers}|{end})")):
+        # A value may hold its own closer, as code that deals with these tags does. One that follows the opener of a
+        # known parameter belongs to that, so a value that was left open cannot pass for whole by swallowing the next.
+        stops, nested = [leading_space(closer) + trigger(closer), trigger(closer)], 0
+        stops += [] if body.item_key else [trigger(self.reply.shown(each.opener)) for each in body.values]
+        while (yield from scanner.pass_until(stops, text.add)):
+            if not nested and (yield from scanner.match(f"{expression(closer)}(?:{openers}|{end})")):
                 yield from scanner.skip(closer)
                 text.finish()
                 return
-            text.add(scanner.take(1))
+            if nested and (found := (yield from scanner.match(expression(closer)))):
+                nested -= 1
+            elif not body.item_key and (found := (yield from scanner.match(openers))):
+                nested += any(key and key.strip() in self.reply.toolbox.parameter_names for key in found.groups())
+            else:
+                found = None
+            text.add(scanner.take(len(found[0].rstrip()) if found else 1))
         raise MalformedError
 
 

@@ -4,9 +4,11 @@ import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ...errors import OptionError
+from .parameter_types import Parameter
 from .schemas import checked_schema, plain_json
 
 MAX_TOOLS = 512
@@ -30,6 +32,10 @@ class Toolbox:
         is_narrowed = self.forced or not self.parallel or len(self.callable) < len(self.tools)
         promised = is_narrowed or any(tool.get("strict") for tool in self.callable.values())
         return bool(self.callable) and promised
+
+    @cached_property
+    def parameter_names(self) -> set[str]:
+        return {key for function in self.callable.values() for key in Parameter.of_tool(function).keys}
 
 
 def read_toolbox(tools: object, tool_choice: object, parallel_tool_calls: object) -> Toolbox:

@@ -35,7 +35,9 @@ def _error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # Agents know an overflow by these words, and then shorten the conversation.
     message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    # Anthropic's tool runner asks for a thread, and on this code goes on without one.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 ANTHROPIC = Protocol(_error_body, names_events=True)
@@ -55,10 +57,11 @@ class _MessageJob(BlocksJob):
         super().__init__(turn, chat)
         self._envelope = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._prompt_tokens, self._max_tokens = len(turn.prompt), turn.sampling.max_tokens
-        self._is_started = False
+        self._is_started = self._is_cut_off = False
 
     def events(self, index: int, heard: Piece | Reply) -> list[Json]:
         cached = heard.timings.cached_tokens if isinstance(heard, Piece) else heard.cached_tokens
+        self._is_cut_off = isinstance(heard, Reply) and heard.finish_reason == "length"
         return self._start(cached) + super().events(index, heard)
 
     def waiting(self) -> list[Json]:
@@ -71,6 +74,8 @@ class _MessageJob(BlocksJob):
         if change.what == "grown":
             kind, key = _DELTAS[block.kind]
             return [_delta(block, {"type": kind, key: change.text})]
+        if block.kind == "call" and not (block.is_whole or self._is_cut_off):  # a client would make do with half
+            raise ApiError(500, "The model wrote a malformed tool call. Ask again, or make the tool strict.")
         signed = [_delta(block, {"type": "signature_delta", "signature": _SIGNATURE})] * (block.kind == "thinking")
         return [*signed, {"type": "content_block_stop", "index": block.index}]
 

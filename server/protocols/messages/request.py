@@ -72,7 +72,10 @@ class Translation(Conversation):
         super().__init__(fields)
         fields.refuse("container", "mcp_servers", "thread")
         self._declared: dict[str, Json] = {}
-        self.settings = {"max_tokens": fields.max_tokens, "stop": fields.stop_sequences}
+        self.settings = {
+            "max_tokens": fields.max_tokens,
+            "stop": [*(fields.stop_sequences or ()), *(fields.stop or ())] or None,
+        }
         self._read_settings(fields)
         self._read_tools(fields.tools)
         parts = (_BILLING_LINE.sub("", self._text(*each)) for each in _blocks("system", fields.system))
@@ -131,7 +134,7 @@ class Translation(Conversation):
         if not isinstance(message, dict) or message.get("role") not in ("user", "assistant", "system"):
             raise invalid(place, message, "a message whose role is user, assistant or system")
         self.ignore_rest("messages", message, "role", "content", "output_config", "clear_at")
-        role, texts = message["role"], []
+        role, texts, has_results = message["role"], [], False
         match message.get("output_config"):
             case {"effort": str(effort)}:
                 self.settings["reasoning_effort"] = effort
@@ -145,6 +148,7 @@ class Translation(Conversation):
                 case "assistant", {"type": str(kind)} if _is_the_vendors(kind):
                     self.ignore(f"messages.content.{kind}")
                 case "user", {"type": "tool_result", "tool_use_id": str(identity)}:
+                    has_results = True
                     parts = _blocks(f"{spot}.content", block.get("content") or "")
                     result = "\n".join(self._text(*each) for each in parts)
                     self.result(identity, f"Error: {result}" if block.get("is_error") else result)
@@ -152,7 +156,7 @@ class Translation(Conversation):
                     texts.append(self._text(spot, block))
         text = "\n".join(texts)
         is_cleared = is_past and message.get("clear_at") == "next_user_message"
-        if (text and not is_cleared) or (role == "user" and content in ("", [])):
+        if (text and not is_cleared) or (role == "user" and not has_results and not is_cleared):
             self.say(role, text)  # after the results, which must follow their calls
 
     def _text(self, place: str, block: Any) -> str:

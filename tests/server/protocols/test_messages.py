@@ -255,3 +255,39 @@ def test_a_fault_in_mid_stream(client):
     with pytest.raises(anthropic.APIStatusError, match="not finite") as caught, failing as stream:
         pieces.extend(stream.text_stream)
     assert pieces == FAULT and caught.value.body["error"]["type"] == "api_error"
+
+
+def test_anthropics_tool_runner_finishes_a_loop(agent_server):
+    asked = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tells the weather."""
+        asked.append(city)
+        return "Rain"
+
+    list(
+        agent_server.anthropic("key").beta.messages.tool_runner(
+            **ASK | {"max_tokens": 99}, tools=[weather], max_iterations=2
+        )
+    )
+    assert asked[:2] == ["Oslo", "Tromsø"]
+
+
+def test_a_malformed_call_ends_a_stream_with_an_error(client):
+    request = ASK | {"tools": TOOLS, "extra_body": cue("~")}
+    assert [block.type for block in client.create(**request | {"max_tokens": 9}).content] == ["text"]
+    with pytest.raises(anthropic.APIStatusError, match="malformed tool call"), client.stream(**request) as stream:
+        stream.get_final_message()
+
+
+def test_an_empty_last_message_is_still_the_users_and_all_stops_hold():
+    messages = [*user("?"), {"role": "assistant", "content": "a"}, *user([text("")])]
+    settings = translated(messages=messages, stop="x", stop_sequences=["y"]).settings
+    assert (settings["continue_final_message"], settings["stop"]) == (False, ["y", "x"])
+
+
+@pytest.mark.parametrize("route", [f"{ROUTE}/count_tokens", "/apply-template"])
+def test_counting_has_a_limit(server, route):
+    response = server.post(route, messages=user("a" * 140_000))
+    assert response.status_code == 400 and "more than 131072 tokens" in response.text

@@ -202,6 +202,21 @@ def test_a_text_parameter_gets_its_type_from_the_schema(schema, text, value):
     assert heard("parameters", said, tools) == ("", "", [("f", {"n": value})])
 
 
+@pytest.mark.parametrize(("form", "closer"), [("parameters", "\n</parameter>"), ("keys and values", "<|/v|>")])
+def test_a_value_that_is_left_open_never_swallows_what_follows(form, closer):
+    said, tools = FORMS[form].said, [*TOOLS, function("other", {"x": {}})]
+    other = said.replace("run", "other").replace("code", "x")
+    for broken in (said.replace(closer, "", 1), *("".join(said.rsplit(closer, 1)) + each for each in (said, other))):
+        assert all(call == RUN for name, call in heard(form, broken, tools)[2] if name == "run")
+        assert heard(form, broken, tools)[0]
+    assert heard(form, said.replace("tags", "n"))[2] == []
+
+
+def test_a_value_may_quote_a_whole_call():
+    said = FORMS["parameters"].said
+    assert heard("parameters", said.replace(CODE, said)) == ("", "", [("run", RUN | {"code": said})])
+
+
 def test_the_opening_tag_may_be_left_out_before_an_offered_tool():
     said = "So.\n<function=run><parameter=n>3</parameter></function></tool_call>"
     assert heard("parameters", said) == ("So.", "", [("run", {"n": 3})])
@@ -224,6 +239,7 @@ def test_a_call_in_thinking_counts_only_if_the_reply_ends_there(form):
         (r"'a\n\x41\d\'é'", "a\nA\\d'é"),
         (r'"\ud83e\udd99"', "🦙"),
         ("'it's'", "it's"),
+        ('"""a\n"b"\\t"""', 'a\n"b"\t'),
         ('"print("a", end="\\n")"', 'print("a", end="\\n")'),
         ("'a\n\\n'", "a\n\\n"),
     ],
