@@ -1,23 +1,18 @@
 """`seamline run`"""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from itertools import chain
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import ContextFullError, OptionError
+from ..errors import OptionError
 from ..options import Options
 from .flags import ModelArgument, shared_flags
 from .llama_cpp.table import spellings_of
-from .output import notice, result
+from .output import notice
 
 if TYPE_CHECKING:
-    from ..engine.batching.streams import ReplyStream
-    from ..engine.conversation import Conversation
     from ..engine.llm import LLM
 
 
@@ -41,6 +36,9 @@ def run(
     raw: Annotated[bool, _flag("--raw", "Continue the text, with no chat template.")] = False,
     converse: Annotated[bool, _flag("--conversation", "On a terminal, go on talking after the prompt.")] = False,
     single_turn: Annotated[bool, _flag("--single-turn", "End the conversation after one reply.")] = False,
+    history: Annotated[
+        bool, typer.Option("--history/--no-history", help="Keep what is typed in a conversation for later ones.")
+    ] = True,
     parse_special: Annotated[
         bool, typer.Option("--parse-special/--no-parse-special", help="Read spellings of control tokens as the tokens.")
     ] = False,
@@ -53,6 +51,7 @@ def run(
     from ..engine.conversation import Conversation
     from ..engine.loading import load_for_text
     from .prompts import file_text, given_prompt, on_a_terminal, unescape
+    from .terminal import display, loop
 
     read: Callable[[str], str] = unescape if escape else str
     if "stop" in sampling:
@@ -78,74 +77,18 @@ def run(
     with load_for_text(model, **vars(options)) as llm:
         for choice in llm.plan.choices:
             notice(f"note: {choice}")
+        conversation = Conversation(llm, opening, keywords, as_events=display.is_terminal(sys.stdout))
         if text is None or (converse and on_a_terminal()):
-            _converse(Conversation(llm, opening, keywords), llm, text, read, single_turn)
+            loop.converse(conversation, text, read, single_turn, history)
             return
         asked = text if raw else [*opening, {"role": "user", "content": text}]
-        generation = llm._begin(asked, keywords, keeps_thinking=True)
+        stream = conversation.begin(asked, keywords)
         if raw and not parse_special:  # only now is the text known to be short enough to search
             _note_marker(text, llm)
-        if not _show(generation, llm):
+        if not display.show(stream, llm.plan.context):
             raise KeyboardInterrupt
 
 
 def _note_marker(text: str, llm: "LLM") -> None:
     if marker := next((each for each in llm.tokenizer._markers.control.ids if each in text), None):
         notice(f"note: {marker} in the prompt is read as plain text. --parse-special makes it the control token.")
-
-
-def _show(generation: "ReplyStream", llm: "LLM") -> bool:
-    """False if Ctrl-C stopped the reply."""
-    start, first, finished = time.perf_counter(), None, False
-    with suppress(KeyboardInterrupt), closing(generation):
-        for piece in generation:
-            first = first or (time.perf_counter(), len(generation.reply().tokens))
-            result(piece, end="")
-        finished = True
-    result("")
-    reply, end = generation.reply(), time.perf_counter()
-    if reply.finish_reason == "length" and reply.prompt_tokens + len(reply.tokens) > llm.plan.context:
-        notice(f"note: the reply stops here because the context of {llm.plan.context} is full. Raise it with -c.")
-    if first:
-        cached = f" ({reply.cached_tokens} cached)" if reply.cached_tokens else ""
-        later = len(reply.tokens) - first[1]
-        speed = f", {later / (end - first[0]):.1f} a second" if later else ""
-        prompt = f"{_tokens(reply.prompt_tokens)}{cached} in {first[0] - start:.2f} s"
-        notice(f"[prompt: {prompt}; reply: {_tokens(len(reply.tokens))}{speed}]")
-    return finished
-
-
-def _tokens(count: int) -> str:
-    return f"{count} token{'s' * (count != 1)}"
-
-
-def _typed_lines() -> Iterator[str]:
-    notice("Ctrl-C stops a reply. Ctrl-D ends the conversation.")
-    with suppress(ImportError):
-        import readline  # noqa: F401 - it gives input() line editing
-    while True:
-        try:
-            text = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            notice("")
-            return
-        if text.strip():
-            yield text
-
-
-def _converse(
-    conversation: "Conversation", llm: "LLM", first: str | None, read: Callable[[str], str], single_turn: bool
-) -> None:
-    for text in chain([first] if first else [], _typed_lines()):
-        try:
-            generation, dropped = conversation.ask(text if text is first else read(text))
-        except (ContextFullError, OptionError) as error:
-            notice(f"error: {error}")
-            continue
-        if dropped:
-            turns = "turn was" if dropped == 1 else f"{dropped} turns were"
-            notice(f"note: the context is full, so the oldest {turns} dropped.")
-        _show(generation, llm)
-        conversation.record(generation.reply().text)
-        if single_turn:
-            return

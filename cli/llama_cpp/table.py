@@ -95,7 +95,7 @@ _MODEL = [
         --cache-prompt --no-cache-prompt $CACHE_PROMPT $NO_CACHE_PROMPT, -sps --slot-prompt-similarity N"""),
     _idle("loading prepares all that a step needs", "--warmup --no-warmup"),
     _idle("logits that are not finite are always an error, and `seamline check` finds the cause", "--check-tensors"),
-    _idle("output is plain text", "-co --color [on], --log-colors [on] $LOG_COLORS, --simple-io"),
+    _idle("only thinking is styled, on a terminal and unless NO_COLOR is set", "-co --color [on], --log-colors [on] $LOG_COLORS, --simple-io"),
     _idle("notes and timings always go to stderr, in one form", """-v --verbose --log-verbose, --log-disable,
         -lv --verbosity --log-verbosity N $LOG_VERBOSITY, --log-prefix --no-log-prefix $LOG_PREFIX $NO_LOG_PREFIX,
         --log-timestamps --no-log-timestamps $LOG_TIMESTAMPS $NO_LOG_TIMESTAMPS, --no-log-jsonl $NO_LOG_JSONL,

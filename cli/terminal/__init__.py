@@ -1,0 +1,1 @@
+"""What `seamline run` shows of a reply, and its conversations."""
