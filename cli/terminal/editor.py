@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -38,11 +38,32 @@ class Editor:
         )
 
     def read(self) -> str:
-        wakeup = signal.set_wakeup_fd(-1)  # its event loop takes this from signals.py, and does not give it back
-        try:
+        with _signals_kept():
             return self._session.prompt(handle_sigint=False)
-        finally:
-            signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+
+
+@contextmanager
+def _signals_kept() -> Iterator[None]:
+    """An event loop would undo signals.py: it keeps the wakeup descriptor, and swallows what a handler raises."""
+    heard: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        heard.append(number)
+        raise SystemExit  # which asyncio lets through
+
+    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    handlers = {each: signal.getsignal(each) for each in endings if callable(signal.getsignal(each))}
+    wakeup = signal.set_wakeup_fd(-1)
+    try:
+        for number in handlers:
+            signal.signal(number, leave)
+        yield
+    finally:
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if heard:
+            signal.raise_signal(heard[0])
 
 
 def _keys() -> KeyBindings:

@@ -12,8 +12,10 @@ from .streams import Item, Stream
 
 
 async def whole_reply(batcher: Batcher, new_call: Callable[[], Call]) -> Reply:
-    caller, outcomes = Caller(), asyncio.Queue[Outcome]()
-    tell = partial(asyncio.get_running_loop().call_soon_threadsafe, outcomes.put_nowait)
+    caller, outcomes, loop = Caller(), asyncio.Queue[Outcome](), asyncio.get_running_loop()
+
+    def tell(outcome: Outcome) -> None:
+        loop.call_soon_threadsafe(outcomes.put_nowait, outcome)
 
     def prepare() -> Generation:
         call = new_call()

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
 from ..chat_turn import Delta, TokenLogprobs
 from .batcher import Batcher
 from .events import ReplyEvent, events_of
-from .generation import Caller, Event, Piece, Reply
+from .generation import Caller, Event, Listener, Piece, Reply
 from .replies import Call, finished
 
 Item = TypeVar("Item")
@@ -31,7 +32,7 @@ class Stream(Generic[Item]):
         self._finish_reason = "length"
         # The step thread holds the caller and the listener, so they must not hold the stream.
         self._caller = Caller(lambda: events.qsize() >= _MOST_UNREAD)
-        listener = (lambda event: (events.put(event), notify())) if notify else events.put
+        listener: Listener = partial(_put_and_notify, events, notify) if notify else events.put
         self._generation = batcher.prepare(call.request, listener, self._caller)
         self._has_begun = False
 
@@ -112,6 +113,11 @@ class Stream(Generic[Item]):
 
     def _items_of(self, delta: Delta, event: Piece | Reply) -> Iterable[Item]:
         raise NotImplementedError
+
+
+def _put_and_notify(events: SimpleQueue[Event | None], notify: Callable[[], object], event: Event) -> None:
+    events.put(event)
+    notify()
 
 
 class ReplyStream(Stream[str]):

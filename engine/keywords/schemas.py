@@ -1,7 +1,7 @@
 """JSON schemas of Pydantic models and of functions. Only a call that has one of those imports this."""
 
 import inspect
-from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import docstring_parser
@@ -27,10 +27,10 @@ def model_schema(model: type, keyword: str) -> dict[str, Any]:
         raise OptionError(f"{model.__name__} has no JSON schema: {_reason(error)}. Use types that JSON has.") from error
 
 
-def function_tool(function: Callable[..., object]) -> dict[str, Any]:
+def function_tool(function: Any) -> dict[str, Any]:
     """In OpenAI's shape."""
     name = getattr(function, "__name__", "")
-    if not (inspect.isfunction(function) or inspect.ismethod(function)) or not name.isidentifier():
+    if type(function) not in (FunctionType, MethodType) or not name.isidentifier():
         raise OptionError(f"The tool {function!r} is not a named Python function or method. Wrap it in a `def`.")
     for parameter in inspect.signature(function).parameters.values():
         place = f"The parameter `{parameter}` of the tool {name}"

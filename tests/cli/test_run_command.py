@@ -35,7 +35,7 @@ def test_smollm2_answers_on_stdout_without_torch(program):
 
 def test_a_reply_is_written_piece_by_piece(cli, tiny, monkeypatch):
     pieces = []
-    monkeypatch.setattr("seamline.cli.run.result", lambda text, end="\n": pieces.append(text + end))
+    monkeypatch.setattr("seamline.cli.terminal.display.result", lambda text, end="\n": pieces.append(text + end))
     assert cli("run", tiny, "--raw", "-p", "x", "-n", 3, *ONLY_A).status == 0
     assert pieces == ["a", "a", "a", "\n"]
 

@@ -58,7 +58,7 @@ class Sampling:
     thinking_budget: ThinkingBudget | None = None
     last_filter: Callable[[Positions, Scores], tuple[Positions, Scores]] | None = None
     """It acts after the temperature."""
-    processors: tuple[LogitsProcessor, ...] = ()
+    processors: tuple[LogitsProcessor, ...] = field(default=(), hash=False)
     """They act first."""
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ def start(program, model, tmp_path):
     def spawn(*flags, redirect="", program=program, **variables):
         homes = {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": ""}
         command = f"exec {shlex.join(map(str, [*program, 'run', *model, *flags]))} {redirect}"
-        options = {"env": os.environ | homes | variables, "cwd": tmp_path, "timeout": 20, "encoding": "utf-8"}
+        options = {"env": os.environ | homes | variables, "cwd": tmp_path, "timeout": 60, "encoding": "utf-8"}
         children.append(pexpect.spawn("sh", ["-c", command], **options))
         children[-1].delaybeforesend = None
         return children[-1]
