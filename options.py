@@ -241,3 +241,7 @@ class Options:
                 hint = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(names)}."
                 raise OptionError(f"There is no option {keyword!r}. {hint}")
         return cls(**keywords)
+
+
+PATH_OPTIONS = tuple(each.name for each in fields(Options) if each.metadata["check"] in (_path, _paths, _draft))
+"""Those whose values may name files."""

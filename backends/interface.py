@@ -274,6 +274,9 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def share_threads(self, owner: Backend) -> None:  # noqa: B027 - most devices have none
+        """Work on the threads of a like device, taking turns with its other users. Only `owner` closes them."""
+
     def free(self, buffer: Buffer) -> None:
         self.buffers.remove(buffer)
 

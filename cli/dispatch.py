@@ -13,6 +13,7 @@ from .devices import devices
 from .graph import graph
 from .llama_cpp.command_line import Parameter, translate
 from .main import INTERRUPTED
+from .models.commands import list_models, pull, rm
 from .output import PipeClosedError, notice, result
 from .perplexity import perplexity
 from .plan import plan
@@ -21,7 +22,7 @@ from .ranks import Command, for_this_rank
 from .run import run
 from .serve import serve
 
-_COMMANDS = (run, plan, graph, check, bench, perplexity, quantize, serve, devices)
+_COMMANDS = (run, plan, graph, check, bench, perplexity, quantize, serve, pull, list_models, rm, devices)
 _PIPE_CLOSED, _MISUSED = 141, 2
 _NO_THREAD = "can't start new thread"
 
@@ -59,12 +60,16 @@ def _explanation(error: Exception) -> str | None:
     return str(error) if isinstance(error, SeamlineError) else None
 
 
+def _name_of(command: Command) -> str:
+    return command.__name__.removesuffix("_models")  # a function named list would hide the type
+
+
 def _command_in(arguments: Sequence[str]) -> list[str]:
-    return [name for name in arguments[:1] if any(name == command.__name__ for command in _COMMANDS)]
+    return [name for name in arguments[:1] if any(name == _name_of(command) for command in _COMMANDS)]
 
 
 def _run_for_this_rank(arguments: list[str]) -> int:
-    chosen: list[Command] = [command for command in _COMMANDS if command.__name__ in arguments[:1]]
+    chosen: list[Command] = [command for command in _COMMANDS if _name_of(command) in arguments[:1]]
     if not chosen:
         return _parse_and_run(arguments, _COMMANDS)
     with for_this_rank(chosen[0]) as command:
@@ -92,7 +97,7 @@ def _parse_and_run(arguments: list[str], commands: Sequence[Command]) -> int:
     app.callback()(_overall)
     chosen = _command_in(arguments)
     for command in commands:
-        app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
+        app.command(_name_of(command), short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
     parser: Any = typer.main.get_command(app)
     if chosen:
         options = [p for p in parser.commands[chosen[0]].params if p.param_type_name == "option"]

@@ -12,7 +12,7 @@ import typer
 
 from ..errors import OptionError
 from ..options import DEFAULT_BATCH, Options
-from ..server.settings import KEY_VARIABLE, PARALLEL, Settings
+from ..server.settings import IDLE_SECONDS, KEY_VARIABLE, PARALLEL, Settings
 from .llama_cpp.table import spellings_of
 from .output import notice
 
@@ -26,7 +26,7 @@ _OWN_SPELLINGS: dict[str, tuple[str, ...]] = {
     "cuda_graphs": ("--cuda-graphs/--no-cuda-graphs",),
     "ui": ("--ui/--no-ui", "--webui/--no-webui"),
 }
-_SAMPLING: dict[str, tuple[Any, str]] = {
+SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "The longest reply; -1 is no limit."),
     "temperature": (float, "0 is greedy."),
     "top_k": (int, "Keep the k likeliest tokens; 0 is off."),
@@ -52,7 +52,7 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "grammar": (str, "A GBNF grammar for the reply."),
     "grammar_file": (str, "A file with such a grammar."),
 }
-_THINKING: dict[str, tuple[Any, str]] = {
+THINKING_FLAGS: dict[str, tuple[Any, str]] = {
     "reasoning": (str, "on or off: whether the model thinks first. Default: as its template has it."),
     "reasoning_budget": (int, "The most tokens of thinking; 0 is none, and -1 is no limit."),
     "reasoning_effort": (str, "A level such as low or high, for templates that read one."),
@@ -77,6 +77,11 @@ _SERVING: dict[str, tuple[Any, str]] = {
     "max_body_mib": (int, f"The largest request: {Settings.max_body_mib}."),
     "timeout": (int, f"Seconds to wait for a client to send or read: {Settings.timeout}."),
     "drain_timeout": (int, f"Seconds that open requests get after SIGTERM: {Settings.drain_timeout}."),
+    "models_dir": (str, "Serve the models in this folder."),
+    "config": (str, "A TOML file that names models, and gives each its options."),
+    "idle_seconds": (int, f"Unload a model that is idle this long: {IDLE_SECONDS}, or with one model -1, for never."),
+    "models_max": (int, "The most models that are loaded at once; 0 leaves it to their plans."),
+    "models_memory_margin": (int, "MiB of each device that several models leave free."),
 }
 
 
@@ -89,8 +94,8 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     unless the command has a flag `serve` and that is off.
     """
     own = inspect.signature(command).parameters
-    groups = {"options": list(_option_flags()), "sampling": _flags(_SAMPLING, "Sampling")}
-    groups |= {"thinking": _flags(_THINKING, "Thinking"), "serving": _flags(_SERVING, "Server")}
+    groups = {"options": list(_option_flags()), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
+    groups |= {"thinking": _flags(THINKING_FLAGS, "Thinking"), "serving": _flags(_SERVING, "Server")}
     groups = {name: flags for name, flags in groups.items() if name in own}
 
     @wraps(command)
@@ -106,9 +111,9 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
                 values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
             given["options"] = _options(values["options"])
         if "sampling" in values:
-            given["sampling"] = _sampling(values["sampling"])
+            given["sampling"] = sampling_keywords(values["sampling"])
         if "thinking" in values:
-            given["thinking"] = _thinking(**values["thinking"])
+            given["thinking"] = thinking_keywords(**values["thinking"])
         command(**given)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in groups]
@@ -144,7 +149,7 @@ def _options(values: dict[str, Any]) -> Options:
     return Options(**values)
 
 
-def _sampling(values: dict[str, Any]) -> dict[str, Any]:
+def sampling_keywords(values: dict[str, Any]) -> dict[str, Any]:
     schema_file = values["json_schema_file"]
     for name in ("json_schema", "grammar"):
         flag = f"--{name.replace('_', '-')}"
@@ -165,7 +170,7 @@ def _sampling(values: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _thinking(
+def thinking_keywords(
     reasoning: str | None, reasoning_budget: int | None, reasoning_effort: str | None, chat_template_kwargs: str | None
 ) -> dict[str, Any]:
     try:

@@ -34,7 +34,9 @@ def plan(
     from ..report.table import plan_table, why_table
 
     if serve:  # refuse what `serve` would refuse
-        server_settings(serving)
+        settings = server_settings(serving)
+        if settings.config or settings.models_dir:
+            raise OptionError("`plan` is for one model. A server with several gives each one's at /plan?model=ID.")
         check_sampling(sampling)
     elif stray := [*serving, *sampling, *thinking]:
         raise OptionError(f"--{stray[0].replace('_', '-')} changes no plan. Leave it out, or add --serve.")

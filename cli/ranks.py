@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from .flags import shared_flags
+from .serve import model_for_ranks
 
 Command = Callable[..., None]
 _LOADS_WEIGHTS = {"run": True, "bench": True, "serve": True, "plan": False, "graph": False}
@@ -32,7 +33,8 @@ def for_this_rank(command: Command) -> Iterator[Command]:
 
     @wraps(unwrap(command))
     def share(**given: Any) -> None:
-        do_share(launch, given["model"], given["options"], loading=_LOADS_WEIGHTS[name])
+        model = given["model"] if "model" in given else model_for_ranks(given["models"], given["serving"])
+        do_share(launch, model, given["options"], loading=_LOADS_WEIGHTS[name])
 
     with ending_with_the_cluster():
         yield shared_flags(share) if launch.rank else command

@@ -38,13 +38,13 @@ def load(model: Location, **options: Any) -> LLM:
 
 def load_for_text(model: Location, **options: Any) -> LLM:
     """As `load`, but a model without a usable tokenizer is refused, and before it is downloaded."""
-    return _load(model, options, _needed_tokenizer)
+    return _load(model, options, needed_tokenizer)
 
 
 def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
     with _described(model, Options.from_keywords(options), loading=True, read=read) as (described, planner):
         tokenizer = read(described.file, described.options)
-        return LLM(_session(described, planner(described)), tokenizer)
+        return LLM(session_of(described, planner(described)), tokenizer)
 
 
 @names_our_options
@@ -78,13 +78,13 @@ def describe(
 
 def start_session(model: Model) -> Session:
     """In this process alone."""
-    return _session(model, plan_model(model))
+    return session_of(model, plan_model(model))
 
 
 def open_session(model: Location, options: Options) -> Session:
     """As `load` does, without a tokenizer."""
     with _described(model, options, loading=True) as (described, planner):
-        return _session(described, planner(described))
+        return session_of(described, planner(described))
 
 
 def do_share(launch: Launch, model: Location, options: Options, *, loading: bool) -> None:
@@ -124,13 +124,13 @@ def _check_loadable(read: ReadTokenizer | None, model: Model) -> None:
         raise DoesNotFitError(planned.refusal())
 
 
-def _session(model: Model, planned: Plan) -> Session:
+def session_of(model: Model, planned: Plan) -> Session:
     for warning in planned.warnings if planned.fits else ():
         warnings.warn(warning, SeamlineWarning, stacklevel=3)
     return Session(model, planned)
 
 
-def _needed_tokenizer(file: ModelFile, options: Options) -> Tokenizer:
+def needed_tokenizer(file: ModelFile, options: Options) -> Tokenizer:
     if isinstance(tokenizer := _tokenizer(file, options), SeamlineError):
         raise tokenizer
     return tokenizer

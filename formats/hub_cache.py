@@ -5,7 +5,9 @@ Its documented layout is read directly, because importing the client would delay
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +16,21 @@ from .atomic import replace_when_done
 from .folders import stays_inside
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+MAY_ASK_THE_HUB = ContextVar("may_ask_the_hub", default=True)
 
 
 class HubUnreachableError(ModelFileError):
     """The hub gave no answer, so whatever is cached is all that there is."""
+
+
+@contextmanager
+def cache_only() -> Iterator[None]:
+    """Inside this, the calling thread sends the hub no request."""
+    token = MAY_ASK_THE_HUB.set(False)
+    try:
+        yield
+    finally:
+        MAY_ASK_THE_HUB.reset(token)
 
 
 @dataclass(frozen=True)

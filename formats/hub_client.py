@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..errors import ModelFileError, SeamlineError, is_from_signal_handler
 from .folders import stays_inside
-from .hub_cache import COMMIT, HubUnreachableError, Listing
+from .hub_cache import COMMIT, MAY_ASK_THE_HUB, HubUnreachableError, Listing
 from .hub_names import MAIN
 from .sources import AbsentFileError
 
@@ -36,9 +36,9 @@ def fetch_listing(repo: str, revision: str) -> Listing:
 
 
 def download(repo: str, commit: str, name: str) -> Path:
-    # The hub's own progress bar shows only on a terminal.
-    print(f"Downloading {name} from {repo}", file=sys.stderr, flush=True)
     with _explained(repo):
+        # The hub's own progress bar shows only on a terminal.
+        print(f"Downloading {name} from {repo}", file=sys.stderr, flush=True)
         return Path(hub.hf_hub_download(repo, name, revision=commit))
 
 
@@ -95,6 +95,8 @@ class RemoteFile:
 
 @contextmanager
 def _explained(repo: str) -> Iterator[None]:
+    if not MAY_ASK_THE_HUB.get():
+        raise HubUnreachableError(f"{repo} is not complete in the hub's cache. Download it with `seamline pull`.")
     try:
         yield
     except Exception as error:  # the HTTP library, and so its errors, differ between releases of the hub's client

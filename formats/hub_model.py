@@ -66,8 +66,13 @@ class HubFolder:
         return download(self.name, self.listing.commit, name)
 
 
-def open_hub_model(name: HubName, *, download: bool, before_download: Check | None = None) -> ModelFile:
-    """Use the cache if it has what is needed, else the hub, else whatever part of the model is cached."""
+def open_hub_model(
+    name: HubName, *, download: bool, before_download: Check | None = None, refresh: bool = False
+) -> ModelFile:
+    """Use the cache if it has what is needed, else the hub, else whatever part of the model is cached.
+
+    With `refresh` the hub comes first.
+    """
     cache = CachedRepository(name.repo, name.revision)
 
     def open_listed(listing: Listing, *, lazy: bool = not download) -> ModelFile:
@@ -81,7 +86,7 @@ def open_hub_model(name: HubName, *, download: bool, before_download: Check | No
         return opener(replace(folder, download=True))
 
     downloaded = cache.downloaded()
-    if downloaded is not None:
+    if downloaded is not None and not refresh:
         with suppress(AbsentFileError):
             if remembered := cache.remembered(downloaded.commit):
                 return open_listed(remembered)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -74,6 +75,17 @@ def choose_gguf(name: HubName, files: Collection[str]) -> tuple[str, bool]:
     if missing := _missing_shards(file, files):
         raise AbsentFileError(f"{missing[0]} is missing from {repo}. Choose another quant type or repository.")
     return file, len(matches) > 1 or (tag is not None and not exact)
+
+
+def shortest_name(repo: str, file: str | None, files: Collection[str]) -> str:
+    """The name of a GGUF file among `files`, by its quant type if that leads to it. None is the checkpoint."""
+    if file is None:
+        return repo
+    by_quant = HubName(repo, _quant_label(file))
+    with suppress(ModelFileError):
+        if exact_matches(files, str(by_quant.tag)) == [file] or choose_gguf(by_quant, files)[0] == file:
+            return str(by_quant)
+    return str(HubName(repo, file))
 
 
 def _rank(file: str, repo: str, files: Collection[str]) -> tuple[int | str, ...]:

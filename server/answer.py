@@ -13,14 +13,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..engine.batching.generation import Piece, Reply, Timings
+from ..engine.llm import batcher_of
 from ..errors import DeviceError
 from .encoding import Json, json_blocks
 from .exchange import Exchange, Heard
 from .fields.bodies import Schema, parse_body, read_body, refuse_ignored
 from .jobs import Job
+from .models.keep_alive import seconds_of
 from .protocol import OPENAI, Protocol
-from .refusals import ApiError
+from .refusals import ApiError, as_api_error
 from .service import Service
+from .shared import Shared
 
 IGNORED_HEADER = "x-seamline-ignored"
 
@@ -39,14 +42,17 @@ class Route(Generic[Schema]):
     prepare: Callable[[Service, Schema], Job | Json]
     """It runs in a worker thread, and gives either the result or a job for the model."""
     protocol: Protocol = OPENAI
+    may_stream: bool = True
 
 
 class Answer(Response, Generic[Schema]):
-    def __init__(self, service: Service, path: str, route: Route[Schema]):
+    def __init__(self, shared: Shared, path: str, route: Route[Schema]):
         super().__init__()
-        self._service, self._path, self._route, self._protocol = service, path, route, route.protocol
+        self._shared, self._path, self._route, self._protocol = shared, path, route, route.protocol
         self._started = time.perf_counter()
         self._headers_to_add: list[tuple[bytes, bytes]] = []
+        self._service: Service | None = None
+        self._has_begun = False
         self._streamed: Job | None = None
         self._timings: dict[int, Timings] = {}
         self._first_token: float | None = None
@@ -55,8 +61,8 @@ class Answer(Response, Generic[Schema]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, result = 200, None
         try:
-            async with self._service.admission() as exchange:
-                body = await read_body(Request(scope, receive), self._service.settings.max_body_mib)
+            async with self._shared.admission() as exchange:
+                body = await read_body(Request(scope, receive), self._shared.settings.max_body_mib)
                 # After the body, the only message that can come is that the client has left.
                 leaving = asyncio.ensure_future(receive())
                 leaving.add_done_callback(lambda _: exchange.interrupt(ClientDisconnect()))
@@ -67,39 +73,59 @@ class Answer(Response, Generic[Schema]):
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
-            refusal = self._service.refusal_for(error)
+            refusal = self._service.refusal_for(error) if self._service else as_api_error(error)
             status = refusal.status
             if isinstance(error, DeviceError):
-                self._service.on_device_error(error)
+                self._shared.on_device_error(error)
             await self._refuse(refusal, scope, receive, send)
-        self._service.metrics.requests.labels(self._path, status).inc()
+        self._shared.metrics.requests.labels(self._path, status).inc()
         timings = [self._timings[index] for index in sorted(self._timings)]
-        self._service.log.request(self._path, status, timings, self._first_token, self._near_miss)
+        model = self._service.name if self._service and not self._shared.pool.is_alone else None
+        self._shared.log.request(self._path, status, timings, self._first_token, self._near_miss, model)
         if status == 200 and result is None:
             await send({"type": "http.response.body", "body": self._protocol.last_words})
         elif status == 200 and result:
             await self._send_json(result, send)
 
-    def _prepare(self, body: bytes) -> tuple[Job | Json, list[str]]:
-        fields = parse_body(body, self._route.schema)
-        job = self._route.prepare(self._service, fields)
-        if self._service.is_strict:
+    def _prepare(self, service: Service, fields: Schema) -> tuple[Job | Json, list[str]]:
+        job = self._route.prepare(service, fields)
+        if service.entry.options.strict:
             refuse_ignored(fields)
         if isinstance(job, Job) and job.requests[0].reuses_prefix and not job.requests[0].scores_prompt:
-            self._near_miss = self._service.log.near_miss(job.requests[0].prompt)
+            self._near_miss = self._shared.log.near_miss(job.requests[0].prompt)
         return job, fields.ignored
 
     async def _work(self, exchange: Exchange, body: bytes, send: Send) -> list[bytes] | None:
         """The blocks of the whole result, or None if it was streamed."""
-        in_worker = partial(self._service.in_worker, is_large=len(body) > _LARGE_BODY)
-        job, ignored = await in_worker(self._prepare, body)
+        pool, is_large = self._shared.pool, len(body) > _LARGE_BODY
+        fields = await self._shared.in_worker(parse_body, body, self._route.schema, is_large=is_large)
+        resident = pool.named(getattr(fields, "model", None))
+        self._service, keep_alive = resident.service, getattr(fields, "keep_alive", None)
+        idle_seconds = seconds_of(keep_alive) if pool.unloads and keep_alive is not None else None
+
+        async def wait(loaded: asyncio.Future[None]) -> None:
+            while not await exchange.is_done_within_a_tick(loaded):
+                if self._route.may_stream and getattr(fields, "stream", False):
+                    await self._begin_stream(send)
+                    await send({"type": "http.response.body", "body": self._protocol.keep_alive, "more_body": True})
+
+        async with pool.holding(resident, wait):
+            if keep_alive is not None:
+                resident.idle_seconds = idle_seconds
+            return await self._run(resident.service, fields, exchange, send, is_large)
+
+    async def _run(
+        self, service: Service, fields: Schema, exchange: Exchange, send: Send, is_large: bool
+    ) -> list[bytes] | None:
+        in_worker = partial(self._shared.in_worker, is_large=is_large)
+        job, ignored = await in_worker(self._prepare, service, fields)
         if ignored:
-            names = self._service.log.ignored(self._path, ignored)
+            names = self._shared.log.ignored(self._path, ignored)
             self._headers_to_add.append((IGNORED_HEADER.encode(), names.encode()))
         if not isinstance(job, Job):
             return await in_worker(list, takewhile(lambda _: not exchange.is_closed, json_blocks(job)))
-        self._service.reserve(exchange, len(job.requests))
-        await in_worker(exchange.submit, job.requests)
+        self._shared.reserve(exchange, len(job.requests))
+        await in_worker(exchange.submit, batcher_of(service.llm), job.requests)
         if not job.streams:
             result = []
             for block in json_blocks(await self._gather(job, exchange)):
@@ -125,18 +151,22 @@ class Answer(Response, Generic[Schema]):
             events += [event for index, each in heard for event in job.events(index, each)]
             if len(replies) == len(job.requests):
                 events += job.closing([replies[index] for index in sorted(replies)])
-            if not self._streamed:
-                headers = _STREAM_HEADERS + self._headers_to_add
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                self._streamed = job
+            await self._begin_stream(send)
+            self._streamed = job
             if events or exchange.is_a_tick_past(last_sent):  # tokens of an unfinished call may make no event
                 body = self._protocol.server_sent(events or job.waiting()) or self._protocol.keep_alive
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 events, last_sent = [], exchange.ticks
 
+    async def _begin_stream(self, send: Send) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            headers = _STREAM_HEADERS + self._headers_to_add
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+
     async def _heard(self, job: Job, exchange: Exchange, replies: dict[int, Reply]) -> AsyncIterator[list[Heard]]:
         """Until `replies` has every request's."""
-        metrics = self._service.metrics
+        metrics = self._shared.metrics
         while len(replies) < len(job.requests):
             heard = await exchange.hear()
             if heard and self._first_token is None:
@@ -150,8 +180,11 @@ class Answer(Response, Generic[Schema]):
         metrics.duration.observe(time.perf_counter() - self._started)
 
     async def _refuse(self, refusal: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._streamed:
-            events = self._streamed.failure(refusal) or [self._protocol.error_body(refusal)]
+        if self._has_begun:
+            usual = {"type": "error"} if self._protocol.names_events else {}
+            events = (self._streamed and self._streamed.failure(refusal)) or [
+                usual | self._protocol.error_body(refusal)
+            ]
             await send({"type": "http.response.body", "body": self._protocol.server_sent(events)})
         else:
             await self._protocol.refusal(refusal)(scope, receive, send)

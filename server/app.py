@@ -7,52 +7,64 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from ..engine.llm import batcher_of
+from ..engine.llm import LLM
+from ..engine.local_models.budgets import Planned
 from . import metrics
 from .answer import IGNORED_HEADER, Answer, Route
 from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
+from .models.memory import memory_json
 from .page.routes import add_page
 from .protocols.llama_cpp.props import props
 from .protocols.responses.reply import delete_response, stored_response
 from .refusals import ApiError
 from .routes import OPENAI_PREFIXES, ROUTES, protocol_of
-from .service import Service
+from .shared import Shared
 
 
-def build_app(service: Service, on_loopback: bool) -> FastAPI:
+def build_app(shared: Shared, on_loopback: bool) -> FastAPI:
     # FastAPI's own pages load their scripts from the internet, and its redirects trust the Host header.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, settings=service.settings, on_loopback=on_loopback)
-    if origins := service.settings.cors_origins:  # outside the guard, since a preflight carries no key
+    app.add_middleware(Guard, settings=shared.settings, on_loopback=on_loopback)
+    if origins := shared.settings.cors_origins:  # outside the guard, since a preflight carries no key
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST", "DELETE"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=[IGNORED_HEADER], **allowed)
 
-    if service.settings.ui:
-        add_page(app, service.settings.max_body_mib)
+    if shared.settings.ui:
+        add_page(app, shared.settings.max_body_mib)
+    pool = shared.pool
 
     def add_post(path: str, route: Route[Any]) -> None:
         @app.post(path)
         async def answer() -> Response:
-            return Answer(service, path, route)
+            return Answer(shared, path, route)
 
     for path, route in ROUTES.items():
         add_post(path, route)
 
     async def models() -> Json:
-        return {"object": "list", "data": [await model(service.name)]}
+        return {"object": "list", "data": [await model(name) for name in pool.residents]}
 
     async def model(name: str) -> Json:
-        if name != service.name:
-            raise ApiError(404, f"This server has only the model {service.name}.", code="model_not_found")
-        facts = {"created": service.created, "owned_by": "seamline", "max_model_len": service.llm.plan.context}
-        return {"id": name, "object": "model", **facts, "status": {"value": "loaded"}}
+        if name not in pool.residents:
+            if pool.is_alone:
+                raise ApiError(404, f"This server has only the model {pool.named(name).name}.", code="model_not_found")
+            raise pool.unknown(name)
+        shared.check_ready()
+        resident = pool.residents[name]
+        facts = {"created": shared.created, "owned_by": "seamline", "max_model_len": resident.context}
+        return {"id": name, "object": "model", **facts, "status": {"value": resident.shown_status}}
+
+    async def loaded_or_planned(name: str | None) -> LLM | Planned:
+        shared.check_ready()
+        resident = pool.named(name)
+        return resident.service.llm if resident.status == "loaded" else await pool.planned(resident)
 
     async def get_response(identity: str, stream: str = "false") -> Response:
-        return Response(stored_response(service, identity, stream), media_type="application/json")
+        return Response(stored_response(shared.responses, identity, stream), media_type="application/json")
 
     async def forget_response(identity: str) -> Json:
-        return delete_response(service, identity)
+        return delete_response(shared.responses, identity)
 
     for prefix in OPENAI_PREFIXES:
         app.add_api_route(f"{prefix}/responses/{{identity}}", get_response)
@@ -61,32 +73,24 @@ def build_app(service: Service, on_loopback: bool) -> FastAPI:
         app.add_api_route(f"{prefix}/models/{{name:path}}", model)
 
     @app.get("/props")
-    async def properties() -> Json:
-        return props(service)
+    async def properties(model: str | None = None) -> Json:
+        return props(pool.named(model).service, await loaded_or_planned(model))
 
     @app.get("/plan")
-    async def plan() -> Json:
-        return await service.in_worker(service.llm.plan.to_dict)
+    async def plan(model: str | None = None) -> Json:
+        return await shared.in_worker((await loaded_or_planned(model)).plan.to_dict)
 
     @app.get("/memory")
     async def memory() -> Json:
-        held, counts, plan = service.llm.memory(), batcher_of(service.llm).counts(), service.llm.plan
-        devices = [
-            {"name": name, "budget": plan.trial.devices[name].settings.budget, "held": sum(held.get(name, {}).values())}
-            for name in plan.device_names
-        ]
-        entry = {"id": service.name, "status": "loaded", "requests": counts.running + counts.waiting, "memory": held}
-        return {
-            "devices": devices,
-            "models": [entry | {"cache_pages": counts.pages, "cache_pages_free": counts.free_pages}],
-        }
+        shared.check_ready()
+        return memory_json(pool)
 
     @app.get("/metrics")
     async def counts() -> Response:
-        return Response(service.metrics.text(), media_type=metrics.CONTENT_TYPE)
+        return Response(shared.metrics.text(), media_type=metrics.CONTENT_TYPE)
 
     async def health() -> Json:
-        service.check_ready()
+        shared.check_ready()
         return {"status": "ok"}
 
     for path in HEALTH_PATHS:

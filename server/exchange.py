@@ -17,12 +17,12 @@ _MOST_UNSENT = 256
 
 
 class Exchange:
-    def __init__(self, batcher: Batcher, scope: asyncio.Timeout) -> None:
+    def __init__(self, scope: asyncio.Timeout) -> None:
         self.places = 0
         """How much of the queue it takes."""
         self.interruption: Exception | None = None
         self.ticks = 0
-        self._batcher, self._scope = batcher, scope
+        self._scope = scope
         self._loop = asyncio.get_running_loop()
         self._handles: list[Generation] = []
         self._unsent: deque[Heard] = deque()
@@ -30,8 +30,9 @@ class Exchange:
         self._arrived = asyncio.Event()
         self._is_awaited = self.is_closed = False
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, batcher: Batcher, requests: Iterable[Request]) -> None:
         """Called in a worker thread, since a grammar takes time to compile. The client may leave meanwhile."""
+        self._batcher = batcher
         for index, request in enumerate(requests):
             self._handles.append(self._batcher.submit(request, partial(self._hear, index), self._is_behind))
             if self.is_closed:
@@ -53,6 +54,14 @@ class Exchange:
         self._batcher.wake()
         return heard
 
+    async def is_done_within_a_tick(self, future: asyncio.Future[None]) -> bool:
+        since = self.ticks
+        future.add_done_callback(lambda _: self._arrived.set())
+        while not future.done() and not self.is_a_tick_past(since):
+            self._arrived.clear()
+            await self._arrived.wait()
+        return future.done()
+
     def tick(self) -> None:
         self.ticks += 1
         self._arrived.set()
@@ -73,8 +82,8 @@ class Exchange:
 
     def _cancel(self) -> None:
         with suppress(IndexError):  # the worker and the loop may both be here
-            while True:
-                self._batcher.cancel(self._handles.pop())
+            while handle := self._handles.pop():
+                self._batcher.cancel(handle)
 
     def _is_behind(self) -> bool:
         return len(self._unsent) >= _MOST_UNSENT

@@ -1,12 +1,14 @@
 """/metrics, in Prometheus's text format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine.batching.batcher import Batcher
+from ..engine.llm import batcher_of
+from .models.memory import held_bytes
+from .models.pool import Pool
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,9 +31,9 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._registry = registry = CollectorRegistry()
-        self._batcher: Batcher | None = None
+        self._pool = pool
         self.requests = Counter(
             "seamline_requests", "POST requests; 499 is a client that left.", ["route", "status"], registry=registry
         )
@@ -44,15 +46,32 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def watch(self, batcher: Batcher) -> None:
-        self._batcher = batcher
-
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        if self._batcher is not None:
-            counts = self._batcher.counts()
-            for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-                for field, (name, meaning) in table.items():
-                    yield family(f"seamline_{name}", meaning, getattr(counts, field))
+        """A model's counters start again with each load. One that is alone has no label."""
+        residents, labels = self._pool.residents, [] if self._pool.is_alone else ["model"]
+        counts = {name: batcher_of(llm).counts() for name, each in residents.items() if (llm := each.service.loaded)}
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for field, (name, meaning) in table.items() if counts else ():
+                yield _family(kind, name, meaning, labels, {key: getattr(own, field) for key, own in counts.items()})
+        loaded = {name: int(each.status == "loaded") for name, each in residents.items()}
+        yield _family(GaugeMetricFamily, "model_loaded", "1 for a model that is loaded.", labels, loaded)
+        loads = {name: each.loads for name, each in residents.items()}
+        yield _family(CounterMetricFamily, "model_loads", "Times that a model was loaded.", labels, loads)
+        held = held_bytes(self._pool)
+        yield _family(GaugeMetricFamily, "memory_held_bytes", "What models hold of a device.", ["device"], held)
+
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    labels: list[str],
+    values: Mapping[str, int],
+) -> Metric:
+    family = kind(f"seamline_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric([key] if labels else [], value)
+    return family

@@ -46,9 +46,15 @@ class RequestLog:
         return shared if 2 * found >= len(starts) else None
 
     def request(
-        self, route: str, status: int, timings: Sequence[Timings], first_token: float | None, near_miss: int | None
+        self,
+        route: str,
+        status: int,
+        timings: Sequence[Timings],
+        first_token: float | None,
+        near_miss: int | None,
+        model: str | None = None,
     ) -> None:
-        parts = []
+        parts = [f"model {model}"] if model else []
         if timings:
             total = Timings(*map(sum, zip(*timings, strict=True)))
             rates = timings_json(total._replace(sampled_tokens=sum(max(t.sampled_tokens - 1, 0) for t in timings) + 1))

@@ -20,17 +20,17 @@ _OPENAI_ROUTES: dict[str, Route[Any]] = {
     "/chat/completions": Route(ChatFields, chat_job),
     "/completions": Route(CompletionFields, completion_job),
     "/responses": Route(ResponseFields, response_job, RESPONSES),
-    "/responses/input_tokens": Route(ResponseFields, input_tokens, RESPONSES),
+    "/responses/input_tokens": Route(ResponseFields, input_tokens, RESPONSES, may_stream=False),
 }
 OPENAI_PREFIXES = ("/v1", "")
 
 ROUTES: dict[str, Route[Any]] = {
     **{prefix + path: route for prefix in OPENAI_PREFIXES for path, route in _OPENAI_ROUTES.items()},
     "/v1/messages": Route(MessagesFields, message_job, ANTHROPIC),
-    "/v1/messages/count_tokens": Route(MessagesFields, count_tokens, ANTHROPIC),
+    "/v1/messages/count_tokens": Route(MessagesFields, count_tokens, ANTHROPIC, may_stream=False),
     "/completion": Route(PromptFields, native.completion_job, native.LLAMA_CPP),
     "/infill": Route(InfillFields, native.infill_job, native.LLAMA_CPP),
-    "/apply-template": Route(ChatFields, apply_template),
+    "/apply-template": Route(ChatFields, apply_template, may_stream=False),
     "/tokenize": Route(TokenizeFields, tokenize),
     "/detokenize": Route(DetokenizeFields, detokenize),
 }

@@ -9,11 +9,12 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from types import FrameType
 
-from ..engine.llm import LLM
-from .service import Service
+from .models.pool import Pool, collect_garbage
+from .shared import Shared
 from .transport.front import Front
 from .transport.listening import url_of
 
+_MOST_NAMED = 8
 _OBJECTS_PER_COLLECTION = 10_000
 _SIGNAL_SECONDS = 0.25  # a signal does not wake a sleeping thread on Windows, or if another thread received it
 _SWITCH_SECONDS = 0.0005  # a step takes the interpreter back many times, perhaps from a busy worker
@@ -21,20 +22,17 @@ _SWITCH_SECONDS = 0.0005  # a step takes the interpreter back many times, perhap
 Notice = Callable[[str], None]
 
 
-def run_server(load: Callable[[], LLM], service: Service, listener: socket.socket, notice: Notice) -> None:
-    """Returns when SIGTERM has drained it and the model's memory is free."""
-    url = url_of(listener)
-    with Front(service, listener) as front, load() as llm:
-        if llm.tokenizer.chat_template is None:
-            notice("note: this model has no chat template, so it only completes text. See --chat-template-file.")
-        # The plan's graphs stay for good, and requests leave cycles that must be collected before they add up.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+def run_server(prepare: Callable[[Pool], None], shared: Shared, listener: socket.socket, notice: Notice) -> None:
+    """`prepare` gives the pool its one model, or its budgets. Returns once it is drained and memory is free."""
+    url, names = url_of(listener), [*shared.pool.residents]
+    with Front(shared, listener) as front:
+        prepare(shared.pool)
+        collect_garbage()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)  # requests leave cycles that must be collected before they add up
         sys.setswitchinterval(_SWITCH_SECONDS)
         with _draining_on_signals(front):
-            service.open(llm)
-            notice(f"Serving {service.name} at {url}/v1")
+            front.open()
+            notice(f"Serving {', '.join(names) if len(names) <= _MOST_NAMED else f'{len(names)} models'} at {url}/v1")
             while not wait([front.ended], _SIGNAL_SECONDS).done:
                 pass
             front.ended.result()

@@ -3,13 +3,15 @@
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ..errors import OptionError, SeamlineWarning
+from ..options import Options
 
 PARALLEL = 4
+IDLE_SECONDS, MOST_IDLE_SECONDS = 300, 1 << 24
 KEY_VARIABLE = "SEAMLINE_API_KEY"
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
 LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
@@ -30,6 +32,19 @@ _LISTED_KEY = re.compile(r'(?:^|,)(?:"((?:[^"]|"")*)"(?=,|$)|([^,]*))')
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
+@dataclass(frozen=True)
+class Entry:
+    """A model that the server offers. `sampling` and `thinking` are keywords of `chat`."""
+
+    name: str
+    source: str
+    options: Options
+    sampling: Mapping[str, Any]
+    thinking: Mapping[str, Any]
+    idle_seconds: float | None = None
+    """None keeps it until its room is needed."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     host: str = "127.0.0.1"
@@ -46,6 +61,11 @@ class Settings:
     max_body_mib: int = 8
     timeout: int = 60
     drain_timeout: int = 30
+    models_dir: str | None = None
+    config: str | None = None
+    idle_seconds: int | None = None
+    models_max: int = 0
+    models_memory_margin: int = 0
 
     def __post_init__(self) -> None:
         for flag, value, lowest, highest in (
@@ -54,6 +74,9 @@ class Settings:
             ("--max-body-mib", self.max_body_mib, 1, 1024),
             ("--timeout", self.timeout, 1, 1 << 24),
             ("--drain-timeout", self.drain_timeout, 0, 1 << 24),
+            ("--idle-seconds", self.idle_seconds or 0, -1, MOST_IDLE_SECONDS),
+            ("--models-max", self.models_max, 0, 1 << 20),
+            ("--models-memory-margin", self.models_memory_margin, 0, 1 << 30),
         ):
             if not lowest <= value <= highest:
                 raise OptionError(f"{flag} is {value}; it must be a whole number from {lowest} to {highest}.")

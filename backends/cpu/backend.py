@@ -19,6 +19,7 @@ from ..host_pages import switch_to_huge_pages
 from ..interface import (
     FINISHED,
     SUPPORTED,
+    Backend,
     Bindings,
     Buffer,
     DeviceSettings,
@@ -53,6 +54,7 @@ class CpuBackend(HostMemoryBackend):
         self.threads = threads
         self.isa = isa or best_isa()
         self._answers: dict[Call, tuple[Support, int]] = {}
+        self._thread_owner: CpuBackend | None = None
 
     def _supports_op(self, node: Node) -> Support:
         return self._answer(node)[0]
@@ -134,12 +136,16 @@ class CpuBackend(HostMemoryBackend):
     def run_once(self, task: Task) -> None:
         self._pool.run(TaskTable([[task]], self.isa, self.threads))
 
+    def share_threads(self, owner: Backend) -> None:
+        assert isinstance(owner, CpuBackend)
+        self._thread_owner = owner
+
     @lazy
     def _pool(self) -> ThreadPool:
-        return ThreadPool(self.threads, self.isa)
+        return self._thread_owner._pool if self._thread_owner else ThreadPool(self.threads, self.isa)
 
     def close(self) -> None:
-        if pool := self.__dict__.pop("_pool", None):
+        if (pool := self.__dict__.pop("_pool", None)) and not self._thread_owner:
             pool.close()
         super().close()
 

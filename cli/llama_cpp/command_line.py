@@ -39,7 +39,14 @@ def translate(arguments: Sequence[str], parameters: Mapping[str, Parameter], com
     line.read_arguments(deque(arguments))
     if "--help" in line.settings:
         return ["--help"]
-    if command not in ("bench", "quantize", "devices"):  # nor do llama-bench and llama-quantize read any
+    if command not in (
+        "bench",
+        "quantize",
+        "devices",
+        "pull",
+        "list",
+        "rm",
+    ):  # nor do llama-bench and llama-quantize read any
         line.read_variables()
     words = line.words()
     for note in dict.fromkeys(line.notes):
@@ -151,7 +158,7 @@ class _CommandLine:
     def _set(self, flag: str, value: str | None) -> None:
         name, takes_value, repeats = self._parameters[flag]
         if name in ("--model", "--hf-repo") and name in self.settings:
-            raise OptionError(f"{flag} is given twice, and a command has one model. Give it once.")
+            raise OptionError(f"{flag} is given twice. Give it once; `serve` takes several models without it.")
         earlier = self.settings.get(name, []) if repeats else []
         self.settings[name] = earlier if value is None else [*earlier, flag, *[value] * takes_value]
 

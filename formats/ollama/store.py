@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import ModelFileError, UnsupportedError
+from ...errors import ModelFileError, SeamlineError, UnsupportedError
 from ..diagnosis import damaged, quoted
 from ..folders import LocalFolder, read_json
 from ..gguf_model import open_gguf
@@ -32,9 +32,20 @@ _NOT_APPLIED = {"system": "SYSTEM", "messages": "MESSAGE", "template": "TEMPLATE
 """Layers, by their words in a Modelfile."""
 
 
-def open_ollama_model(name: str) -> ModelFile:
-    store, manifest = _find(name)
-    blobs = LocalFolder(store / "blobs")
+def stored_models() -> dict[str, Path | SeamlineError]:
+    """Each name's GGUF blob, or why it cannot be run."""
+    found: dict[str, Path | SeamlineError] = {}
+    for store in _stores():
+        blobs = LocalFolder(store / "blobs")
+        for name, manifest in ((SCHEME + name, manifest) for name, manifest in _manifests(store)):
+            try:
+                found.setdefault(name, blobs.path / _usable_layers(manifest, blobs, name)["model"])
+            except SeamlineError as error:
+                found.setdefault(name, error)
+    return found
+
+
+def _usable_layers(manifest: Path, blobs: LocalFolder, name: str) -> dict[str, str]:
     layers = _layers(read_json(LocalFolder(manifest.parent), manifest.name) or {}, blobs, name)
     if "adapter" in layers:
         raise UnsupportedError(f"{name} has an adapter, which Seamline cannot apply. Merge it into its model first.")
@@ -42,6 +53,13 @@ def open_ollama_model(name: str) -> ModelFile:
         raise UnsupportedError(f"{name} holds no GGUF; it may be a cloud or MLX model. Pull a tag such as q4_K_M.")
     if absent := [layers[kind] for kind in ("model", "params") if kind in layers and layers[kind] not in blobs.files]:
         raise ModelFileError(f"{name} lacks its blob {absent[0]}. Run `ollama pull {name.removeprefix(SCHEME)}` again.")
+    return layers
+
+
+def open_ollama_model(name: str) -> ModelFile:
+    store, manifest = _find(name)
+    blobs = LocalFolder(store / "blobs")
+    layers = _usable_layers(manifest, blobs, name)
     file = open_gguf(blobs, layers["model"], name)
     parameters = read_json(blobs, layers.get("params", "")) or {}
     sampling = {
@@ -57,8 +75,7 @@ def open_ollama_model(name: str) -> ModelFile:
 
 def _find(name: str) -> tuple[Path, Path]:
     """The store and the manifest. The name is only compared, and never becomes a path."""
-    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
-    stores = [Path(os.path.expanduser(each)).absolute() for each in ([chosen] if chosen else _USUAL_STORES)]
+    stores = _stores()
     wanted, known = _short_name(name.removeprefix(SCHEME)), []
     for store in stores:
         for each, manifest in _manifests(store):
@@ -69,6 +86,11 @@ def _find(name: str) -> tuple[Path, Path]:
     raise ModelFileError(
         f"Ollama's store at {' or '.join(map(str, stores))} has no {quoted(wanted)}. Pull it with Ollama, or {choices}."
     )
+
+
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
+    return [Path(os.path.expanduser(each)).absolute() for each in ([chosen] if chosen else _USUAL_STORES)]
 
 
 def _manifests(store: Path) -> Iterator[tuple[str, Path]]:

@@ -95,6 +95,7 @@ class SamplingFields(Fields):
 
 class GenerationFields(SamplingFields):
     model: str | None = None
+    keep_alive: Any = None
     n: ChoiceCount = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -24,6 +24,7 @@ class TranslatedFields(SamplingFields):
     cache_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     model: str | None = None
+    keep_alive: Any = None
 
     def refuse(self, *features: str) -> None:
         for name in features:

@@ -11,7 +11,7 @@ import uvicorn
 from ...errors import DeviceError
 from ..app import build_app
 from ..refusals import ApiError, as_api_error
-from ..service import Service
+from ..shared import Shared
 from .accepting import PatientServer
 from .connection import ImpatientConnection
 from .listening import is_loopback
@@ -22,13 +22,13 @@ _LAST_WORDS_SECONDS = 2
 
 
 class Front:
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(self, shared: Shared, listener: socket.socket) -> None:
         self._failure: DeviceError | None = None
-        self._service = service
-        service.on_device_error = self._fail
+        self._shared = shared
+        shared.on_device_error = self._fail
         self._server = PatientServer(
             uvicorn.Config(
-                build_app(service, is_loopback(listener)),
+                build_app(shared, is_loopback(listener)),
                 http=ImpatientConnection,
                 ws="none",
                 lifespan="off",
@@ -37,7 +37,7 @@ class Front:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=service.settings.timeout,
+                timeout_keep_alive=shared.settings.timeout,
             ),
             listener,
         )
@@ -46,7 +46,7 @@ class Front:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self._loop.close)
-            stack.callback(self._service.close)
+            stack.callback(self._shared.close)
             self.ended = stack.enter_context(started_threads(1, "seamline-http")).submit(self._run)
             """Done once no request is left. It holds the error that stopped the server, if one did."""
             self._started = stack.pop_all()
@@ -56,20 +56,25 @@ class Front:
         self.stop()
         self._started.close()
 
+    def open(self) -> None:
+        """Requests are answered from now on."""
+        self._shared.open()
+        self._loop.call_soon_threadsafe(self._shared.pool.start_timers)
+
     def drain(self) -> None:
         """Take no new connection, and give open requests time to finish. Any thread may call it."""
         self._server.should_exit = True
-        self._after(self._service.settings.drain_timeout, self.stop)
+        self._after(self._shared.settings.drain_timeout, self.stop)
 
     def stop(self, cause: ApiError | None = None) -> None:
         """End open requests now, with a 503. Any thread may call it."""
         cause = cause or ApiError(503, "The server is shutting down. Try again later.", code="shutting_down")
         self._server.should_exit = True
-        self._loop.call_soon_threadsafe(self._service.end, cause)
+        self._loop.call_soon_threadsafe(self._shared.end, cause)
         self._after(_LAST_WORDS_SECONDS, self._hang_up)
 
     def _tick(self) -> None:
-        self._service.tick()
+        self._shared.tick()
         self._loop.call_later(_TICK_SECONDS, self._tick)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
@@ -83,6 +88,7 @@ class Front:
     def _run(self) -> None:
         self._tick()
         self._loop.run_until_complete(self._server.serve())
+        self._loop.run_until_complete(self._shared.pool.stop())
         if self._failure:
             raise self._failure
 

@@ -33,4 +33,5 @@ class LineWriter:
     def _run(self) -> None:
         while (line := self._lines.get()) is not None:
             with suppress(OSError):  # through the descriptor, since a write that waits would hold sys.stderr's lock
-                os.write(2, f"{line}\n".encode())
+                shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)  # names of files
+                os.write(2, f"{shown}\n".encode())

@@ -2,22 +2,25 @@
 
 from ....engine.chat_turn import SAMPLING_KEYWORDS, Sampling
 from ....engine.cluster.identity import version
+from ....engine.llm import LLM, sampling_for
+from ....engine.local_models.budgets import Planned
 from ...encoding import Json
-from ...fields.schemas import ChatFields, GenerationFields
+from ...fields.schemas import ChatFields
 from ...service import Service
 from ..turns import chat_turn
 
 _RANDOM_SEED = (1 << 32) - 1
 
 
-def props(service: Service) -> Json:
+def props(service: Service, llm: LLM | Planned) -> Json:
     """`model_path` is the model's name, since its folders are not for clients to know."""
-    llm = service.llm
-    defaults = {"n_ctx": llm.plan.context, "params": generation_settings(service.sampling(GenerationFields()))}
+    given = service.entry.sampling
+    sampling = sampling_for(llm, given) if isinstance(llm, LLM) else llm.sampling(given)
+    defaults = {"n_ctx": llm.plan.context, "params": generation_settings(sampling)}
     named = llm.tokenizer._named_tokens
     return {
         "default_generation_settings": defaults,
-        "total_slots": service.parallel,
+        "total_slots": service.entry.options.parallel,
         "model_alias": service.name,
         "model_path": service.name,
         "chat_template": llm.tokenizer.chat_template or "",
@@ -25,7 +28,7 @@ def props(service: Service) -> Json:
         "eos_token": named.get("eos_token", ""),
         "modalities": {"vision": False, "audio": False},
         "build_info": f"seamline {version()}",
-        "is_sleeping": False,
+        "is_sleeping": not isinstance(llm, LLM),
     }
 
 

@@ -17,7 +17,7 @@ from ...service import Service
 from ..blocks import Block, BlocksJob, Change
 from ..conversation import lacking
 from .request import ResponseFields, Translation, packed
-from .store import Stored, item_id, not_stored
+from .store import Store, Stored, item_id, not_stored
 
 RESPONSES = Protocol(names_events=True)
 
@@ -39,16 +39,16 @@ def input_tokens(service: Service, fields: ResponseFields) -> Json:
     return {"object": "response.input_tokens", "input_tokens": len(turn.prompt)}
 
 
-def stored_response(service: Service, identity: str, stream: str) -> bytes:
+def stored_response(store: Store, identity: str, stream: str) -> bytes:
     if stream != "false":
         raise lacking("streaming a stored response", "stream")
-    if not (stored := service.responses.get(identity)):
+    if not (stored := store.get(identity)):
         raise not_stored(identity)
     return json_bytes(stored.response())
 
 
-def delete_response(service: Service, identity: str) -> Json:
-    if not service.responses.delete(identity):
+def delete_response(store: Store, identity: str) -> Json:
+    if not store.delete(identity):
         raise not_stored(identity)
     return {"id": identity, "object": "response.deleted", "deleted": True}
 

@@ -1,0 +1,70 @@
+"""`seamline pull`, `list` and `rm`"""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from ...errors import OptionError
+from ..output import notice, printable, result
+
+HubArgument = Annotated[str, typer.Argument(metavar="NAME", help="owner/repo or owner/repo:Q4_K_M.")]
+
+
+def pull(name: HubArgument) -> None:
+    """Download a model from the hub, or its newest version."""
+    from ...engine.local_models import hub_changes
+
+    file = hub_changes.pull(name)
+    for note in file.notes:
+        notice(f"note: {note}")
+    result(printable(f"{file.name} is in the hub's cache ({_size(sum(each.size for each in file.mapped_files()))})."))
+    file.close()
+
+
+def list_models(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. Sizes are bytes.")] = False,
+    models_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Also show the models in this folder.")] = None,
+) -> None:
+    """Show the models in the hub's cache and in Ollama's store. It uses no network."""
+    from ...engine.local_models.listing import all_models, folder_models
+
+    models = [*([] if models_dir is None else folder_models(models_dir)), *all_models()]
+    if as_json:
+        keys = ("id", "source", "place", "size", "problem")
+        result(json.dumps([{key: getattr(model, key) for key in keys} for model in models], indent=2))
+    elif not models:
+        notice("There are no models here. Download one with `seamline pull owner/repo`.")
+    else:
+        rows = [(_one_line(each.id), _size(each.size), each.place, _one_line(each.problem or "")) for each in models]
+        width = max(len(row[0]) for row in rows)
+        for name, size, place, problem in [("ID", "SIZE", "PLACE", ""), *rows]:
+            result(f"{name:{width}}  {size:>10}  {place:6}  {problem}".rstrip())
+
+
+def rm(name: HubArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False) -> None:
+    """Remove a model from the hub's cache. It asks first."""
+    from ...engine.local_models.hub_changes import plan_removal
+
+    removal = plan_removal(name)
+    freed = _size(removal.strategy.expected_freed_size)
+    if not yes:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise OptionError(f"There is no terminal to ask on, so {removal.name} stays. Add --yes to remove it.")
+        for file in removal.files:
+            notice(f"  {file}")
+        notice(f"Remove {removal.name}, which frees {freed}? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            notice("Nothing was removed.")
+            raise typer.Exit(1)
+    removal.carry_out()
+    result(printable(f"Removed {removal.name}, which freed {freed}."))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).splitlines())
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 1 << 30 else f"{nbytes / 2**20:.1f} MiB"

@@ -1,0 +1,1 @@
+"""The models on this machine, and several of them in one process."""

@@ -1,0 +1,112 @@
+"""Adds a model to the hub's cache, or removes one."""
+
+import os
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...errors import ModelFileError, OptionError, SeamlineError, SeamlineWarning
+from ...formats import ModelFile, open_model
+from ...formats.hub_model import open_hub_model
+from ...formats.hub_names import HubName, exact_matches, parse_hub_name
+from ...formats.ollama.store import SCHEME
+from ...options import Options
+from ..model import Model
+from .listing import LocalModel, hub_models, scan_hub_cache
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedRepoInfo, DeleteCacheStrategy
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    files: list[Path]
+    strategy: "DeleteCacheStrategy"
+
+    def carry_out(self) -> None:
+        try:
+            self.strategy.execute()
+        except OSError as error:
+            raise ModelFileError(f"{self.name} cannot be removed: {error}. Check the cache's permissions.") from None
+        if left := [file for file in self.files if os.path.lexists(file)]:  # the library only logs some failures
+            raise ModelFileError(f"{left[0]} could not be removed. Check the cache's permissions.")
+
+
+def pull(name: str) -> ModelFile:
+    """The hub's newest version of it, or what is cached if the hub cannot be reached."""
+    hub_name = _hub_name(name, "Use `ollama pull`", "It can be run as it is")
+
+    def warn_if_unusable(headers: ModelFile) -> None:
+        try:
+            Model(headers, Options()).check()
+        except SeamlineError as error:
+            warnings.warn(f"It will not run as it is. {error}", SeamlineWarning, stacklevel=2)
+
+    return open_hub_model(hub_name, download=True, before_download=warn_if_unusable, refresh=True)
+
+
+def fetch(model: str | None, options: Options) -> None:
+    """Download whatever `load` would, and refuse what is not there."""
+    for name, has_weights in ((model, True), (options.draft_model, True), (options.tokenizer, False)):
+        if name:
+            open_model(name, download=has_weights).close()
+
+
+def plan_removal(name: str) -> Removal:
+    """From every revision. A blob stays while another file links to it."""
+    by_ollama = f"Use `ollama rm {name.removeprefix(SCHEME)}`"
+    wanted, cache = _hub_name(name, by_ollama, "Delete it as you would any file"), scan_hub_cache()
+    repos = [each for each in (cache.repos if cache else ()) if each.repo_type == "model"]
+    repo = next((each for each in repos if each.repo_id == wanted.repo), None)
+    if not cache or not repo:
+        raise ModelFileError(f"{wanted.repo} is not in the hub's cache. `seamline list` shows what is.")
+    cache = replace(cache, repos=frozenset([repo]))  # a fork has the same commits, and they are not to go
+    models = _named(wanted, repo, list(hub_models(cache)))
+    everything = [file for revision in repo.revisions for file in revision.files]
+    if models[0].id == repo.repo_id:  # a checkpoint is its repository, but for the GGUF files there
+        chosen = [file for file in everything if not file.file_name.lower().endswith(".gguf")]
+    else:
+        chosen = [file for file in everything if any(file.file_path in model.files for model in models)]
+    if len(chosen) == len(everything):
+        strategy = cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
+    else:
+        strategy = cache.delete_files(*chosen)
+    return Removal(models[0].id, sorted(file.file_path for file in chosen), strategy)
+
+
+def _named(wanted: HubName, repo: "CachedRepoInfo", models: list[LocalModel]) -> list[LocalModel]:
+    """One model, in each revision that has it. Nothing is guessed, as it would be for a download."""
+    found = [model for model in models if model.id.lower() == str(wanted).lower()]
+    if wanted.tag and not found:
+        for revision in repo.revisions:
+            folder = revision.snapshot_path
+            names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
+            matches = {folder / each for each in exact_matches(names, wanted.tag)}
+            found += [model for model in models if matches.intersection(model.files)]
+    found = found or ([] if wanted.tag else models)
+    if not models:
+        raise ModelFileError(f"The cache has no model of {wanted.repo}. `hf cache rm` removes its other files.")
+    if len({model.id for model in found}) != 1:
+        choices = ", ".join(sorted({model.id for model in found or models}))
+        raise ModelFileError(f"{wanted} is {'several models' if found else 'not cached'}. Name one of: {choices}.")
+    return found
+
+
+def _hub_name(name: str, for_ollama: str, for_a_path: str) -> HubName:
+    if name.startswith(SCHEME):
+        raise OptionError(f"{name} is in Ollama's store, which Seamline only reads. {for_ollama}.")
+    if os.path.exists(os.path.expanduser(name)):
+        raise OptionError(f"{name} is a path here, not a model of the hub. {for_a_path}.")
+    if not (hub_name := parse_hub_name(name)):
+        raise OptionError(
+            f"{name!r} is no name on the hub. Write owner/repo or owner/repo:Q4_K_M. "
+            "A model in a folder is a file like any other, and Ollama manages its own."
+        )
+    return hub_name
+
+
+def names_no_path(name: str) -> bool:
+    """Whether it is spelled as a model of the hub, or of Ollama."""
+    return name.startswith(SCHEME) or parse_hub_name(name) is not None

@@ -1,0 +1,1 @@
+"""The models of a server, and which of them are loaded."""
