@@ -1,9 +1,9 @@
 """The options of `load`, `plan` and every command, defined once."""
 
 import difflib
-import math
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -55,7 +55,7 @@ def _whole(lowest: int, highest: int) -> Check:
 
 
 def _positive(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or not value <= sys.float_info.max:
         raise ValueError("a positive number")
     return float(value)
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import reprlib
 import tomllib
 from collections.abc import Collection, Mapping
@@ -48,7 +49,7 @@ class ModelTable:
         except SeamlineError as error:
             message = str(error)
             for key in _TYPES:
-                message = message.replace(f"--{key.replace('_', '-')} ", f"{key} ")
+                message = re.sub(rf"--{key.replace('_', '-')}(?![\w-])", key, message)
             raise OptionError(f"{self.where}: {message}") from None
         idle = values.get("idle_seconds", entry.idle_seconds)
         return Entry(entry.name, entry.source, options, sampling, thinking, None if idle == -1 else idle)
