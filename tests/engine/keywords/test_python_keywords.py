@@ -29,7 +29,11 @@ def llm(tiny, template):
 
 
 def only(*tokens):
-    return lambda ids, logits: np.where(np.isin(np.arange(len(logits)), tokens), logits, -np.inf)
+    def in_place(ids, logits):
+        logits[~np.isin(np.arange(len(logits)), tokens)] = -np.inf
+        return logits
+
+    return in_place
 
 
 def test_logprobs_are_the_log_softmax_of_the_models_own_logits(llm):
@@ -119,7 +123,7 @@ def test_a_bad_processor_fails_only_its_own_request(llm, processor, kind, messag
     expected, neighbour = llm.generate("x", **keywords).text, llm.stream("x", **keywords)
     first = next(neighbour)
     with pytest.raises(kind, match=message):
-        list(llm.stream("y", logits_processor=processor))
+        list(llm.stream("y", logits_processor=processor, logit_bias={A: 1}, max_tokens=2))
     assert first + "".join(neighbour) == expected
 
 
