@@ -25,7 +25,7 @@ def asked(cli, tiny, monkeypatch):
     def ask(*arguments, piped=b""):
         calls = []
 
-        def record(_, prompt, keywords):
+        def record(_, prompt, keywords, keeps_thinking):
             calls.append((prompt, keywords))
             raise seamline.SeamlineError("far enough")
 
