@@ -70,6 +70,6 @@ def _by_id(models: Sequence[tuple[str, str]]) -> dict[str, str]:
             raise OptionError(
                 f"{sources[name]} and {source} would both have the id {name}. Rename one, or give ids with --config."
             )
-        if not name.strip():
+        if source and not name.strip():
             raise OptionError(f"{source} would have an empty id. Give it one with --config.")
     return sources
