@@ -9,7 +9,7 @@ from ..graph.op_names import op_names
 from ..options import bytes_in
 from . import host_probe
 from .cuda import DEFAULT_CAPABILITY, OLDEST_CAPABILITY, discovery
-from .interface import Backend, DeviceSettings
+from .interface import Backend, DeviceSettings, StatedRates
 from .reference import ReferenceBackend
 from .remote.launch import MOST_RANKS, Launch
 from .sim import SimBackend
@@ -30,6 +30,12 @@ _DEVICE = re.compile(
 )
 _SYNTAX = "A device is [rankN/]KIND[:INDEX][@MEMORY][/no-OP], as in cpu@12GiB, cuda@24GiB or sim/no-attention."
 _MOST_DEVICES = 64
+_NUMBER = r"([0-9]{1,6}(?:\.[0-9]{1,6})?)"
+_RATES = {
+    "bandwidth": (re.compile(rf"{_NUMBER}gbps"), 1e9),
+    "operations": (re.compile(rf"{_NUMBER}tflops"), 1e12),
+    "link": (re.compile(rf"link{_NUMBER}gbps"), 1e9),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class DeviceSpec:
     capability: int | None = None
     rank: int | None = None
     """None is every rank."""
+    stated: StatedRates = StatedRates()
+    gigabytes: str | None = None
+    """The number, if the memory was given in GB."""
 
 
 def open_devices(text: str, threads: int | None = None, cuda_graphs: bool = True) -> list[Backend]:
@@ -88,7 +97,7 @@ def _open(
     probed = host.memory is None
     budget = host_probe.free_memory() if probed else host.memory
     budget = budget // sharers if probed and budget else budget
-    settings = DeviceSettings(prefix + host.kind, budget, probed, host.refused_ops, tuple(missed))
+    settings = DeviceSettings(prefix + host.kind, budget, probed, host.refused_ops, tuple(missed), host.stated)
     if host.kind == "reference":
         return [*devices, ReferenceBackend(settings)]
     from .cpu.backend import CpuBackend
@@ -129,10 +138,25 @@ def _parse_device(text: str) -> DeviceSpec:
         elif kind == "cuda" and (capability := re.fullmatch(r"sm_?([0-9]{2,3})", extra)):
             spec = replace(spec, capability=int(capability[1]))
         else:
-            raise OptionError(
-                f"Cannot read /{extra} in the device {text!r}. Use /no-OP, or for a card /sm75 and the like."
-            )
-    return spec
+            spec = replace(spec, stated=_with_rate(spec, extra, text))
+    if any(spec.stated) and not spec.stated.bandwidth:
+        raise OptionError(f"The device {text!r} states rates, but not its memory's. Add that, as in /1008GBps.")
+    decimal = re.fullmatch(r"([0-9]+) ?gb", parts["memory"] or "")
+    return replace(spec, gigabytes=decimal[1]) if decimal else spec
+
+
+def _with_rate(spec: DeviceSpec, extra: str, device: str) -> StatedRates:
+    for name, (pattern, unit) in _RATES.items():
+        if found := pattern.fullmatch(extra):
+            if name == "link" and spec.kind in _HOSTS:
+                raise OptionError(f"The host {device!r} has no link. State it on the card, as in cuda@24GiB/{extra}.")
+            if not float(found[1]) or getattr(spec.stated, name):
+                raise OptionError(f"The device {device!r} has /{extra}. State each rate once, and above 0.")
+            return spec.stated._replace(**{name: float(found[1]) * unit})
+    raise OptionError(
+        f"Cannot read /{extra} in the device {device!r}. Use /no-OP, or for a card /sm75 and the like. "
+        "Rates are written /1008GBps, /165TFLOPS and /link32GBps."
+    )
 
 
 def _parse_memory(text: str | None, device: str) -> int | None:
@@ -170,7 +194,7 @@ def _named(specs: list[DeviceSpec]) -> list[tuple[DeviceSpec, str]]:
 
 
 def _accelerator(spec: DeviceSpec, name: str, cuda_graphs: bool) -> Backend:
-    settings = DeviceSettings(name, spec.memory, refused_ops=spec.refused_ops)
+    settings = DeviceSettings(name, spec.memory, refused_ops=spec.refused_ops, stated=spec.stated)
     if spec.kind == "sim":
         return SimBackend(settings)
     if spec.index is not None or spec.memory is None:
@@ -182,4 +206,7 @@ def _accelerator(spec: DeviceSpec, name: str, cuda_graphs: bool) -> Backend:
         )
     from .cuda.described import DescribedCard
 
+    if size := spec.gigabytes:
+        doubt = f'{name} was given {size} GB, which is {spec.memory / 2**30:.1f} GiB, but a "{size} GB" card has'
+        settings = replace(settings, doubts=(f"{doubt} {size} GiB: write cuda@{size}GiB",))
     return DescribedCard(settings, capability)

@@ -157,6 +157,14 @@ FINISHED = Finished()
 Executable = Callable[[Sizes], Event]
 
 
+class StatedRates(NamedTuple):
+    """As on a data sheet: each is for a second, and None if the user left it out."""
+
+    bandwidth: float | None = None
+    operations: float | None = None
+    link: float | None = None
+
+
 @dataclass(frozen=True)
 class DeviceSettings:
     name: str
@@ -166,6 +174,9 @@ class DeviceSettings:
     refused_ops: frozenset[str] = frozenset()
     missed: tuple[str, ...] = ()
     """For the host: the cards that are present and cannot be used, each with the remedy."""
+    stated: StatedRates = StatedRates()
+    doubts: tuple[str, ...] = ()
+    """What in its description may not be what the user meant."""
 
 
 class Staging(NamedTuple):

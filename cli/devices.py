@@ -1,13 +1,19 @@
 """`seamline devices`"""
 
+from typing import Annotated
+
+import typer
+
 from .output import result
 
 
-def devices() -> None:
+def devices(
+    measure: Annotated[bool, typer.Option("--measure", help="Time this processor anew, for plans' estimates.")] = False,
+) -> None:
     """Show the instruction set, threads, memory and cards, and why any cannot be used."""
     from ..engine.diagnostics.machine import describe_machine
 
-    sections = describe_machine()
+    sections = describe_machine(measure=measure)
     width = max(len(label) for facts in sections.values() for label, _ in facts)
     for heading, facts in sections.items():
         result("\n".join([heading, *(f"  {label:{width}}  {text}" for label, text in facts)]))

@@ -26,8 +26,11 @@ def plan(
         str | None, typer.Option(metavar="REGEX", help="Say where the matching nodes and weights are, and why.")
     ] = None,
     serve: Annotated[bool, typer.Option("--serve", help=f"Take the flags of `serve`, and its -np {PARALLEL}.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Tabulate every GGUF model of a repository or folder.")
+    ] = False,
 ) -> None:
-    """Show memory, splits and their reasons. It loads no weights. The status is 1 if the model does not fit."""
+    """Show memory, splits, reasons and estimated speed. It loads no weights. The status is 1 if nothing fits."""
     from ..engine import loading
     from ..engine.batching.generation import check_sampling
     from ..engine.text_files import write_page
@@ -40,6 +43,11 @@ def plan(
         check_sampling(sampling)
     elif stray := [*serving, *sampling, *thinking]:
         raise OptionError(f"--{stray[0].replace('_', '-')} changes no plan. Leave it out, or add --serve.")
+    if compare:
+        if html is not None or why is not None:
+            raise OptionError("--html and --why show one plan. Leave them out, or leave --compare out.")
+        _compare(model, options, as_json)
+        return
     planned = loading.plan(model, **vars(options))
     found = None if why is None else planned.why(why)
     name = public_name(model)
@@ -57,4 +65,14 @@ def plan(
     if not planned.fits:
         if as_json or found:
             notice(planned.refusal())
+        raise typer.Exit(1)
+
+
+def _compare(location: str, options: Options, as_json: bool) -> None:
+    from ..engine.comparing import compare
+    from ..report.table import comparison_table
+
+    found = compare(location, options)
+    result(json.dumps(found, indent=2) if as_json else printable(comparison_table(found)))
+    if not any(row["fits"] for row in found["models"]):
         raise typer.Exit(1)

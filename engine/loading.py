@@ -17,7 +17,7 @@ from ..text import Tokenizer, read_tokenizer
 from .keywords.llama_cpp_python import names_our_options
 from .llm import LLM
 from .model import Model
-from .planning import plan_model
+from .planning import advised, plan_model
 from .plugins import read_plugins
 from .session import Session
 from .speculative.draft_plan import open_draft
@@ -53,7 +53,7 @@ def plan(model: Location, **options: Any) -> Plan:
     with _described(model, Options.from_keywords(options), loading=False) as (described, planner):
         if described.options.tokenizer or described.options.chat_template_file:
             _tokenizer(described.file, described.options)  # refuse what `load` would refuse
-        return planner(described)
+        return advised(described, planner(described))
 
 
 def load_tokenizer(model: Location) -> Tokenizer:

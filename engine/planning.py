@@ -13,16 +13,19 @@ from ..options import Options
 from ..scheduler.fitting import fit
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
-from ..scheduler.trials import Trial, Trials
+from ..scheduler.speed.estimate import decode_for_choosing
+from ..scheduler.trials import DECODE, Trial, Trials
 from .model import Model
 from .prompt_cache.opening import prompt_cache_notes
 
 _IN_THE_GRAPH = ("quantize", "cache_type_k", "cache_type_v")
+_PINS = ("gpu_layers", "cpu_moe", "override_tensor", "kv_offload")
+_FAR_FASTER = 1.25
 _SHORT_CONTEXT = 1024
 """Less than fitting would choose on its own, but still of use."""
 
 
-def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
+def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool = True) -> Plan:
     """On the devices that the options name, unless they are given."""
     options = model.options
     with _without_collection():
@@ -37,8 +40,31 @@ def plan_model(model: Model, devices: Sequence[Backend] = ()) -> Plan:
             plan,
             choices=[*plan.choices, *model.notes(plan), *prompt_cache_notes(options, plan)],
             warnings=[*plan.warnings, *model.warnings(plan)],
-            remedies=() if plan.fits else list(_remedies(model, plan)),
+            remedies=list(_remedies(model, plan)) if remedies and not plan.fits else (),
         )
+
+
+def advised(model: Model, plan: Plan) -> Plan:
+    """With what only a reader needs, and so loading does not wait for."""
+    with _without_collection():
+        return replace(plan, hints=list(_hints(model, plan)), may_measure=True)
+
+
+def _hints(model: Model, plan: Plan) -> Iterator[str]:
+    """Fitting gets back what the user pinned, at the same context."""
+    options, trial, usual = model.options, plan.trial, Options()
+    pins = {name: getattr(usual, name) for name in _PINS if getattr(options, name) != getattr(usual, name)}
+    if not pins or not plan.fits or plan.ranks > 1 or all(device.is_host for device in trial.devices.values()):
+        return
+    on_host = (split.nodes for split in plan.phases[DECODE].splits if trial.devices[split.device].is_host)
+    if not any(n.layer is not None or n.op.weight_matrices(n.inputs) for nodes in on_host for n in nodes):
+        return
+    if not (speed := decode_for_choosing(trial)):
+        return
+    free = _try(model, plan, replace(options, context=plan.context, batch=plan.batch, **pins))
+    if free and free.fits() and (gain := (decode_for_choosing(free) or 0) / speed) >= _FAR_FASTER:
+        flags = _flags({name: value or None for name, value in pins.items()}, free)
+        yield f"{flags} fits too, with the same context, and should decode about {gain:.1f} times as fast"
 
 
 @contextmanager
@@ -61,10 +87,7 @@ def _remedies(model: Model, plan: Plan) -> Iterator[str]:
             continue
         trial = _try(model, plan, replace(options, **changes)) if _could_help(changes, plan) else None
         if trial and trial.fits():
-            chosen = trial.arrangement
-            found = {"context": chosen.context, "gpu_layers": sum(chosen.units), "batch": chosen.batch}
-            found |= {"cpu_moe": chosen.cpu_moe, "snapshots": chosen.snapshots}
-            yield " ".join(_flag(name, found.get(name) if value is None else value) for name, value in changes.items())
+            yield _flags(changes, trial)
             enough_alone.update(changes)
 
 
@@ -105,6 +128,14 @@ def _try(model: Model, plan: Plan, options: Options) -> Trial | None:
         return fit(Trials(workload, list(plan.trial.devices.values()), options))
     except SeamlineError:  # such as a cache type that does not suit the heads
         return None
+
+
+def _flags(changes: Mapping[str, Any], trial: Trial) -> str:
+    """What was handed back to fitting gets the value that fitting chose."""
+    chosen = trial.arrangement
+    found = {"context": chosen.context, "gpu_layers": sum(chosen.units), "batch": chosen.batch}
+    found |= {"cpu_moe": chosen.cpu_moe, "snapshots": chosen.snapshots}
+    return " ".join(_flag(name, found.get(name) if value is None else value) for name, value in changes.items())
 
 
 def _flag(name: str, value: object) -> str:

@@ -49,7 +49,7 @@ def parse_hub_name(name: str) -> HubName | None:
 def exact_matches(files: Collection[str], tag: str) -> list[str]:
     """A file by its path, else by its name in any folder and letter case; or the models of just that quant type."""
     if not tag.lower().endswith(".gguf"):
-        return [name for name in gguf_models(files) if _quant_label(name).lower() == tag.lower()]
+        return [name for name in gguf_models(files) if quant_label(name).lower() == tag.lower()]
     if tag in files:
         return [tag]
     return sorted(name for name in files if f"/{name}".lower().endswith(f"/{tag}".lower()))
@@ -64,7 +64,7 @@ def choose_gguf(name: HubName, files: Collection[str]) -> tuple[str, bool]:
     matches = exact or [each for each in models if not tag or _has_word(each, tag)]
     if not matches:
         is_file = str(tag).lower().endswith(".gguf")
-        kind, choices = ("FILE", models) if is_file else ("QUANT", sorted(set(map(_quant_label, models))))
+        kind, choices = ("FILE", models) if is_file else ("QUANT", sorted(set(map(quant_label, models))))
         raise AbsentFileError(f"{repo} has no {tag} file. Write {repo}:{kind} with one of: {', '.join(choices)}.")
     file = min(matches, key=lambda each: _rank(each, repo, files))
     peers = [each for each in matches if _rank(each, repo, files)[:3] == _rank(file, repo, files)[:3]]
@@ -90,7 +90,7 @@ def shortest_name(repo: str, file: str | None, files: Collection[str]) -> str:
 
 def _rank(file: str, repo: str, files: Collection[str]) -> tuple[int | str, ...]:
     """The least is the best: a complete model, of a preferred type, named as its repository, in one piece."""
-    label = _quant_label(file).upper().removeprefix("UD-")
+    label = quant_label(file).upper().removeprefix("UD-")
     preference = next(place for place, start in enumerate([*_PREFERRED.split(), ""]) if re.match(start, label))
     return (
         bool(_missing_shards(file, files)),
@@ -126,7 +126,7 @@ def _stem(file: str) -> str:
     return shard["stem"] if (shard := SHARD_NAME.fullmatch(file)) else file.rpartition(".")[0]
 
 
-def _quant_label(file: str) -> str:
+def quant_label(file: str) -> str:
     """`Q4_K_M` for `Model-Q4_K_M-00001-of-00002.gguf`. A name without a quant type is its own label."""
     labels: list[str] = _QUANT.findall(_stem(file))
     return labels[-1] if labels else file.rpartition("/")[2]

@@ -25,12 +25,14 @@ def plan_page(plan: Plan, model: str, parallel: int = 1) -> str:
         "timeline": charts.timeline,
         "percent": lambda share: f"{round(share, 3):g}%",
     }
-    devices = summary.device_rows(plan)
+    devices, estimate = summary.device_rows(plan), plan.estimate
     return environment.get_template("page.html").render(
         plan=plan,
         model=model,
         headline=summary.headline(plan, parallel),
         devices=devices,
+        estimate=estimate,
+        speeds=[] if isinstance(estimate, str) else summary.speed_rows(plan, estimate),
         colours=summary.device_colours(plan),
         bars=charts.memory_bars(devices),
         layer_map=charts.layer_map(plan),

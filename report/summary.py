@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import cycle, groupby
 
 from ..graph.alias import weight_of
-from ..scheduler.plan import Plan
+from ..scheduler.plan import Plan, describe_phase
+from ..scheduler.speed.estimate import Estimate
 
 MOST_SPLITS_LISTED = 12
 _CARD_COLOURS = ("#6fb1f0", "#f2b04e", "#63c9a5", "#d79be0", "#e3d65c", "#f0917f", "#9e9cf5", "#a5cf68")
@@ -59,7 +60,7 @@ def headline(plan: Plan, parallel: int) -> list[str]:
 
 def device_rows(plan: Plan) -> list[DeviceRow]:
     rows = []
-    for device in plan.to_dict()["devices"]:
+    for device in plan.describe_devices():
         name = device["name"]
         layers = spans(layer for layer, home in plan.layer_devices.items() if home == name)
         holds = ", ".join(filter(None, (layers, "head" * (plan.head_device == name))))
@@ -73,7 +74,7 @@ def device_rows(plan: Plan) -> list[DeviceRow]:
 
 def split_rows(plan: Plan, phase: str) -> list[SplitRow]:
     rows = []
-    for split, facts in zip(plan.phases[phase].splits, plan.to_dict()["phases"][phase]["splits"], strict=True):
+    for split, facts in zip(plan.phases[phase].splits, describe_phase(plan.phases[phase])["splits"], strict=True):
         weights = sum(node.type.nbytes for node in split.transfers if weight_of(node))
         fell_back = any(node.placement and node.placement.fell_back for node in split.nodes)
         layers, values = tuple(facts["layers"] or ()), facts["input_bytes"] - weights
@@ -108,6 +109,20 @@ def traffic(rows: Sequence[SplitRow]) -> str:
     total = _total(rows)
     amounts = [f"{size(n)} of {what}" for what, n in (("values", total.values), ("weights", total.weights)) if n]
     return counted(total.count, "split") + (f"; up to {' and '.join(amounts)} cross in a step" if amounts else "")
+
+
+def speed_rows(plan: Plan, estimate: Estimate) -> list[tuple[str, str, str, str]]:
+    """The phase, the context, tokens a second, and what limits them."""
+    return [
+        (phase, f"full ({plan.context})" if full else "empty", rate(speed), f"{limit} ({share:.0%} of the time)")
+        for (phase, full), (speed, limit, share) in sorted(estimate.speeds.items(), key=lambda x: x[0][0] != "prefill")
+    ]
+
+
+def rate(tokens_per_second: float) -> str:
+    """An estimate is good for two digits at most."""
+    rounded = float(f"{tokens_per_second:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
 def device_colours(plan: Plan) -> dict[str, str]:

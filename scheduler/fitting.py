@@ -1,7 +1,8 @@
 """Finds the best arrangement that fits. It changes only what the user left open, in this order:
 
-snapshots, and the context down to LEAST_CONTEXT; experts to the host; layers to the host; streaming weights through a
-card; beyond the host's probed memory, weights left in their file; and last, the batch and the last few snapshots.
+snapshots, and the context down to LEAST_CONTEXT; experts or layers to the host, whichever should decode faster;
+streaming weights through a card; beyond the host's probed memory, weights left in their file; and last, the batch and
+the last few snapshots.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +11,10 @@ from math import inf
 
 from ..graph.ops import TakeRows, Weight
 from ..options import DEFAULT_BATCH, MOST_CONTEXT
-from .layer_split import share_out
+from .layer_split import by_shares, share_out
 from .rank_split import spread_out
-from .trials import Arrangement, Trial, Trials, expert_weights
+from .speed.estimate import decode_for_choosing
+from .trials import DECODE, Arrangement, Trial, Trials, expert_weights
 
 LEAST_CONTEXT = 4096
 _ROOMY_CONTEXT, _FEW_SNAPSHOTS = 32768, 4
@@ -20,6 +22,8 @@ _ROOMY_CONTEXT, _FEW_SNAPSHOTS = 32768, 4
 _CONTEXT_STEP = 256
 _SMALLER_BATCHES = (256, 128, 32)
 _INTERPOLATIONS = 4
+_CLEAR_GAIN = 1.1
+"""Estimates are rough, so layers move in the place of experts only if they promise this much."""
 _PAGE_CACHE_SHARE = 1 / 16
 """Of the host's memory. Once experts stay in their file, this much is left for the pages of those in use."""
 
@@ -77,8 +81,9 @@ class _Search:
         return self.trials.complete(trial)
 
     def _search(self, wanted: Arrangement) -> Trial:
+        self.trials.ways_to_make_room = {}
         trial = self._share_out(self.trials, wanted, wanted_units(self.trials))
-        for relieve in (self._shrink_cache, self._move_experts, self._move_layers, self._stop_streaming):
+        for relieve in (self._shrink_cache, self._make_room, self._stop_streaming):
             if not trial.fits(self.cards):
                 trial = relieve(trial)
         shrunk = (trial.arrangement.context, trial.arrangement.snapshots) != (wanted.context, wanted.snapshots)
@@ -116,6 +121,26 @@ class _Search:
         likely = (context * self._share_that_fits(trial, cache, gauge) - least) // _CONTEXT_STEP
         return self._last_fitting(steps, lambda n: self._vary(trial, context=n), trial, devices, gauge, int(likely))
 
+    def _make_room(self, full: Trial) -> Trial:
+        trial = self._move_experts(full)
+        trial = trial if trial.fits(self.cards) else self._move_layers(trial)
+        had_a_choice = trial.arrangement.cpu_moe > full.arrangement.cpu_moe and self.options.gpu_layers is None
+        if not had_a_choice or self.trials.clustered or DECODE not in self.trials.workload.phases:
+            return trial
+        if not trial.fits(self.cards) or not (by_experts := decode_for_choosing(self.trials.with_decode(trial))):
+            return trial
+        # A search takes several trials, so its likely result must look good first.
+        units = by_shares(full.arrangement.units, len(self.cards), self._likely_units(full))
+        by_layers = decode_for_choosing(
+            self.trials.with_decode(Trial(replace(full.arrangement, units=units), full.devices))
+        )
+        if by_layers and by_layers > by_experts * _CLEAR_GAIN:
+            other = self.trials.with_decode(self._move_layers(full))
+            by_layers = decode_for_choosing(other) if other.fits() else None
+            trial = other if by_layers and by_layers > by_experts * _CLEAR_GAIN else trial
+        self.trials.ways_to_make_room = {"experts": by_experts, "layers": by_layers} if by_layers else {}
+        return trial
+
     def _move_experts(self, trial: Trial) -> Trial:
         first = self.trials.workload.phases[0]
         experts = expert_weights(trial.phases[first].stages["build"])
@@ -128,10 +153,12 @@ class _Search:
     def _move_layers(self, trial: Trial) -> Trial:
         if self.options.gpu_layers is not None:
             return trial
-        units = sum(trial.arrangement.units)
+        counts, likely = range(sum(trial.arrangement.units) + 1), self._likely_units(trial)
+        return self._last_fitting(counts, lambda n: self._vary(trial, units=n), trial, likely=likely)
+
+    def _likely_units(self, trial: Trial) -> int:
         lasting = sum(sum(trial.footprints[card].by_layer.values()) for card in self.cards)
-        likely = int(units * self._share_that_fits(trial, lasting, ()))
-        return self._last_fitting(range(units + 1), lambda n: self._vary(trial, units=n), trial, likely=likely)
+        return int(sum(trial.arrangement.units) * self._share_that_fits(trial, lasting, ()))
 
     def _share_that_fits(self, trial: Trial, nbytes: int, gauge: Sequence[str]) -> float:
         """Of these bytes, if nothing else changed. It is only where a search starts."""

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, get_args
 from ..backends.interface import rank_of
 from ..errors import OptionError
 from ..graph.alias import weight_of
+from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.splits import Split, needs_kernel
 from ..passes.pipeline import Phase
 from .footprint import CachePart, Footprint
-from .trials import Trial
+from .speed.estimate import Estimate, estimate, working_devices
+from .speed.known_rates import UnknownRatesError, rates_of
+from .trials import DECODE, Trial
 
 if TYPE_CHECKING:
     from ..backends.remote.mesh import Mesh
@@ -34,6 +37,10 @@ class Plan:
     """For a plan that does not fit: changes that were planned, and do."""
     mesh: "Mesh | None" = None
     """The running ranks that are to load it."""
+    hints: Sequence[str] = ()
+    """Flags that were planned, fit, and should be much faster."""
+    may_measure: bool = False
+    """Whether its estimate may time the processor. That of a loaded model must not: it may be at work."""
 
     @property
     def fits(self) -> bool:
@@ -85,21 +92,48 @@ class Plan:
     def _any_phase(self) -> Phase:
         return next(iter(self.phases.values()))
 
+    @property
+    def estimate(self) -> Estimate | str:
+        """Or why there is none. It is worked out when it is first asked for, so loading does not wait for it."""
+        try:
+            return self._estimate
+        except UnknownRatesError as reason:
+            return str(reason)
+
+    @lazy
+    def _estimate(self) -> Estimate | str:
+        if DECODE not in self.phases:
+            return "this is no language model"
+        if not self.fits:
+            return "the model does not fit"
+        if self.ranks > 1:
+            return "the rates of other ranks and of the network are unknown"
+        devices = [self.trial.devices[name] for name in working_devices(self.trial)]
+        devices.sort(key=lambda device: device.name == "cpu")  # it is not measured in vain
+        return estimate(self.trial, {each.name: rates_of(each, measure=self.may_measure) for each in devices})
+
     def to_dict(self) -> dict[str, Any]:
         """Sizes are bytes. A budget that is unknown or unlimited is None."""
-        layer_counts = Counter(self.layer_devices.values())
+        found = self.estimate
         return {
             "format": FORMAT,
             "architecture": self.architecture,
             "context": self.context,
             "batch": self.batch,
             "fits": self.fits,
-            "devices": [self._describe_device(name, layer_counts[name]) for name in self.device_names],
-            "phases": {name: _describe_phase(phase) for name, phase in self.phases.items()},
+            "devices": self.describe_devices(),
+            "phases": {name: describe_phase(phase) for name, phase in self.phases.items()},
             "choices": list(self.choices),
             "warnings": list(self.warnings),
             "remedies": list(self.remedies),
+            "estimate": None if isinstance(found, str) else found.to_dict(),
+            "no_estimate": found if isinstance(found, str) else None,
+            "hints": list(self.hints),
         }
+
+    def describe_devices(self) -> list[dict[str, Any]]:
+        layer_counts = Counter(self.layer_devices.values())
+        return [self._describe_device(name, layer_counts[name]) for name in self.device_names]
 
     def _describe_device(self, name: str, layers: int) -> dict[str, Any]:
         device, own = self.trial.devices[name], self.trial.footprints[name]
@@ -133,7 +167,7 @@ class Plan:
     def refusal(self) -> str:
         """Of a plan that does not fit."""
         lines = ["The model does not fit."]
-        for device in (device for device in self.to_dict()["devices"] if device["shortfall"]):
+        for device in (device for device in self.describe_devices() if device["shortfall"]):
             parts = ", ".join(
                 f"{kind} {mebibytes(device[kind])}" for kind in ("weights", "cache", "compute", "reserve")
             )
@@ -158,7 +192,7 @@ def _reason(node: Node) -> str:
     return node.placement.reason if node.placement else ""
 
 
-def _describe_phase(phase: Phase) -> dict[str, Any]:
+def describe_phase(phase: Phase) -> dict[str, Any]:
     splits = [_describe_split(split) for split in phase.splits]
     return {"nodes": sum(split["nodes"] for split in splits), "splits": splits}
 

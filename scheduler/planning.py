@@ -20,7 +20,8 @@ def make_plan(workload: Workload, devices: Sequence[Backend], options: Options) 
     fallbacks = list(dict.fromkeys(_fallbacks(trials, trial)))
     if options.strict and fallbacks:
         raise UnsupportedError(f"strict allows no fallback, and the plan has this one: {fallbacks[0]}.")
-    warnings = [*fallbacks, *_idle_options(trials, trial)]
+    doubts = [doubt for device in devices for doubt in device.settings.doubts]
+    warnings = [*fallbacks, *_idle_options(trials, trial), *doubts]
     return Plan(workload.name, workload.layers, trial, list(_choices(trials, trial)), warnings)
 
 
@@ -46,6 +47,11 @@ def _choices(trials: Trials, trial: Trial) -> Iterator[str]:
     if trials.cards and sum(chosen.units) < wanted_units(trials):
         left = f"{layers - on_cards} of {layers} layers and " if on_cards < layers else ""
         yield f"{left}the output head on {host}: there is no more room on {where}"
+    if speeds := trials.ways_to_make_room:
+        taken, other = ("experts", "layers") if chosen.cpu_moe > wanted.cpu_moe else ("layers", "experts")
+        gain = speeds[taken] / speeds[other]
+        verdict = f"about {gain:.1f} times as fast" if gain >= 1.05 else "about as fast"
+        yield f"{taken} move to {host} rather than {other}: by the estimate, decode is {verdict} that way"
     if len(trials.cards) > 1 and used and not options.tensor_split and options.split_mode != "none":
         enough = "the fewest that hold the model" if sum(chosen.units) == wanted_units(trials) else "all that have room"
         yield f"{len(used)} of {len(trials.cards)} cards used for layers, {enough}"

@@ -100,6 +100,8 @@ class Trials:
         self.clustered = len(self.hosts) > 1
         self.graph = lru_cache(maxsize=4)(workload.graph)
         self.thorough = False
+        self.ways_to_make_room: dict[str, float] = {}
+        """If fitting weighed moving "experts" against moving "layers": the decode speed that it expects of each."""
         self._latest: dict[str, Phase] = {}
         _check_card_options(options, self.cards, len(self.hosts))
 
@@ -113,6 +115,11 @@ class Trials:
         if options.main_gpu is not None and main[0] in allowed:
             return main[0]
         return max(allowed, key=lambda card: self.devices[card].settings.budget or 2**60, default=None)
+
+    def with_decode(self, trial: Trial) -> Trial:
+        if DECODE not in trial.phases:
+            self._add_phase(trial, DECODE)
+        return trial
 
     def run(self, arrangement: Arrangement) -> Trial:
         """Unless `thorough`, only the first phase, which nearly always decides. `complete` adds the rest."""

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
+import psutil
 from llvmlite import binding
 
 from ...errors import DeviceError
 from ...formats import quants
 from . import kernel_cache
 from .dsl.kernel import Specialised
-from .isa import HOST, Isa
+from .isa import HOST, Isa, best_isa
 
 _lock = threading.Lock()
 _addresses: dict[tuple[Specialised, Isa], int] = {}
@@ -102,6 +103,12 @@ def _engine() -> Any:
     # Code reaches its constants by offsets of 2 GiB at most, and only llvmlite's memory manager keeps the two together.
     # It writes pages first and then makes them executable, never both at once, as macOS demands.
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
+
+
+def machine_identity() -> str:
+    """What the speed of the kernels depends on, beside the threads."""
+    processor = binding.get_host_cpu_name(), os.cpu_count(), psutil.virtual_memory().total >> 30
+    return repr((processor, best_isa(), _source_digest(), llvmlite.__version__))
 
 
 def _symbol(kernel: Specialised, isa: Isa) -> str:

@@ -13,14 +13,15 @@ from ...backends.cpu.pool import ThreadPool
 from ...backends.cuda import discovery
 from ...backends.cuda.described import Card
 from ...errors import SeamlineError, how_to_install
+from ...scheduler.speed.known_rates import MEASURE, UnknownRatesError, measure_and_save, saved_rates
 
 Fact = tuple[str, str]
 """A label, and what to say beside it."""
 
 
-def describe_machine() -> dict[str, list[Fact]]:
+def describe_machine(*, measure: bool = False) -> dict[str, list[Fact]]:
     return {
-        "cpu": [*_instruction_sets(), ("threads", _threads()), ("memory", _memory())],
+        "cpu": [*_instruction_sets(), ("threads", _threads()), ("memory", _memory()), ("rates", _rates(measure))],
         "cuda": list(_cards()),
         "ranks": [("usable", "under torchrun") if find_spec("torch") else _no_torch()],
     }
@@ -51,6 +52,14 @@ def _memory() -> str:
     with suppress(OSError, psutil.Error):
         text += f", of {_gibibytes(psutil.virtual_memory().total)}"
     return text
+
+
+def _rates(measure: bool) -> str:
+    try:
+        rates = (measure_and_save if measure else saved_rates)(host_probe.usable_cores())
+    except (SeamlineError, UnknownRatesError) as error:
+        return str(error)
+    return rates.source if rates else f"not measured yet: the first `seamline plan` does that, or {MEASURE}"
 
 
 def _cards() -> Iterator[Fact]:

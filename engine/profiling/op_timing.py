@@ -12,7 +12,7 @@ from ...graph.splits import does_work
 from ...graph.types import Sizes
 from ...scheduler.loaded import Loaded
 from ...scheduler.runner import Arrays, Runner
-from .op_costs import Cost, cost_of
+from ...scheduler.speed.op_costs import Cost, cost_of
 from .profile import PhaseProfile, Profile, Span
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ...formats.atomic import replace_when_done
 from ...graph.node import Node
-from .op_costs import Cost
+from ...scheduler.speed.op_costs import Cost
 from .profile_text import profile_text
 
 if TYPE_CHECKING:

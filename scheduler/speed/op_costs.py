@@ -51,8 +51,7 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
         return device.stored_size(weight) if weight else _nbytes(operand.type, sizes)
 
     if isinstance(node.op, ops.Transfer):
-        source, *chosen = node.inputs
-        return Cost(size_of(source) * (_share_chosen(source, read(chosen[0])) if chosen else 1))
+        return Cost(size_of(node.inputs[0]) * share_read(node, node.inputs[0], read))
     cost, matrices = Cost(sum(_nbytes(kind, sizes) for kind in results)), node.op.weight_matrices(node.inputs)
     for index, operand in enumerate(node.inputs):
         if index == 0 and isinstance(node.op, Scan):
@@ -65,13 +64,19 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
         elif isinstance(node.op, ops.TakeRows) and index == 0:
             cost += Cost(size_of(operand) / operand.type.resolve(sizes)[0] * node.type.resolve(sizes)[0])
         elif operand in matrices:
-            share = _share_chosen(operand, read(node.inputs[-1])) if isinstance(node.op, ExpertLinear) else 1
+            share = share_read(node, operand, read)
             cost += Cost(size_of(operand) * share) + _products(operand, prod(node.type.resolve(sizes)[:-1]), sizes)
         else:
             cost += Cost(size_of(operand))
     if isinstance(node.op, Matmul):
         cost += Cost(f32_macs=prod(node.type.resolve(sizes)) * node.inputs[0].type.resolve(sizes)[-1])
     return cost
+
+
+def share_read(node: Node, weight: Node, read: Read) -> float:
+    """Of a stack of experts, a product or a transfer reads only those that were chosen."""
+    chooses = isinstance(node.op, ExpertLinear) or (isinstance(node.op, ops.Transfer) and len(node.inputs) > 1)
+    return len(np.unique(read(node.inputs[-1]))) / weight.type.bounds[0] if chooses else 1
 
 
 def _nbytes(kind: TensorType, sizes: Sizes) -> int:
@@ -84,10 +89,6 @@ def _cell_bytes(cache: Node) -> int:
 
 def _slots(node: Node) -> Node:
     return next(operand for operand in node.inputs if operand.type.dtype == I32)
-
-
-def _share_chosen(experts: Node, choice: NDArray[Any]) -> float:
-    return len(np.unique(choice)) / experts.type.bounds[0]
 
 
 def _products(matrix: Node, rows: int, sizes: Sizes) -> Cost:
