@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ def rates_of(device: Backend, *, measure: bool) -> Rates:
     if device.settings.stated.bandwidth and (stated := fixed_rates(device)):
         return stated
     if kind_of(device) == "cpu":
-        if rates := saved_rates(device.threads) or (measure and measure_and_save(device.threads)):
+        if rates := saved_rates(device.threads) or (measure and _measure_once(device.threads)):
             return rates
         raise UnknownRatesError(f"this processor has not been measured. Run `seamline plan` or {MEASURE} once")
     if device.is_host:
@@ -42,6 +42,16 @@ def rates_of(device: Backend, *, measure: bool) -> Rates:
     raise UnknownRatesError(
         f"the rates of {device.name} are unknown. Add its memory bandwidth to the device, as in cuda@24GiB/1008GBps"
     )
+
+
+def _measure_once(threads: int) -> Rates | None:
+    """Processes that measured at the same time would halve each other's rates."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        with suppress(OSError):  # the folder cannot be written, or the holder hangs
+            held.enter_context(FileLock(_path(threads).with_name("lock"), timeout=_MOST_SECONDS))
+        return saved_rates(threads) or measure_and_save(threads)
 
 
 def saved_rates(threads: int) -> Rates | None:

@@ -1,7 +1,6 @@
 """Times this processor on the kernels that models run. As a program it prints the rates, as JSON."""
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -30,7 +29,7 @@ _TOKENS = 128
 _HEADS, _KV_HEADS, _HEAD_SIZE, _DEPTH = 16, 4, 64, 2048
 _MOST_WEIGHTS = 1 << 27
 """For each thread. Some types take long to unpack."""
-_ROUNDS = 7
+_ROUNDS = 9
 
 
 class _OneMemory(CpuBackend):
@@ -62,12 +61,11 @@ def _measure(cpu: _OneMemory) -> tuple[Rates, float]:
     for name, dtype in PRODUCTS.items():
         rows = min(room // dtype.nbytes(_WIDE), _MOST_WEIGHTS * cpu.threads // _WIDE) // 256 * 256
         for tokens, height in ((1, rows), (_TOKENS, min(_WIDE * cpu.threads // 2, rows))):
-            work[name, tokens] = _step(cpu, _products(dtype, tokens, height, _WIDE, 1)), tokens * height * _WIDE
+            work[name, tokens] = _step(cpu, _product(dtype, tokens, height)), tokens * height * _WIDE
     for tokens, layers in ((1, 8), (_TOKENS, 1)):
         macs = 2 * layers * tokens * _HEADS * _HEAD_SIZE * (_DEPTH - tokens // 2)
         work[ATTENTION, tokens] = _step(cpu, _attention(tokens, layers)), macs
-    small = _products(PRODUCTS["q8_0"], 1, _NARROW, _NARROW, _SMALL_NODES)
-    work["small", 1] = _step(cpu, small), _SMALL_NODES * _NARROW**2
+    work["small", 1] = _step(cpu, _small_products()), _SMALL_NODES * _NARROW**2
 
     # Each takes its turn in every round, so that a slow moment spoils none, and none finds its weights in a cache.
     times: dict[tuple[str, int], list[float]] = {key: [] for key in work}
@@ -78,7 +76,8 @@ def _measure(cpu: _OneMemory) -> tuple[Rates, float]:
             run()
             times[key].append(time.perf_counter() - start)
     share = (time.process_time() - used) / (time.perf_counter() - began) / cpu.threads
-    rate = {key: macs / statistics.median(times[key][1:]) for key, (_, macs) in work.items()}
+    # Other work only ever slows a round, and the very best may be luck.
+    rate = {key: macs / sorted(times[key])[2] for key, (_, macs) in work.items()}
     read = max(rate[name, 1] * dtype.block_bytes / dtype.block_values for name, dtype in PRODUCTS.items())
     batch, single = ({name: rate[name, tokens] for name in (*PRODUCTS, ATTENTION)} for tokens in (_TOKENS, 1))
     node = max(_NARROW**2 * (1 / rate["small", 1] - 1 / single["q8_0"]), 0)
@@ -86,11 +85,18 @@ def _measure(cpu: _OneMemory) -> tuple[Rates, float]:
     return Rates(read, batch, single, node, source), share
 
 
-def _products(dtype: DType, tokens: int, rows: int, columns: int, count: int) -> Graph:
+def _product(dtype: DType, tokens: int, rows: int) -> Graph:
     g = Builder()
-    x = g.input("x", [tokens, columns])
-    for number in range(count):
-        x = g.linear(x, g.weight(f"w{number}", [rows, columns], dtype))
+    return g.finish(y=g.linear(g.input("x", [tokens, _WIDE]), g.weight("w", [rows, _WIDE], dtype)))
+
+
+def _small_products() -> Graph:
+    """With a norm before each and a sum after it, as in a layer."""
+    g = Builder()
+    x = g.input("x", [1, _NARROW])
+    for number in range(_SMALL_NODES):
+        normed = g.rms_norm(x, g.weight(f"norm{number}", [_NARROW]), 1e-5)
+        x = x + g.linear(normed, g.weight(f"w{number}", [_NARROW, _NARROW], PRODUCTS["q8_0"]))
     return g.finish(y=x)
 
 

@@ -23,8 +23,10 @@ SHAPES = {
     "qwq.gguf": ("qwq-32b", "Q4_K_M"),
     "qwq-32b-Q4_K_M.gguf": ("qwq-32b", "Q4_K_M"),
     "llama.gguf": ("llama-3.1-8b", "Q8_0"),
+    "quants/llama-Q4_K_M.gguf": ("llama-3.1-8b", "Q4_K_M"),
+    "quants/llama-Q8_0.gguf": ("llama-3.1-8b", "Q8_0"),
 }
-OTHER_PROGRAMS = ("pip ", "python3 scripts/", "python -m benchmarks.", "torchrun ", "export ", ".ci/")
+OTHER_PROGRAMS = ("pip ", "python3 scripts/", "mkdir ", "python -m benchmarks.", "torchrun ", "export ", ".ci/")
 NOT_RUN = (
     "seamline serve",  # it would take the page's port; the `server` fixture runs it on a free one
     "seamline check smollm2",
@@ -46,6 +48,7 @@ def each(examples):
 def files(tmp_path_factory, tiny):
     """Those that the pages name."""
     folder = tmp_path_factory.mktemp("examples")
+    (folder / "quants").mkdir()
     for name, shape in SHAPES.items():
         write_shape(*shape, folder / name)
     shutil.copy(tiny, folder / "model.gguf")
