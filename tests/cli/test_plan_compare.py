@@ -65,8 +65,8 @@ def test_a_repository_is_compared_from_its_headers(cli, program, repo, tmp_path)
 
 
 def test_the_longest_context_is_found_beside_a_given_one(cli, repo):
-    row = cli("plan", repo, "--compare", *DEVICES, "-c", 512, "--json").json["models"][0]
-    flags = ("plan", repo / row["file"], *DEVICES, "-ngl", -1, "-b", 512, "-ub", 512, "-c")
+    row = cli("plan", repo, "--compare", *DEVICES, "-c", 512, "--json").json["models"][1]
+    flags = ("plan", repo / row["file"], *DEVICES, "-ngl", -1, "--batch", 512, "-c")
     assert row["context"] == 512
     assert [cli(*flags, row["longest_context"] + more).status for more in (0, 256)] == [0, 1]
 

@@ -47,6 +47,11 @@ def weight_bytes(path, part="blk."):
     return sum(int(tensor.n_bytes) for tensor in GGUFReader(path).tensors if part in tensor.name)
 
 
+def prefill_bytes(path):
+    """After the last attention, only the last token goes on."""
+    return weight_bytes(path) - weight_bytes(path, "blk.3.ffn") - weight_bytes(path, "blk.3.attn_output")
+
+
 @pytest.mark.parametrize(
     ("name", "idle", "cells"), [("dense", 0, 4 * 8192), ("experts", 14 / 16, 4 * 8192), ("windows", 0, 5 * 1024 + 8192)]
 )
@@ -62,7 +67,7 @@ def test_decode_reads_the_weights_in_use_and_the_cells_in_sight(files, name, idl
 
 def test_prefill_multiplies_by_each_weight_and_attends_to_all_before(files):
     found = estimated(files["dense"], "cpu@64GiB/9999GBps/0.01TFLOPS")
-    macs = weight_bytes(files["dense"]) / 2 + 4 * 2 * 1024 * (8192 - 256)
+    macs = prefill_bytes(files["dense"]) / 2 + 4 * 2 * 1024 * (8192 - 256)
     assert found["prefill_full_tps"] == pytest.approx(0.8 * 0.005e12 / macs, rel=0.03)
     assert found["prefill_limit"] == "arithmetic of cpu" and found["prefill_tps"] > 1.5 * found["prefill_full_tps"]
 
@@ -70,7 +75,7 @@ def test_prefill_multiplies_by_each_weight_and_attends_to_all_before(files):
 def test_a_prefill_that_streams_waits_for_the_link_and_its_decode_does_not(files):
     found = estimated(files["dense"], "cuda@8GiB/1000GBps/link0.1GBps,cpu@64GiB/50GBps", gpu_layers=0)
     assert (found["prefill_limit"], found["decode_limit"]) == ("the link to cuda:0", "memory of cpu")
-    assert 0.4 < found["prefill_tps"] / (512 * 0.08e9 / weight_bytes(files["dense"])) < 1
+    assert 0.6 < found["prefill_tps"] / (512 * 0.08e9 / prefill_bytes(files["dense"])) < 1
 
 
 def test_paged_experts_wait_for_the_disk(files, monkeypatch):
@@ -141,7 +146,7 @@ def test_fitting_moves_experts_or_layers_whichever_is_faster(files):
 
 
 def test_a_hint_names_flags_that_fit_and_are_faster(files):
-    options = {"devices": "cuda@1536MiB/500GBps,cpu@8GiB/20GBps", "context": 4096}
+    options = {"devices": "cuda@1536MiB/500GBps,cpu@8GiB/20GBps", "context": 8192}
     slow = seamline.plan(files["experts"], cpu_moe=0, **options)
     flag, count = slow.hints[0].split()[:2]
     fast = seamline.plan(files["experts"], cpu_moe=int(count), **options)
