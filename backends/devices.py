@@ -9,7 +9,7 @@ from ..graph.op_names import op_names
 from ..options import bytes_in
 from . import host_probe
 from .cuda import DEFAULT_CAPABILITY, OLDEST_CAPABILITY, discovery
-from .interface import Backend, DeviceSettings, StatedRates
+from .interface import NOT_STATED, Backend, DeviceSettings, StatedRates
 from .reference import ReferenceBackend
 from .remote.launch import MOST_RANKS, Launch
 from .sim import SimBackend
@@ -47,7 +47,7 @@ class DeviceSpec:
     capability: int | None = None
     rank: int | None = None
     """None is every rank."""
-    stated: StatedRates = StatedRates()
+    stated: StatedRates = NOT_STATED
     gigabytes: str | None = None
     """The number, if the memory was given in GB."""
 

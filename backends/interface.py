@@ -165,6 +165,9 @@ class StatedRates(NamedTuple):
     link: float | None = None
 
 
+NOT_STATED = StatedRates()
+
+
 @dataclass(frozen=True)
 class DeviceSettings:
     name: str
@@ -174,7 +177,7 @@ class DeviceSettings:
     refused_ops: frozenset[str] = frozenset()
     missed: tuple[str, ...] = ()
     """For the host: the cards that are present and cannot be used, each with the remedy."""
-    stated: StatedRates = StatedRates()
+    stated: StatedRates = NOT_STATED
     doubts: tuple[str, ...] = ()
     """What in its description may not be what the user meant."""
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import psutil
 from llvmlite import binding
 
 from ...errors import DeviceError
@@ -107,7 +106,7 @@ def _engine() -> Any:
 
 def machine_identity() -> str:
     """What the speed of the kernels depends on, beside the threads."""
-    processor = binding.get_host_cpu_name(), os.cpu_count(), psutil.virtual_memory().total >> 30
+    processor = binding.get_host_cpu_name(), os.cpu_count(), binding.get_host_cpu_features().flatten()
     return repr((processor, best_isa(), _source_digest(), llvmlite.__version__))
 
 

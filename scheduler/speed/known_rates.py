@@ -44,7 +44,7 @@ def rates_of(device: Backend, *, measure: bool) -> Rates:
     )
 
 
-def _measure_once(threads: int) -> Rates | None:
+def _measure_once(threads: int) -> Rates:
     """Processes that measured at the same time would halve each other's rates."""
     from filelock import FileLock
 
@@ -69,7 +69,7 @@ def saved_rates(threads: int) -> Rates | None:
     return None
 
 
-def measure_and_save(threads: int) -> Rates | None:
+def measure_and_save(threads: int) -> Rates:
     """In a process of its own, so that this one gets no large buffer, no threads and no compiled code."""
     command = [sys.executable, "-P", "-m", f"{__package__}.measuring", str(_usable(threads))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(os.path.abspath, sys.path)))}
@@ -90,7 +90,7 @@ def measure_and_save(threads: int) -> Rates | None:
             partial.write_text(text, "ascii")
     except (OSError, OptionError):
         _unsaved[path] = text
-    return saved_rates(threads)
+    return saved_rates(threads) or Rates(**measured["rates"])
 
 
 def _usable(threads: int) -> int:

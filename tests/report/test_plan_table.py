@@ -38,7 +38,8 @@ def test_split_rows_account_for_every_split_and_node(any_plan):
 
 def test_choices_and_warnings_are_listed(any_plan):
     lines = plan_table(any_plan, "m.gguf").split("\n")
-    assert [line[4:] for line in lines if line.startswith("  - ")] == [*any_plan.choices, *any_plan.warnings]
+    listed = [line[4:] for line in lines if line.startswith("  - ")]
+    assert listed == [*any_plan.choices, *any_plan.hints, *any_plan.warnings]
 
 
 def test_layers_are_named_by_range(planned):

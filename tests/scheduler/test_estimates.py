@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::seamline.SeamlineWarning")
 WIDE = replace(LLAMA, layers=4, width=1024, ffn=4096, heads=8, kv_heads=4, head_size=128, context=8192)
 SHAPES = {
     "dense": WIDE,
-    "experts": replace(WIDE, extra_keys={"expert_count": 16, "expert_used_count": 2}),
+    "experts": replace(WIDE, ffn=512, extra_keys={"expert_count": 64, "expert_used_count": 2}),
     "all experts": replace(EXPERTS, extra_keys={"expert_count": 2, "expert_used_count": 2}, context=64),
     "windows": replace(WIDE, architecture="gemma3", layers=6, extra_keys={"attention.sliding_window": 1024}),
     "hybrid": replace(HYBRID, context=64),
@@ -53,7 +53,7 @@ def prefill_bytes(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "idle", "cells"), [("dense", 0, 4 * 8192), ("experts", 14 / 16, 4 * 8192), ("windows", 0, 5 * 1024 + 8192)]
+    ("name", "idle", "cells"), [("dense", 0, 4 * 8192), ("experts", 62 / 64, 4 * 8192), ("windows", 0, 5 * 1024 + 8192)]
 )
 def test_decode_reads_the_weights_in_use_and_the_cells_in_sight(files, name, idle, cells):
     found, read = (
@@ -82,7 +82,7 @@ def test_paged_experts_wait_for_the_disk(files, monkeypatch):
     monkeypatch.setattr(host_probe, "free_memory", lambda: 400 * MiB)
     found = estimated(files["experts"], "cpu/100GBps")
     assert found["decode_limit"] == "the disk" and "assumed" in found["rates"]["disk"]
-    assert found["decode_tps"] > 2e9 / (weight_bytes(files["experts"], "exps") / 8)
+    assert found["decode_tps"] > 2e9 / (weight_bytes(files["experts"], "exps") / 32)
 
 
 def test_a_state_costs_the_same_at_any_depth(files):
@@ -131,7 +131,7 @@ def test_a_card_in_gigabytes_gets_a_note(tiny):
 
 
 def test_fitting_moves_experts_or_layers_whichever_is_faster(files):
-    plan = seamline.plan(files["experts"], devices="cuda@1536MiB,cpu@8GiB", context=4096)
+    plan = seamline.plan(files["experts"], devices="cuda@1200MiB,cpu@8GiB", context=4096)
     assert plan.trial.arrangement.cpu_moe and plan.to_dict()["devices"][0]["layers"] == 4
     assert any(choice.startswith("experts move to cpu rather than layers") for choice in plan.choices)
 
@@ -146,7 +146,7 @@ def test_fitting_moves_experts_or_layers_whichever_is_faster(files):
 
 
 def test_a_hint_names_flags_that_fit_and_are_faster(files):
-    options = {"devices": "cuda@1536MiB/500GBps,cpu@8GiB/20GBps", "context": 8192}
+    options = {"devices": "cuda@1200MiB/500GBps,cpu@8GiB/20GBps", "context": 8192}
     slow = seamline.plan(files["experts"], cpu_moe=0, **options)
     flag, count = slow.hints[0].split()[:2]
     fast = seamline.plan(files["experts"], cpu_moe=int(count), **options)
