@@ -81,7 +81,7 @@ def shortest_name(repo: str, file: str | None, files: Collection[str]) -> str:
     """The name of a GGUF file among `files`, by its quant type if that leads to it. None is the checkpoint."""
     if file is None:
         return repo
-    by_quant = HubName(repo, _quant_label(file))
+    by_quant = HubName(repo, quant_label(file))
     with suppress(ModelFileError):
         if exact_matches(files, str(by_quant.tag)) == [file] or choose_gguf(by_quant, files)[0] == file:
             return str(by_quant)

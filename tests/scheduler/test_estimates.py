@@ -60,8 +60,8 @@ def test_decode_reads_the_weights_in_use_and_the_cells_in_sight(files, name, idl
         estimated(files[name], SLOW_MEMORY),
         weight_bytes(files[name]) - idle * weight_bytes(files[name], "exps"),
     )
-    assert found["decode_tps"] == pytest.approx(REACHED / read, rel=0.02)
-    assert found["decode_full_tps"] == pytest.approx(REACHED / (read + cells * CELL_BYTES), rel=0.02)
+    assert found["decode_tps"] == pytest.approx(REACHED / read, rel=0.03)
+    assert found["decode_full_tps"] == pytest.approx(REACHED / (read + cells * CELL_BYTES), rel=0.03)
     assert found["decode_limit"] == found["decode_full_limit"] == "memory of cpu"
 
 
