@@ -170,7 +170,7 @@ class LLM:
         turn = prepare_turn(self.tokenizer, messages, given.applied_to(sampling), context=self.plan.context, **of_turn)
         request = Request(turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs)
         is_asked = thinking == "as asked" and of_turn.keys() - {"parse_special", "continue_final_message"}
-        if is_asked or thinking == "events" or turn.sampling.lark is not None:
+        if is_asked or thinking == "events" or turn.sampling.lark is not None or turn.reply.has_unprinted_marks:
             return Call(request, turn.parser(streams_calls=thinking == "events"), model=given.model)
         # The text is all that the model writes, its thinking included.
         request = replace(request, sampling=replace(turn.sampling, shown_tokens=()))

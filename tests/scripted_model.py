@@ -22,7 +22,7 @@ TEMPLATE = """\
 {% endfor %}[assistant]:"""
 
 
-def write_scripted(folder, more=None, template=TEMPLATE):
+def write_scripted(folder, more=None, template=TEMPLATE, controls=()):
     """The model and its tokenizer. Each token of a script has an embedding that the head maps to the next token.
 
     `more` maps further characters to what the model says after them. No piece may stand twice.
@@ -49,7 +49,9 @@ def write_scripted(folder, more=None, template=TEMPLATE):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([*tokens, "th"])
-    writer.add_token_types([TokenType.NORMAL] * end + [TokenType.CONTROL, TokenType.NORMAL])
+    writer.add_token_types(
+        [TokenType.CONTROL if each in (*controls, tokens[end]) else TokenType.NORMAL for each in (*tokens, "th")]
+    )
     writer.add_token_merges(["t h"])
     writer.add_eos_token_id(end)
     writer.add_chat_template(template)

@@ -100,3 +100,19 @@ def test_snapshots_know_the_models_own_markers_of_thinking(tags, wanted):
     tokenizer = byte_tokenizer(dict.fromkeys(("<|channel>", "<channel|>", "<|message>"), CONTROL))
     generation = Generation(Request([1], Sampling(think_tags=tags)), print, Caller(), tokenizer, 259, 8)
     assert (generation.markers.opens_thinking, generation.markers.closes_thinking) == wanted
+
+
+def test_thinking_that_control_tokens_mark_never_runs_into_the_answer(tmp_path):
+    script = ["<|channel>", "thought\n", "Hm.", "<channel|>", "Yes."]
+    template = """{% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}<|channel>thought
+{{ m.reasoning_content }}<channel|>{% endif %}{{ m.content }}<|endoftext|>{% endfor %}
+{%- if add_generation_prompt %}[assistant]{% endif %}"""
+    model, tokenizer = write_scripted(tmp_path, {"]": script}, template, controls=("<|channel>", "<channel|>"))
+    with seamline.load(model, tokenizer=tokenizer, threads=1) as llm:
+        asked = [{"role": "user", "content": "?"}]
+        assert llm.chat(asked, temperature=0).message == {
+            "role": "assistant",
+            "content": "Yes.",
+            "reasoning_content": "Hm.",
+        }
+        assert "".join(llm.stream(asked, temperature=0)) == "Yes."

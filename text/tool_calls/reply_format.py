@@ -30,6 +30,11 @@ class ReplyFormat:
         """Each may be several tokens."""
         return self.layout.think_tags
 
+    @property
+    def has_unprinted_marks(self) -> bool:
+        """Whether thinking and answer would run together in text that is not parsed."""
+        return any(self.shown(mark) != mark for mark in (*self.think_tags, *self.layout.answer_openers))
+
     def shown(self, pattern: str) -> str:
         """How it appears in the reply's text."""
         for character, spelling in sorted(self._spellings.items(), key=lambda pair: -len(pair[1])):
