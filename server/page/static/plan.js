@@ -21,17 +21,17 @@ function figure(label, value, unit) {
   return element("div", {}, element("dt", {}, label), element("dd", {}, value, " ", unit && quiet(unit)));
 }
 
-/** `parts` are bytes by kind. The bar is as wide as the budget. */
+/** `parts` are bytes by kind. The bar is as wide as the budget, which is null if it is unknown. */
 function device(name, parts, used, budget) {
   const kinds = Object.keys(parts).filter(kind => parts[kind]);
   const segments = kinds.map(kind => {
     const segment = element("i", { className: kind });
-    segment.style.width = `${(100 * parts[kind]) / Math.max(budget, used)}%`;
+    segment.style.width = `${(100 * parts[kind]) / Math.max(budget ?? 0, used)}%`;
     return segment;
   });
   const key = kind => element("span", {}, element("i", { className: kind }), `${kind} ${size(parts[kind])}`);
   return element("div", { className: "device" },
-    element("p", {}, element("b", {}, name), quiet(`${size(used)} of ${size(budget)}`)),
+    element("p", {}, element("b", {}, name), quiet(budget ? `${size(used)} of ${size(budget)}` : size(used))),
     element("div", { className: "bar" }, ...segments),
     element("div", { className: "keys" }, ...kinds.map(key)));
 }
@@ -51,6 +51,8 @@ function planned(model, plan) {
       figure("Context", count(plan.context), "tokens"),
       estimate && figure("Estimated prefill", rate(estimate.prefill_tps), "tokens/s"),
       estimate && figure("Estimated decode", rate(estimate.decode_tps), "tokens/s")),
+    element("p", { className: "quiet" }, estimate ? "Estimates are for an empty context." : `No estimate of speed: ${plan.no_estimate}.`),
+    notes("Faster", plan.hints),
     notes("What would fit", plan.remedies),
     notes("Warnings", plan.warnings),
     card("Planned memory", ...devices),

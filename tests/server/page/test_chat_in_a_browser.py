@@ -1,6 +1,7 @@
 """The page in Chromium, against a server of the scripted model. A message's last character chooses the reply."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from browser_support import CONTRASTS, chromium
 from playwright.sync_api import expect
 from scripted_model import TEMPLATE, write_scripted
 from server_support import CHAT, LONG_CONTEXT, PATIENCE, started, until
+
+import seamline
 
 pytestmark = pytest.mark.programs
 slow = pytest.mark.slow
@@ -358,9 +361,58 @@ def test_the_second_tab_shows_the_plan_and_live_memory(page, server):
     page.get_by_role("tab", name="Plan").click()
     expect(page.locator("#planned")).to_contain_text("131,072 tokens")
     expect(page.locator("#planned")).to_contain_text(f"cache {plan['devices'][0]['cache'] / 2**20:.1f} MiB")
-    assert page.get_by_text("Estimated decode").count() == bool(plan.get("estimate"))
     requests = page.locator("#memory td").nth(2)
     expect(requests).to_have_text("1")
     page.get_by_label("Delete Go on").click()
     expect(requests).to_have_text("0")
     assert stored(page) == []
+
+
+@slow
+def test_the_plan_of_a_described_card_shows_its_estimate_or_its_remedies(page, scripted):
+    def show(devices):
+        plan = seamline.plan(scripted[0], devices=devices, gpu_layers=-1, context=1 << 17).to_dict()
+        page.route("**/plan?*", lambda route: route.fulfill(json=plan), times=1)
+        page.get_by_role("tab", name="Plan").click()
+        return plan
+
+    decode = show("cuda@24GiB/1008GBps,cpu@32GiB/50GBps")["estimate"]["decode_tps"]
+    expect(page.locator("#planned dl")).to_contain_text(f"Estimated decode{decode:,.0f} tokens/s")
+    refused = show("cuda@520MiB,cpu@32GiB")
+    expect(page.locator("#planned h2")).to_contain_text("does not fit")
+    expect(page.locator("#planned")).to_contain_text(refused["remedies"][0])
+
+
+@slow
+def test_the_picker_chooses_between_two_models(visit, scripted, tmp_path):
+    with started(shutil.copy(scripted[0], tmp_path / "other.gguf"), *scripted) as server:
+        page = visit(server)
+        page.get_by_label("Model").select_option("scripted")
+        page.get_by_role("tab", name="Plan").click()
+        expect(page.locator("#planned h2")).to_have_text("scripted fits")
+        expect(page.locator("#memory")).to_contain_text("No model is loaded.")
+        page.get_by_role("tab", name="Chat").click()
+        say(page, "One%")
+        expect(page.locator("#model option")).to_have_text(["other", "scripted (loaded)"])
+        page.get_by_label("Model").select_option("other")
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value("other")
+        say(page, "Two%")
+        expect(page.locator(".facts")).to_contain_text(["scripted · ", "other · "])
+        page.get_by_role("tab", name="Plan").click()
+        expect(page.locator("#memory td:first-child")).to_have_text(["other", "scripted"])
+
+
+@slow
+def test_it_works_without_storage_and_without_the_clipboard_of_secure_pages(page):
+    page.add_init_script("""
+        window.clipboard = navigator.clipboard;
+        Object.defineProperty(navigator, "clipboard", { value: undefined });
+        for (const name of ["localStorage", "sessionStorage"])
+            Object.defineProperty(window, name, { get() { throw new DOMException("Off", "SecurityError") } });
+    """)
+    page.reload()
+    say(page, "Hi%")
+    expect(page.locator("#unsaved")).to_be_visible()
+    press(page, "Copy reply")
+    assert page.evaluate("clipboard.readText()") == "Second answer."
