@@ -178,6 +178,7 @@ def test_what_a_model_or_a_user_writes_stays_text_and_the_policy_backs_that(page
     assert (violated, page.title()) == (["connect-src", "script-src-attr", "style-src-elem"], "Seamline")
 
 
+@slow
 def test_stop_ends_the_work_and_keeps_the_text(page, server):
     begin_endless(page)
     press(page, "Stop")
@@ -186,6 +187,7 @@ def test_stop_ends_the_work_and_keeps_the_text(page, server):
     assert say(page, "Next%")["messages"][1]["content"].startswith("aaa")
 
 
+@slow
 def test_retry_and_edit_replace_the_last_turn_and_an_earlier_edit_makes_a_copy(page):
     say(page, "One?")
     asked = say(page, "Two?")
@@ -202,6 +204,7 @@ def test_retry_and_edit_replace_the_last_turn_and_an_earlier_edit_makes_a_copy(p
     assert stored(page) == [["One?", "Three%"]]
 
 
+@slow
 def test_it_asks_for_the_key_and_keeps_it_out_of_addresses(visit, agent_server):
     page, addresses = visit(agent_server), []
     page.on("request", lambda request: addresses.append(request.url))

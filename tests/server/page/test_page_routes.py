@@ -63,10 +63,8 @@ def test_the_markdown_route_explains_a_bad_request(server):
     assert refusal(server.post("/page/markdown", text="a" * 140_000))[0] == 413
 
 
-@pytest.mark.parametrize(
-    ("flags", "environment"),
-    [(["--no-webui"], {}), pytest.param([], {"LLAMA_ARG_UI": "0"}, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "environment"), [(["--no-webui"], {}), ([], {"LLAMA_ARG_UI": "0"})])
 def test_the_page_can_be_turned_off(tiny, flags, environment):
     with started(tiny, "-t", 1, *flags, environment=environment) as server:
         for response in (server.http.get("/"), server.http.get("/page/main.js"), server.post("/page/markdown")):
