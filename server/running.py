@@ -32,6 +32,8 @@ def run_server(prepare: Callable[[Pool], None], shared: Shared, listener: socket
         sys.setswitchinterval(_SWITCH_SECONDS)
         with _draining_on_signals(front):
             front.open()
+            if shared.settings.ui:
+                notice(f"The page is at {url}/")
             notice(f"Serving {', '.join(names) if len(names) <= _MOST_NAMED else f'{len(names)} models'} at {url}/v1")
             while not wait([front.ended], _SIGNAL_SECONDS).done:
                 pass
