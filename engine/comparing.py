@@ -93,7 +93,7 @@ def _rows(folder: Folder, files: list[str], options: Options, devices: list[Back
 
 
 def _planned(model: Model, devices: list[Backend]) -> dict[str, Any]:
-    plan = replace(plan_model(model, devices, remedies=False), may_measure=True)
+    plan = plan_model(model, devices, remedies=False)
     facts, chosen, longest = plan.to_dict(), plan.trial.arrangement, plan
     if plan.fits and model.options.context is not None:
         held = replace(model.options, context=None, gpu_layers=sum(chosen.units), cpu_moe=chosen.cpu_moe)

@@ -45,9 +45,9 @@ def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool 
 
 
 def advised(model: Model, plan: Plan) -> Plan:
-    """With what only a reader needs, and so loading does not wait for."""
+    """With hints. They take another search, which loading does not wait for."""
     with _without_collection():
-        return replace(plan, hints=list(_hints(model, plan)), may_measure=True)
+        return replace(plan, hints=list(_hints(model, plan)))
 
 
 def _hints(model: Model, plan: Plan) -> Iterator[str]:

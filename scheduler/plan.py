@@ -39,8 +39,6 @@ class Plan:
     """The running ranks that are to load it."""
     hints: Sequence[str] = ()
     """Flags that were planned, fit, and should be much faster."""
-    may_measure: bool = False
-    """Whether its estimate may time the processor. That of a loaded model must not: it may be at work."""
 
     @property
     def fits(self) -> bool:
@@ -92,16 +90,9 @@ class Plan:
     def _any_phase(self) -> Phase:
         return next(iter(self.phases.values()))
 
-    @property
+    @lazy
     def estimate(self) -> Estimate | str:
         """Or why there is none. It is worked out when it is first asked for, so loading does not wait for it."""
-        try:
-            return self._estimate
-        except UnknownRatesError as reason:
-            return str(reason)
-
-    @lazy
-    def _estimate(self) -> Estimate | str:
         if DECODE not in self.phases:
             return "this is no language model"
         if not self.fits:
@@ -110,7 +101,10 @@ class Plan:
             return "the rates of other ranks and of the network are unknown"
         devices = [self.trial.devices[name] for name in working_devices(self.trial)]
         devices.sort(key=lambda device: device.name == "cpu")  # it is not measured in vain
-        return estimate(self.trial, {each.name: rates_of(each, measure=self.may_measure) for each in devices})
+        try:
+            return estimate(self.trial, {device.name: rates_of(device) for device in devices})
+        except UnknownRatesError as reason:
+            return str(reason)
 
     def to_dict(self) -> dict[str, Any]:
         """Sizes are bytes. A budget that is unknown or unlimited is None."""

@@ -70,4 +70,4 @@ def relative_error(actual, wanted):
 
 
 def planned_memory(plan):
-    return {d["name"]: {kind: d[kind] for kind in ("weights", "cache", "compute")} for d in plan.to_dict()["devices"]}
+    return {d["name"]: {kind: d[kind] for kind in ("weights", "cache", "compute")} for d in plan.describe_devices()}

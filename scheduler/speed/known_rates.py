@@ -30,13 +30,11 @@ class UnknownRatesError(Exception):
     """Says why, and what would make them known."""
 
 
-def rates_of(device: Backend, *, measure: bool) -> Rates:
+def rates_of(device: Backend) -> Rates:
     if device.settings.stated.bandwidth and (stated := fixed_rates(device)):
         return stated
     if kind_of(device) == "cpu":
-        if rates := saved_rates(device.threads) or (measure and _measure_once(device.threads)):
-            return rates
-        raise UnknownRatesError(f"this processor has not been measured. Run `seamline plan` or {MEASURE} once")
+        return saved_rates(device.threads) or _measure_once(device.threads)
     if device.is_host:
         raise UnknownRatesError(f"some nodes run on {device.name}, which has no rates")
     raise UnknownRatesError(

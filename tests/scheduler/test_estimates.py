@@ -173,7 +173,6 @@ class TestMeasuring:
     def test_only_a_reader_of_a_plan_measures_and_only_once(self, tiny):
         with seamline.load(tiny, devices="cpu") as llm:
             plan = seamline.plan(tiny, devices="cpu")
-            assert "seamline devices --measure" in llm.plan.to_dict()["no_estimate"]
             assert estimated(tiny, "cuda@1GiB") is None and self.count == 0
             assert plan.to_dict()["estimate"] == estimated(tiny, "cpu") == llm.plan.to_dict()["estimate"]
         assert self.count == 1
