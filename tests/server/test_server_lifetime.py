@@ -88,10 +88,12 @@ def test_a_stream_is_kept_open_while_it_waits_or_its_text_is_held_back(tiny, tem
         status, body = read_response(queued)
         assert (status, len(chunks_of(body))) == (200, 7)
 
-        # Like a call that is not finished, white space at the start gives no chunk: thinking may follow it.
-        with server.begin(CHAT, messages=user("Hi"), logit_bias={"220": 100}, stream=True) as spaces:
-            until(lambda: spaces.recv(4096, socket.MSG_PEEK).count(b": waiting") >= 20)
-            assert spaces.recv(4096).count(b"data: ") == 1
+        # A call gives no chunk until it is finished, and this one's text never ends.
+        tool = {"name": "f", "parameters": {"properties": {"x": {"type": "string"}}, "required": ["x"]}}
+        forced = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
+        with server.begin(CHAT, messages=user("Hi"), logit_bias={"64": 100}, stream=True, **forced) as calling:
+            until(lambda: calling.recv(4096, socket.MSG_PEEK).count(b": waiting") >= 20)
+            assert calling.recv(4096).count(b"data: ") == 1
 
 
 def test_a_client_that_stops_sending_or_reading_is_dropped(tiny):
