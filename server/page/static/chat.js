@@ -165,6 +165,7 @@ $("composer").onsubmit = event => {
   (running.has(conversation) ? stop : send)();
 };
 
+new ResizeObserver(follow).observe($("scroller"));
 let lastTop = 0;
 $("scroller").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
   follows = scrollHeight - scrollTop - clientHeight < 8 || (follows && scrollTop >= lastTop);

@@ -43,7 +43,7 @@ function planned(model, plan) {
     return device(`${each.name}, ${each.layers} layers`, parts, sum(Object.values(parts)), each.budget);
   });
   const splits = Object.entries(plan.phases).flatMap(([phase, { splits }]) =>
-    splits.map(split => [phase, split.device, split.layers?.join("–") || "–", split.reason]));
+    splits.map(split => [phase, split.device, [...new Set(split.layers)].join("–") || "–", split.reason]));
   return [
     element("h2", {}, model, " ", element("span", { className: plan.fits ? "good" : "bad" }, plan.fits ? "fits" : "does not fit")),
     element("dl", {},
@@ -56,8 +56,8 @@ function planned(model, plan) {
     notes("What would fit", plan.remedies),
     notes("Warnings", plan.warnings),
     card("Planned memory", ...devices),
-    card("Splits", table(["Phase", "Device", "Layers", "Reason"], splits)),
     notes("Choices", plan.choices),
+    card("Splits", table(["Phase", "Device", "Layers", "Reason"], splits)),
   ];
 }
 
