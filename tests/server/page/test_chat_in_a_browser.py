@@ -168,7 +168,8 @@ def test_what_a_model_or_a_user_writes_stays_text_and_the_policy_backs_that(page
         """async origin => {
             const violated = new Set();
             document.addEventListener("securitypolicyviolation", event => violated.add(event.effectiveDirective));
-            document.body.innerHTML = `<style>*{}</style><img src=page/none onerror="document.title = 1">`;
+            document.body.appendChild(document.createElement("p")).innerHTML =
+                `<style>*{}</style><img src=page/none onerror="document.title = 1">`;
             await fetch(`${origin}/health`).catch(() => {});
             for (let n = 0; n < 1000 && violated.size < 3; n++) await new Promise(done => setTimeout(done, 20));
             return [...violated].sort();
