@@ -175,7 +175,7 @@ class Answer(Response, Generic[Schema]):
             for index, each in heard:
                 if isinstance(each, Reply):
                     replies[index] = each
-                self._timings[index] = each._timings if isinstance(each, Reply) else each.timings
+                self._timings[index] = each._notes.timings if isinstance(each, Reply) else each.timings
             yield heard
         metrics.duration.observe(time.perf_counter() - self._started)
 

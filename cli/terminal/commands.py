@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class Chat:
     unescape: Callable[[str], str]
     files: list[str] = field(default_factory=list)
     """The texts that will follow the next message."""
+    _last_file: str = ""
 
     def take(self, typed: str) -> Turn | None:
         """Obey a command, or ask."""
@@ -97,12 +99,18 @@ class Chat:
         messages = self.conversation.messages
         if not messages:
             raise OptionError("There is nothing to save yet. Send a message first.")
-        replaced = save_conversation(_unquoted(path), messages)
+        replaced = save_conversation(_unquoted(path), messages, may_replace=self._meets_again(path))
         notice(f"Saved {counted(len(messages), 'message')} to {path}{', over an earlier conversation' * replaced}.")
 
     def load(self, path: str) -> None:
         self.conversation.restore(load_conversation(_unquoted(path)))
+        self._meets_again(path)
         notice(f"Loaded {counted(len(self.conversation.messages), 'message')} from {path}.")
+
+    def _meets_again(self, path: str) -> bool:
+        """Whether this is the file of the last /save or /load, be that a /save that was refused."""
+        last, self._last_file = self._last_file, os.path.realpath(os.path.expanduser(_unquoted(path)))
+        return last == self._last_file
 
     def retry(self, _: str) -> Turn:
         if (turn := self.conversation.ask_again()) is None:
@@ -151,10 +159,12 @@ def _unfenced(text: str) -> str:
 
 
 def _unquoted(path: str) -> str:
-    """Terminals quote a file that is dropped on them."""
+    """Terminals quote or escape a file that is dropped on them."""
     if "\0" in path:
         raise OptionError("A file's name cannot hold a NUL character. Type it again.")
-    return path[1:-1] if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"" else path
+    if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"":
+        return path[1:-1]
+    return path if os.name == "nt" else re.sub(r"\\(\W)", r"\1", path)
 
 
 def _value(text: str) -> object:

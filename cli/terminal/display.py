@@ -53,7 +53,7 @@ class Screen:
     """Thinking is dimmed, or where there is no colour it stands between tags."""
 
     def __init__(self) -> None:
-        self._dims = not (os.environ.get("NO_COLOR") or is_dumb())
+        self._dims = is_terminal(sys.stdout) and not (os.environ.get("NO_COLOR") or is_dumb())
         self._is_thinking = self._has_text = False
 
     def text_of(self, event: object) -> str:

@@ -51,6 +51,14 @@ class Piece(NamedTuple):
     timings: Timings
 
 
+class ReplyNotes(NamedTuple):
+    timings: Timings = Timings()
+    stop_string: str | None = None
+    text_has_reasoning: bool = False
+    model: Any = None
+    """The Pydantic model of `parsed`."""
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
@@ -64,36 +72,38 @@ class Reply:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's shape."""
     reasoning_content: str = ""
-    _text_has_reasoning: bool = field(default=False, repr=False, compare=False)
-    _stop_string: str | None = field(default=None, repr=False, compare=False)
-    _timings: Timings = field(default=Timings(), repr=False, compare=False)
     logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
     """One for each of `tokens`, if they were asked for."""
-    _model: Any = field(default=None, repr=False, compare=False)
+    _notes = ReplyNotes()  # no field, so that `asdict` gives only what is the user's
 
     @cached_property
     def parsed(self) -> Any:
         """The text as the Pydantic model that was the schema. None without one, or if tools were called instead."""
-        if self._model is None or self.finish_reason == "tool_calls":
+        if self._notes.model is None or self.finish_reason == "tool_calls":
             return None
-        name = self._model.__name__
+        name = self._notes.model.__name__
         if self.finish_reason == "length":
             raise ParseError(
                 f"The reply was cut off after {len(self.tokens)} tokens, so it is no whole {name}. "
                 "Raise max_tokens or the context, or bound the model's strings and lists."
             )
         try:
-            return self._model.model_validate_json(self.text)
+            return self._notes.model.model_validate_json(self.text)
         except ValueError as error:
             raise ParseError(f"The reply is no valid {name}. Ask again, or read its `text`.\n{error}") from error
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, to append to the conversation."""
-        reasoning = "" if self._text_has_reasoning else self.reasoning_content
+        reasoning = "" if self._notes.text_has_reasoning else self.reasoning_content
         extras = {"reasoning_content": reasoning, "tool_calls": self.tool_calls}
         content = self.text or (None if self.tool_calls else "")
         return {"role": "assistant", "content": content, **{key: value for key, value in extras.items() if value}}
+
+
+def noted(reply: Reply, notes: ReplyNotes) -> Reply:
+    object.__setattr__(reply, "_notes", notes)
+    return reply
 
 
 Event = Piece | Reply | Exception
@@ -217,5 +227,5 @@ class Generation:
             self._pieces.append(rest)
             self.listener(Piece(rest, [], [], self._timings))
         text, generated = "".join(self._pieces), self.tokens[self.prompt_tokens :]
-        counts, stop = (self.prompt_tokens, self.cached_tokens or 0), self._text.stop_string
-        return Reply(text, generated, self._finish_reason, *counts, _stop_string=stop, _timings=self._timings)
+        reply = Reply(text, generated, self._finish_reason, self.prompt_tokens, self.cached_tokens or 0)
+        return noted(reply, ReplyNotes(self._timings, self._text.stop_string))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..chat_turn import Delta, ReplyParser, TokenLogprobs
 from .batcher import Batcher
-from .generation import Caller, Event, Listener, Piece, Reply, Request
+from .generation import Caller, Event, Listener, Piece, Reply, Request, noted
 
 
 class Call(NamedTuple):
@@ -71,16 +71,17 @@ def _parsed(reply: Reply, call: Call, logprobs: list[TokenLogprobs]) -> Reply:
 
 def finished(reply: Reply, call: Call, logprobs: list[TokenLogprobs]) -> Reply:
     """The call's parser has read all of the text."""
-    reply = replace(reply, logprobs=None if call.request.top_logprobs is None else logprobs, _model=call.model)
+    notes = reply._notes._replace(model=call.model)
+    reply = replace(reply, logprobs=None if call.request.top_logprobs is None else logprobs)
     if call.parts_in and (reasoning := call.parts_in(reply.tokens).reasoning_content):
-        return replace(reply, reasoning_content=reasoning, _text_has_reasoning=True)
-    if (parser := call.parser) is None:
-        return reply
-    whole = parser.whole()
-    return replace(
-        reply,
-        text=whole.content,
-        finish_reason=parser.finish_reason(reply.finish_reason),
-        tool_calls=[call.to_dict() for call in whole.tool_calls],
-        reasoning_content=whole.reasoning_content,
-    )
+        reply, notes = replace(reply, reasoning_content=reasoning), notes._replace(text_has_reasoning=True)
+    elif parser := call.parser:
+        whole = parser.whole()
+        reply = replace(
+            reply,
+            text=whole.content,
+            finish_reason=parser.finish_reason(reply.finish_reason),
+            tool_calls=[call.to_dict() for call in whole.tool_calls],
+            reasoning_content=whole.reasoning_content,
+        )
+    return noted(reply, notes)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...errors import ContextFullError
+from ...errors import ContextFullError, SeamlineError
 from ..batching.streams import EventStream, ReplyStream
 from ..llm import LLM
 
@@ -74,9 +74,16 @@ class Conversation:
 
     def begin(self, prompt: str | Sequence[Message], keywords: Mapping[str, Any]) -> ReplyStream | EventStream:
         """Nothing is computed until it is read."""
-        if self._as_events:
+        if self._as_events or (not isinstance(prompt, str) and self._text_would_lack_thinking(keywords)):
             return self.llm._begin_events(prompt, keywords)
         return self.llm._begin(prompt, keywords, keeps_thinking=True)
+
+    def _text_would_lack_thinking(self, keywords: Mapping[str, Any]) -> bool:
+        """As it does where control tokens mark it. With a grammar that is what the user asked for."""
+        with suppress(SeamlineError):  # the real question will tell of it
+            call = self.llm._call([*self.opening, _ANY_QUESTION], keywords, "kept")
+            return call.parser is not None and call.request.sampling.lark is None
+        return False
 
     def _turn(self, turns: list[Message]) -> Turn:
         starts, dropped = [self._start, *(at for at in _questions(turns) if at > self._start)], 0

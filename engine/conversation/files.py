@@ -15,13 +15,15 @@ FORMAT, VERSION = "seamline-conversation", 1
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def save_conversation(path: str, messages: Sequence[Message]) -> bool:
+def save_conversation(path: str, messages: Sequence[Message], may_replace: bool = True) -> bool:
     """Whether it replaced an earlier one. It replaces nothing else: `/save model.gguf` is an easy slip."""
     with replace_when_done(path) as partial:
         target = os.path.expanduser(path)
         replaces = os.path.exists(target) and os.path.getsize(target) > 0
         if replaces and not _is_ours(path):
             raise OptionError(f"{path} exists, and is not a conversation that this release saves. Give another name.")
+        if replaces and not may_replace:
+            raise OptionError(f"{path} holds another conversation. Give another name, or /save again to replace it.")
         saved = {"format": FORMAT, "version": VERSION, "messages": messages}
         # Half of a surrogate pair becomes the escape that JSON has for it.
         partial.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")

@@ -69,7 +69,7 @@ class ChoicesJob(Job):
             timings = {"timings": timings_json(heard.timings)} if self._times_each else {}
             return [self._chunk(index, entry) | timings for entry in self._choices[index].middle(heard)]
         *rest, last = (self._chunk(index, entry) for entry in self._choices[index].closing(heard))
-        return [*rest, last | {"timings": timings_json(heard._timings)}]
+        return [*rest, last | {"timings": timings_json(heard._notes.timings)}]
 
     def closing(self, replies: Sequence[Reply]) -> list[Json]:
         return [self._result([], replies)] if self._streams_usage else []
@@ -100,7 +100,12 @@ class ChoicesJob(Job):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
         choices = [{"index": index, **entry} for index, entry in enumerate(entries)]
-        return {**self._envelope, "choices": choices, "usage": usage, "timings": timings_json(replies[0]._timings)}
+        return {
+            **self._envelope,
+            "choices": choices,
+            "usage": usage,
+            "timings": timings_json(replies[0]._notes.timings),
+        }
 
 
 def check_choices(prompts: int, each: int) -> None:

@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import json
 import tracemalloc
 import weakref
+from dataclasses import asdict
 
 import pytest
 from chat_support import STRICT
@@ -11,6 +13,7 @@ from scripted_model import CALLS, write_scripted
 from text_support import CONTROL, byte_tokenizer, user
 
 import seamline
+from seamline.cli.main import execute
 from seamline.engine.batching.generation import Caller, Generation, Request
 from seamline.engine.conversation import Conversation
 from seamline.text import Sampling
@@ -102,7 +105,7 @@ def test_snapshots_know_the_models_own_markers_of_thinking(tags, wanted):
     assert (generation.markers.opens_thinking, generation.markers.closes_thinking) == wanted
 
 
-def test_thinking_that_control_tokens_mark_never_runs_into_the_answer(tmp_path):
+def test_thinking_that_control_tokens_mark_never_runs_into_the_answer(tmp_path, capsys):
     script = ["<|channel>", "thought\n", "Hm.", "<channel|>", "Yes."]
     template = """{% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}<|channel>thought
 {{ m.reasoning_content }}<channel|>{% endif %}{{ m.content }}<|endoftext|>{% endfor %}
@@ -116,3 +119,10 @@ def test_thinking_that_control_tokens_mark_never_runs_into_the_answer(tmp_path):
             "reasoning_content": "Hm.",
         }
         assert "".join(llm.stream(asked, temperature=0)) == "Yes."
+    assert execute(["run", str(model), "--tokenizer", str(tokenizer), "-p", "?", "--temp", "0", "-t", "1"]) == 0
+    assert capsys.readouterr().out == "<think>Hm.</think>\n\nYes.\n"
+
+
+def test_a_reply_as_a_dict_has_only_public_and_repeatable_values(llm):
+    first, second = (asdict(llm.generate("a", temperature=0, max_tokens=3)) for _ in range(2))
+    assert json.dumps(first) == json.dumps(second) and not any(key.startswith("_") for key in first)

@@ -106,16 +106,18 @@ class _CompletionJob(Job):
 
     def _last(self, index: int, reply: Reply) -> Json:
         length, is_limit = reply.prompt_tokens + len(reply.tokens), reply.finish_reason == "length"
-        return self._part(index, reply.text, reply.tokens if self._fields.return_tokens else [], reply._timings) | {
+        return self._part(
+            index, reply.text, reply.tokens if self._fields.return_tokens else [], reply._notes.timings
+        ) | {
             **self._about,
             "stop": True,
             "prompt": self._texts[index],
             "has_new_line": "\n" in reply.text,
             "truncated": self._is_cut or (is_limit and length > self._context),
-            "stop_type": "limit" if is_limit else "eos" if reply._stop_string is None else "word",
-            "stopping_word": reply._stop_string or "",
-            "tokens_cached": reply.prompt_tokens + max(reply._timings.sampled_tokens - 1, 0),
-            "timings": timings_json(reply._timings),
+            "stop_type": "limit" if is_limit else "eos" if reply._notes.stop_string is None else "word",
+            "stopping_word": reply._notes.stop_string or "",
+            "tokens_cached": reply.prompt_tokens + max(reply._notes.timings.sampled_tokens - 1, 0),
+            "timings": timings_json(reply._notes.timings),
         }
 
     def _chosen(self, result: Json) -> Json:

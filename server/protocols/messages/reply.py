@@ -101,11 +101,14 @@ class _MessageJob(BlocksJob):
         elif self.cutter.has_calls:
             reason = "tool_use"
         else:
-            reason = "end_turn" if reply._stop_string is None else "stop_sequence"
-        return {"stop_reason": reason, "stop_sequence": reply._stop_string if reason == "stop_sequence" else None}
+            reason = "end_turn" if reply._notes.stop_string is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": reply._notes.stop_string if reason == "stop_sequence" else None}
 
     def _counts(self, reply: Reply) -> Json:
-        return {"usage": self._usage(reply.cached_tokens, len(reply.tokens)), "timings": timings_json(reply._timings)}
+        return {
+            "usage": self._usage(reply.cached_tokens, len(reply.tokens)),
+            "timings": timings_json(reply._notes.timings),
+        }
 
     def _usage(self, cached: int, written: int) -> Json:
         """Here the three kinds of input add up to the prompt."""

@@ -144,7 +144,7 @@ class _ResponseJob(BlocksJob):
                 "output_tokens_details": {"reasoning_tokens": self.cutter.thinking_tokens},
                 "total_tokens": reply.prompt_tokens + len(reply.tokens),
             },
-            "timings": timings_json(reply._timings),
+            "timings": timings_json(reply._notes.timings),
         }
         if self._history is not None:
             items = {item["id"]: json_bytes(item) for item in output}

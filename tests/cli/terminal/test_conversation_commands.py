@@ -157,3 +157,12 @@ def test_thinking_goes_back_to_a_template_of_channels(tmp_path, as_events):
         chat = Chat(Conversation(llm, [], {"temperature": 0}, as_events), str)
         assert enter(chat, "one", "two") == ["one", "Yes.", "two", "Yes."]
         assert chat.conversation.messages[1]["reasoning_content"] == "Hm."
+
+
+def test_another_conversation_is_replaced_only_when_asked_twice(chat, tmp_path):
+    (tmp_path / "old chat").write_text(VERSION_1)
+    enter(chat, "one")
+    with pytest.raises(seamline.OptionError, match="again to replace it"):
+        enter(chat, r"/save old\ chat")
+    assert (tmp_path / "old chat").read_text() == VERSION_1
+    assert enter(chat, "/save old chat", "/clear", "/load old chat") == ["one", "aa"]
