@@ -39,6 +39,8 @@ class Plan:
     """The running ranks that are to load it."""
     hints: Sequence[str] = ()
     """Flags that were planned, fit, and should be much faster."""
+    may_measure: bool = True
+    """Whether the estimate may time this processor, if that was never done."""
 
     @property
     def fits(self) -> bool:
@@ -102,7 +104,7 @@ class Plan:
         devices = [self.trial.devices[name] for name in working_devices(self.trial)]
         devices.sort(key=lambda device: device.name == "cpu")  # it is not measured in vain
         try:
-            return estimate(self.trial, {device.name: rates_of(device) for device in devices})
+            return estimate(self.trial, {device.name: rates_of(device, self.may_measure) for device in devices})
         except UnknownRatesError as reason:
             return str(reason)
 

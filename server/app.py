@@ -1,5 +1,6 @@
 """The routes."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -78,7 +79,8 @@ def build_app(shared: Shared, on_loopback: bool) -> FastAPI:
 
     @app.get("/plan")
     async def plan(model: str | None = None) -> Json:
-        return await shared.in_worker((await loaded_or_planned(model)).plan.to_dict)
+        # Timing the processor would take memory beyond the budget, and cores from running requests.
+        return await shared.in_worker(replace((await loaded_or_planned(model)).plan, may_measure=False).to_dict)
 
     @app.get("/memory")
     async def memory() -> Json:

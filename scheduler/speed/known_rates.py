@@ -30,11 +30,15 @@ class UnknownRatesError(Exception):
     """Says why, and what would make them known."""
 
 
-def rates_of(device: Backend) -> Rates:
+def rates_of(device: Backend, may_measure: bool = True) -> Rates:
     if device.settings.stated.bandwidth and (stated := fixed_rates(device)):
         return stated
     if kind_of(device) == "cpu":
-        return saved_rates(device.threads) or _measure_once(device.threads)
+        if saved := saved_rates(device.threads):
+            return saved
+        if may_measure:
+            return _measure_once(device.threads)
+        raise UnknownRatesError("this processor has not been timed. Run `seamline plan` once, with the same threads")
     if device.is_host:
         raise UnknownRatesError(f"some nodes run on {device.name}, which has no rates")
     raise UnknownRatesError(

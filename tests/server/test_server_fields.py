@@ -205,7 +205,7 @@ def test_health_models_and_plan(server, tiny):
     assert [model.id for model in server.openai().models.list()] == ["tiny.gguf"]
     assert server.openai().models.retrieve("tiny.gguf").max_model_len == 512
     assert refusal(server.http.get("/v1/models/other"))[:2] == (404, "model_not_found")
-    served, planned = server.http.get("/plan").json(), seamline.plan(tiny, parallel=4, threads=1).to_dict()
+    planned, served = seamline.plan(tiny, parallel=4, threads=1).to_dict(), server.http.get("/plan").json()
     for device in (*served["devices"], *planned["devices"]):
         del device["budget"]  # free memory comes and goes
     assert served == json.loads(json.dumps(planned))

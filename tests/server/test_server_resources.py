@@ -102,3 +102,10 @@ def test_a_connection_that_arrives_as_the_server_stops_logs_nothing(caplog):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(stop_as_one_arrives(listener))
     assert caplog.text == ""
+
+
+@pytest.mark.slow
+def test_a_server_never_times_the_processor(tiny, tmp_path):
+    with started(tiny, "-t", 1, environment={"SEAMLINE_CACHE_DIR": str(tmp_path)}) as server:
+        plan = server.http.get("/plan").json()
+    assert plan["estimate"] is None and "seamline plan" in plan["no_estimate"]
