@@ -59,13 +59,23 @@ class CachedRepository:
             commit = self.revision
             if not COMMIT.fullmatch(commit):
                 commit = (self._root / "refs" / self.revision).read_text("ascii").strip()
-            if not COMMIT.fullmatch(commit):
-                return None
-            snapshot = self.path(commit, "")
-            paths = [path for path in snapshot.rglob("*") if path.is_file()]
+            return self._snapshot(commit) if COMMIT.fullmatch(commit) else None
         except (OSError, ValueError):
             return None
-        return Listing(commit, frozenset(path.relative_to(snapshot).as_posix() for path in paths))
+
+    def snapshots(self) -> list[Listing]:
+        """The files on disk of every commit, the last downloaded first: the cache does not know a commit's date."""
+        found = []
+        for folder in self._root.glob("snapshots/*"):
+            with suppress(OSError):
+                if COMMIT.fullmatch(folder.name) and (snapshot := self._snapshot(folder.name)).files:
+                    found.append((max((folder / name).stat().st_mtime for name in snapshot.files), snapshot))
+        return [snapshot for _, snapshot in sorted(found, key=lambda each: (-each[0], each[1].commit))]
+
+    def _snapshot(self, commit: str) -> Listing:
+        folder = self.path(commit, "")
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        return Listing(commit, frozenset(path.relative_to(folder).as_posix() for path in paths))
 
     def remembered(self, commit: str) -> Listing | None:
         """What the hub listed. It tells a file that does not exist from one that is not downloaded yet."""

@@ -1,16 +1,18 @@
 """Models named `owner/repo` or `owner/repo:QUANT`: which files they need, and when to ask the hub."""
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ..errors import ModelFileError, SeamlineError, SeamlineWarning
 from .file_tensor import FileTensor
 from .folders import TOOL_TEMPLATE
 from .gguf_model import gguf_models, open_gguf
-from .hub_cache import CachedRepository, HubUnreachableError, Listing
-from .hub_names import HubName, choose_gguf, exact_matches
+from .hub_cache import MAY_ASK_THE_HUB, CachedRepository, HubUnreachableError, Listing, cache_only
+from .hub_names import MAIN, HubName, choose_gguf, exact_matches
 from .model_file import ModelFile
 from .safetensors_model import (
     CONFIG,
@@ -24,7 +26,7 @@ from .safetensors_model import (
 from .sources import AbsentFileError, MappedFile, Source
 
 Check = Callable[[ModelFile], None]
-_TEXT_FILES = (
+TEXT_FILES = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -69,13 +71,22 @@ class HubFolder:
 def open_hub_model(
     name: HubName, *, download: bool, before_download: Check | None = None, refresh: bool = False
 ) -> ModelFile:
-    """Use the cache if it has what is needed, else the hub, else whatever part of the model is cached.
+    """Use the cache if it has what is needed, else the hub, else a whole copy from another commit, else any part.
 
     With `refresh` the hub comes first.
     """
     cache = CachedRepository(name.repo, name.revision)
+    downloaded = cache.downloaded()
+    # Fetching one model moves the branch, and leaves the repository's other models in the commits before.
+    others = [each for each in cache.snapshots() if each != downloaded] if name.revision == MAIN else []
+
+    def whole_copy() -> ModelFile | None:
+        copies = (_open_whole(name, cache, each) for each in [downloaded, *others] if each)
+        return next((each for each in copies if each is not None), None)
 
     def open_listed(listing: Listing, *, lazy: bool = not download) -> ModelFile:
+        if lazy and name.tag is None and any(holds_checkpoint(each.files) for each in others):
+            lazy = whole_copy() is None  # weights that are out of reach must show now, while the copy can stand in
         folder = HubFolder(name.repo, cache, listing, download=False)
         opener = _opener(folder, name, lazy)
         model = opener(folder)
@@ -85,31 +96,62 @@ def open_hub_model(
             before_download(model)
         return opener(replace(folder, download=True))
 
-    downloaded = cache.downloaded()
-    if downloaded is not None and not refresh:
-        with suppress(AbsentFileError):
-            if remembered := cache.remembered(downloaded.commit):
-                return open_listed(remembered)
-            if _looks_whole(downloaded.files, name.tag):
-                return open_listed(downloaded, lazy=False)  # a missing shard must show now, while it can be fetched
+    def open_newest() -> ModelFile:
+        if downloaded is not None and not refresh:
+            with suppress(AbsentFileError):
+                if remembered := cache.remembered(downloaded.commit):
+                    return open_listed(remembered)
+                if _looks_whole(downloaded.files, name.tag):
+                    return open_listed(downloaded, lazy=False)  # a missing shard must show while it can be fetched
 
-    from .hub_client import fetch_listing, record_revision
+        from .hub_client import fetch_listing
+
+        try:
+            listing = fetch_listing(name.repo, name.revision)
+        except HubUnreachableError:
+            model = whole_copy()
+            if model is None and downloaded is not None:
+                with suppress(AbsentFileError):
+                    model = open_listed(_presume_weights(downloaded))
+            if model is None:
+                raise
+            if refresh:
+                why = f"The hub cannot be reached, or offline mode is on, so no newer version of {name} was looked for."
+                warnings.warn(f"{why} Check the connection and HF_HUB_OFFLINE.", SeamlineWarning, stacklevel=2)
+            return model
+        model = open_listed(listing)
+        _follow(name, cache, listing, downloaded)
+        return model
 
     try:
-        listing = fetch_listing(name.repo, name.revision)
-    except HubUnreachableError:
-        if downloaded is not None:
-            with suppress(AbsentFileError):
-                return open_listed(_presume_weights(downloaded))
-        raise
-    model = open_listed(listing)
+        return open_newest()
+    except ModelFileError as error:
+        is_out_of_reach = isinstance(error, HubUnreachableError | AbsentFileError) or not MAY_ASK_THE_HUB.get()
+        if refresh or not is_out_of_reach or (copy := whole_copy()) is None:
+            raise
+        return copy
+
+
+def _open_whole(name: HubName, cache: CachedRepository, snapshot: Listing) -> ModelFile | None:
+    """The model, if this commit has all of it on disk."""
+    remembered = cache.remembered(snapshot.commit)
+    if remembered or _looks_whole(snapshot.files, name.tag):
+        folder = HubFolder(name.repo, cache, remembered or snapshot, download=False)
+        with suppress(SeamlineError), cache_only():
+            if _is_on_disk(model := _opener(folder, name, lazy=False)(folder)):
+                return model
+    return None
+
+
+def _follow(name: HubName, cache: CachedRepository, listing: Listing, downloaded: Listing | None) -> None:
+    from .hub_client import record_revision
+
     # Pointing the branch at a commit of which nothing is cached would hide an older download.
     if cached := [path for file in listing.files if (path := cache.path(listing.commit, file)).is_file()]:
         cache.remember(listing)
         if downloaded is None or downloaded.commit != listing.commit:
             smallest = min(cached, key=lambda path: path.stat().st_size)
             record_revision(name.repo, name.revision, smallest.relative_to(cache.path(listing.commit, "")).as_posix())
-    return model
 
 
 def _is_on_disk(model: ModelFile) -> bool:
@@ -134,7 +176,7 @@ def _presume_weights(downloaded: Listing) -> Listing:
 def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder], ModelFile]:
     """Settles which files are the model."""
     if name.tag is None and (not gguf_models(folder.files) or holds_checkpoint(folder.files)):
-        for file in _TEXT_FILES:
+        for file in TEXT_FILES:
             if file in folder.files:
                 folder.fetch(file)  # now, so that the model also works offline later
         if TOOL_TEMPLATE in folder.files:

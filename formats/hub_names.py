@@ -77,13 +77,14 @@ def choose_gguf(name: HubName, files: Collection[str]) -> tuple[str, bool]:
     return file, len(matches) > 1 or (tag is not None and not exact)
 
 
-def shortest_name(repo: str, file: str | None, files: Collection[str]) -> str:
-    """The name of a GGUF file among `files`, by its quant type if that leads to it. None is the checkpoint."""
+def shortest_name(repo: str, file: str | None, revisions: Collection[Collection[str]]) -> str:
+    """A GGUF file's name: its quant type, if that leads to it in every revision's files. None is the checkpoint."""
     if file is None:
         return repo
-    by_quant = HubName(repo, quant_label(file))
+    by_quant = HubName(repo, label := quant_label(file))
     with suppress(ModelFileError):
-        if exact_matches(files, str(by_quant.tag)) == [file] or choose_gguf(by_quant, files)[0] == file:
+        matching = [(files, found) for files in revisions if (found := exact_matches(files, label))]
+        if {found[0] if len(found) == 1 else choose_gguf(by_quant, files)[0] for files, found in matching} == {file}:
             return str(by_quant)
     return str(HubName(repo, file))
 

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING
 
 from ...errors import ModelFileError, OptionError, SeamlineError, SeamlineWarning
 from ...formats import ModelFile, open_model
-from ...formats.hub_model import open_hub_model
-from ...formats.hub_names import HubName, exact_matches, parse_hub_name
+from ...formats.folders import TOOL_TEMPLATE
+from ...formats.hub_model import TEXT_FILES, open_hub_model
+from ...formats.hub_names import MAIN, HubName, exact_matches, parse_hub_name
 from ...formats.ollama.store import SCHEME
+from ...formats.safetensors_model import INDEX, weights_entry
 from ...options import Options
 from ..model import Model
-from .listing import LocalModel, hub_models, scan_hub_cache
+from .listing import LocalModel, file_names, hub_models, scan_hub_cache
 
 if TYPE_CHECKING:
-    from huggingface_hub import CachedRepoInfo, DeleteCacheStrategy
+    from huggingface_hub import CachedRevisionInfo, DeleteCacheStrategy
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,15 @@ class Removal:
     name: str
     files: list[Path]
     strategy: "DeleteCacheStrategy"
+    whole_repository: "DeleteCacheStrategy"
+    """Follows if nothing else is left by then, not even a part of a download."""
 
     def carry_out(self) -> None:
         try:
             self.strategy.execute()
+            folders = [repo / part for repo in self.whole_repository.repos for part in ("blobs", "snapshots")]
+            if all(path.is_dir() for folder in folders for path in folder.rglob("*")):
+                self.whole_repository.execute()
         except OSError as error:
             raise ModelFileError(f"{self.name} cannot be removed: {error}. Check the cache's permissions.") from None
         if left := [file for file in self.files if os.path.lexists(file)]:  # the library only logs some failures
@@ -35,7 +42,7 @@ class Removal:
 
 
 def pull(name: str) -> ModelFile:
-    """The hub's newest version of it, or what is cached if the hub cannot be reached."""
+    """The hub's newest version of it, or with a warning what is cached if the hub cannot be reached."""
     hub_name = _hub_name(name, "Use `ollama pull`", "It can be run as it is")
 
     def warn_if_unusable(headers: ModelFile) -> None:
@@ -55,7 +62,7 @@ def fetch(model: str | None, options: Options) -> None:
 
 
 def plan_removal(name: str) -> Removal:
-    """From every revision. A blob stays while another file links to it."""
+    """From every revision, unless a link names one other than main. A blob stays while another file links to it."""
     by_ollama = f"Use `ollama rm {name.removeprefix(SCHEME)}`"
     wanted, cache = _hub_name(name, by_ollama, "Delete it as you would any file"), scan_hub_cache()
     repos = [each for each in (cache.repos if cache else ()) if each.repo_type == "model"]
@@ -63,27 +70,31 @@ def plan_removal(name: str) -> Removal:
     if not cache or not repo:
         raise ModelFileError(f"{wanted.repo} is not in the hub's cache. `seamline list` shows what is.")
     cache = replace(cache, repos=frozenset([repo]))  # a fork has the same commits, and they are not to go
-    models = _named(wanted, repo, list(hub_models(cache)))
-    everything = [file for revision in repo.revisions for file in revision.files]
-    if models[0].id == repo.repo_id:  # a checkpoint is its repository, but for the GGUF files there
-        chosen = [file for file in everything if not file.file_name.lower().endswith(".gguf")]
-    else:
-        chosen = [file for file in everything if any(file.file_path in model.files for model in models)]
-    if len(chosen) == len(everything):
-        strategy = cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
-    else:
-        strategy = cache.delete_files(*chosen)
-    return Removal(models[0].id, sorted(file.file_path for file in chosen), strategy)
+    revisions = [each for each in repo.revisions if wanted.revision in (MAIN, each.commit_hash, *each.refs)]
+    if not revisions and wanted.revision != MAIN:
+        raise ModelFileError(
+            f"The cache has no revision {wanted.revision} of {wanted.repo}. `hf cache ls --revisions` shows its own."
+        )
+    everything = {file.file_path: file for revision in revisions for file in revision.files}
+    folders = {revision.snapshot_path for revision in revisions}
+    within = [model for model in hub_models(cache) if folders.intersection(model.files[0].parents)]
+    models = _named(wanted, revisions, within)
+    paths = {path for model in models for path in model.files}
+    if models[0].id == repo.repo_id:  # a checkpoint
+        for revision in revisions:
+            index = [INDEX] if weights_entry(file_names(revision)) == INDEX else []
+            paths |= {revision.snapshot_path / name for name in (*index, *TEXT_FILES, TOOL_TEMPLATE)}
+    chosen = sorted(paths & everything.keys())
+    whole_repository = cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
+    return Removal(models[0].id, chosen, cache.delete_files(*(everything[path] for path in chosen)), whole_repository)
 
 
-def _named(wanted: HubName, repo: "CachedRepoInfo", models: list[LocalModel]) -> list[LocalModel]:
+def _named(wanted: HubName, revisions: list["CachedRevisionInfo"], models: list[LocalModel]) -> list[LocalModel]:
     """One model, in each revision that has it. Nothing is guessed, as it would be for a download."""
     found = [model for model in models if model.id.lower() == str(wanted).lower()]
     if wanted.tag and not found:
-        for revision in repo.revisions:
-            folder = revision.snapshot_path
-            names = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
-            matches = {folder / each for each in exact_matches(names, wanted.tag)}
+        for revision in revisions:
+            matches = {revision.snapshot_path / each for each in exact_matches(file_names(revision), wanted.tag)}
             found += [model for model in models if matches.intersection(model.files)]
     found = found or ([] if wanted.tag else models)
     if not models:

@@ -18,7 +18,7 @@ from ...formats.ollama.store import stored_models
 from ...formats.safetensors_model import INDEX, holds_checkpoint, weights_entry
 
 if TYPE_CHECKING:
-    from huggingface_hub import HFCacheInfo
+    from huggingface_hub import CachedRevisionInfo, HFCacheInfo
 
 Place = Literal["hub", "ollama", "folder"]
 _DEEPEST_FOLDER = 2
@@ -41,7 +41,8 @@ class LocalModel:
 
 
 def all_models() -> list[LocalModel]:
-    newest = {model.id: model for model in reversed([*hub_models(scan_hub_cache())])}
+    whole_first = sorted(hub_models(scan_hub_cache()), key=lambda model: model.problem is not None)
+    newest = {model.id: model for model in reversed(whole_first)}
     return sorted([*newest.values(), *_ollama_models()], key=lambda model: (model.place, model.id.lower()))
 
 
@@ -94,15 +95,24 @@ def scan_hub_cache() -> "HFCacheInfo | None":
 
 
 def hub_models(cache: "HFCacheInfo | None") -> Iterator[LocalModel]:
-    """Once for each revision that holds one, the main branch's first. Only that can be opened by its name."""
+    """Once for each revision that holds one, the main branch's first. Online, the name leads only to that."""
     for repo in (repo for repo in (cache.repos if cache else ()) if repo.repo_type == "model"):
-        for revision in sorted(repo.revisions, key=lambda each: (MAIN not in each.refs, -each.last_modified)):
-            folder = revision.snapshot_path
-            files = {file.file_path.relative_to(folder).as_posix() for file in revision.files}
-            on_the_hub = CachedRepository(repo.repo_id, MAIN).remembered(revision.commit_hash)
-            for file, model in _models_among(folder, files, "hub"):
-                name = shortest_name(repo.repo_id, file, on_the_hub.files if on_the_hub else files)
+        revisions = sorted(
+            repo.revisions, key=lambda each: (MAIN not in each.refs, -each.last_modified, each.commit_hash)
+        )
+        cached = CachedRepository(repo.repo_id, MAIN)
+        known = [
+            on_the_hub.files if (on_the_hub := cached.remembered(each.commit_hash)) else file_names(each)
+            for each in revisions
+        ]
+        for revision in revisions:
+            for file, model in _models_among(revision.snapshot_path, file_names(revision), "hub"):
+                name = shortest_name(repo.repo_id, file, known)
                 yield replace(model, id=name, source=name if MAIN in revision.refs else model.source)
+
+
+def file_names(revision: "CachedRevisionInfo") -> set[str]:
+    return {file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files}
 
 
 def _ollama_models() -> Iterator[LocalModel]:

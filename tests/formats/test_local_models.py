@@ -7,13 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, scan_cache_dir
-from model_file_samples import write_checkpoint
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from model_file_samples import assert_holds, write_checkpoint
 from tiny_gguf import write_tiny
 
 from seamline.cli.main import execute
 from seamline.engine.local_models.budgets import Budgets
+from seamline.engine.local_models.hub_changes import plan_removal
 from seamline.errors import ModelFileError
+from seamline.formats import open_model
+from seamline.formats.hub_cache import cache_only
 from seamline.options import Options
 
 
@@ -34,6 +37,21 @@ def command(hub, tmp_path, capsys, monkeypatch):
 
 def listed(command, *flags):
     return {each["id"]: each for each in json.loads(command("list", "--json", *flags))}
+
+
+def cached():
+    """Each file, after the first letter of its commit."""
+    root = Path(constants.HF_HUB_CACHE, "models--owner--repo", "snapshots")
+    files = [path.relative_to(root).parts for path in root.rglob("*") if path.is_file()]
+    return {"/".join([commit[0], *rest]) for commit, *rest in files}
+
+
+def commit_of(model):
+    return {Path(each.name).parent.name[0] for each in model.mapped_files()}
+
+
+def link(commit, file):
+    return f"https://huggingface.co/owner/repo/blob/{commit * 40}/{file}"
 
 
 def test_pull_list_and_rm_touch_only_what_is_named(hub, repo, quants, command):
@@ -72,6 +90,109 @@ def test_pull_takes_a_newer_commit_and_rm_takes_both(hub, repo, command):
     assert {len(each.revisions) for each in scan_cache_dir(constants.HF_HUB_CACHE).repos} == {2}
     command("rm", "owner/repo", "--yes")
     assert [*listed(command)] == ["owner/repo:F32"]
+
+
+def test_a_second_quant_of_a_newer_commit_leaves_the_first_loadable(hub, repo, command, monkeypatch):
+    for commit, quant in [("a", "Q4_K_M"), ("c", "Q4_K_M"), ("b", "Q8_0")]:
+        hub.commit = commit * 40
+        write_tiny(repo / f"m-{quant}.gguf", edit=lambda _, data: data.fill(ord(hub.commit[0]) / 1000))
+        command("pull", f"owner/repo:{quant}")
+    hub.requests.clear()
+    assert Budgets.of(Options()).plan("owner/repo:Q4_K_M", Options()).plan.fits
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {name: commit_of(open_model(name)) for name in listed(command)} == {
+        "owner/repo:Q4_K_M": {"c"},
+        "owner/repo:Q8_0": {"b"},
+    }
+    with pytest.raises(ModelFileError, match="offline mode"):
+        open_model(link("b", "m-Q4_K_M.gguf"))
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("download", [True, False])
+@pytest.mark.parametrize("newer", ["config.json", "tiny-F32.gguf", "plan"])
+def test_a_checkpoint_loads_from_the_commit_that_has_its_weights(hub, repo, command, newer, download):
+    write_checkpoint(repo, sharded=True)
+    write_tiny(repo / "tiny-F32.gguf")
+    command("pull", "owner/repo")
+    hub.commit = "b" * 40
+    hf_hub_download("owner/repo", newer.replace("plan", "config.json"))
+    if newer == "plan":
+        open_model("owner/repo", download=False)
+    assert listed(command)["owner/repo"]["problem"] is None
+    with cache_only():
+        assert_holds(open_model("owner/repo", download=download))
+    assert commit_of(open_model("owner/repo")) == {"b"}
+
+
+def test_a_name_stays_loadable_when_a_newer_commit_loses_it_or_has_two(hub, repo, command):
+    for name in ("base-Q4_K_M.gguf", "base-Q8_0.gguf"):
+        write_tiny(repo / name)
+        command("pull", f"owner/repo:{name}")
+    (repo / "base-Q8_0.gguf").rename(repo / "instruct-Q4_K_M.gguf")
+    hub.commit = "b" * 40
+    command("pull", "owner/repo:instruct-Q4_K_M.gguf")
+    assert commit_of(open_model("owner/repo:Q8_0")) == {"a"}
+    assert "has no Q8_0" in command("pull", "owner/repo:Q8_0", status=1)
+    with cache_only():
+        assert commit_of(open_model("owner/repo:Q4_K_M")) == {"a"}
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_pull_warns_if_it_could_not_look_for_a_newer_version(hub, quants, command, capsys, monkeypatch, offline):
+    assert execute(["pull", "owner/repo:f16"]) == 0 and "newer" not in capsys.readouterr().err
+    hub.hangs_up = True
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert execute(["pull", "owner/repo:f16"]) == 0 and "no newer version" in capsys.readouterr().err
+    assert "no newer version" not in command("pull", "owner/repo:Q8_0", status=1)
+
+
+def test_rm_of_a_checkpoint_leaves_the_repositorys_other_files(repo, command):
+    write_checkpoint(repo, sharded=True)
+    command("pull", "owner/repo")
+    others = ["onnx/model.onnx", "onnx/config.json", "original/consolidated.pth", "lora/adapter_model.safetensors"]
+    for name in others:
+        (repo / name).parent.mkdir(exist_ok=True)
+        (repo / name).write_text(name)
+        hf_hub_download("owner/repo", name)
+    command("rm", "owner/repo", "-y")
+    assert cached() == {f"a/{name}" for name in others}
+
+
+def test_files_of_one_quant_type_in_two_commits_are_two_models(hub, repo, command):
+    files = {"a": "base-Q4_K_M.gguf", "b": "instruct-Q4_K_M.gguf"}
+    for commit, name in files.items():
+        hub.commit = commit * 40
+        write_tiny(repo / name)
+        hf_hub_download("owner/repo", name)
+    assert [*listed(command)] == [f"owner/repo:{name}" for name in files.values()]
+    assert "several models" in command("rm", "owner/repo:Q4_K_M", "-y", status=1)
+    command("rm", f"owner/repo:{files['a']}", "-y")
+    assert cached() == {f"b/{files['b']}"}
+
+
+def test_rm_of_a_link_takes_only_its_revision(hub, repo, command):
+    write_tiny(repo / "m-F32.gguf")
+    for commit in "ab":
+        hub.commit = commit * 40
+        command("pull", "owner/repo")
+    assert "no revision" in command("rm", link("c", "m-F32.gguf"), "-y", status=1)
+    command("rm", link("a", "m-F32.gguf"), "-y")
+    assert cached() == {"b/m-F32.gguf"}
+
+
+def test_rm_leaves_a_download_that_began_while_it_asked(repo, command):
+    write_tiny(repo / "m-F32.gguf")
+    command("pull", "owner/repo")
+    removal = plan_removal("owner/repo")
+    partial = Path(constants.HF_HUB_CACHE, "models--owner--repo", "blobs", "c" * 64 + ".incomplete")
+    partial.write_text("begun")
+    removal.carry_out()
+    assert ([*partial.parent.iterdir()], listed(command), scan_cache_dir(constants.HF_HUB_CACHE).warnings) == (
+        [partial],
+        {},
+        [],
+    )
 
 
 def test_a_server_never_asks_the_hub_for_a_request(hub, repo, command):
