@@ -9,7 +9,7 @@ import traceback
 EXTRAS = {
     "cluster": ("torch>=2.11",),
     "cuda": ("torch>=2.11", "triton>=3.6"),
-    "server": ("fastapi>=0.168", "llguidance>=1.9", "prometheus-client>=0.26", "uvicorn>=0.58,<1"),
+    "server": ("fastapi>=0.168", "llguidance>=1.9", "markdown-it-py>=4", "prometheus-client>=0.26", "uvicorn>=0.58,<1"),
 }
 """As in pyproject.toml."""
 

@@ -138,7 +138,8 @@ def test_reuse_beside_a_neighbour_equals_a_cold_run(name):
             llm._session.cache.clear()
             cold = ask(prompt)
             assert cold.wait().cached_tokens == 0
-            assert len(cold.tokens) == 6 and cold.events[:-1] == client.events[:-1]
+            pieces = [[piece._replace(timings=None) for piece in each.events[:-1]] for each in (cold, client)]
+            assert len(cold.tokens) == 6 and pieces[0] == pieces[1]
         assert llm.memory() == planned_memory(llm.plan)
 
 
