@@ -13,7 +13,8 @@ from .diagnosis import damaged, over_limit, quoted, wrong_content
 from .sources import MappedFile, Source
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-"""The one file of a local model that is not at the top of its folder."""
+_BELOW_THE_TOP = (TOOL_TEMPLATE, "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
+"""The files of a local model that are not at the top of its folder. Modules of sentence-transformers are numbered."""
 
 
 class Folder(Protocol):
@@ -42,7 +43,7 @@ class LocalFolder:
     @lazy
     def files(self) -> Collection[str]:
         try:
-            entries = [*self.path.iterdir(), *self.path.glob(TOOL_TEMPLATE)]
+            entries = [*self.path.iterdir(), *(file for each in _BELOW_THE_TOP for file in self.path.glob(each))]
             return {entry.relative_to(self.path).as_posix() for entry in entries if entry.is_file()}
         except OSError as error:
             raise ModelFileError(f"{self.path} cannot be listed: {error.strerror}. Check its permissions.") from error

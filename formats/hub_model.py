@@ -23,6 +23,7 @@ from .safetensors_model import (
     open_safetensors,
     weights_entry,
 )
+from .sentence_modules import module_configs
 from .sources import AbsentFileError, MappedFile, Source
 
 Check = Callable[[ModelFile], None]
@@ -179,9 +180,9 @@ def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder
         for file in TEXT_FILES:
             if file in folder.files:
                 folder.fetch(file)  # now, so that the model also works offline later
-        if TOOL_TEMPLATE in folder.files:
-            with suppress(HubUnreachableError):  # an earlier download may lack it, and works without
-                folder.fetch(TOOL_TEMPLATE)
+        for file in {TOOL_TEMPLATE}.intersection(folder.files).union(module_configs(folder.files)):
+            with suppress(HubUnreachableError):  # an earlier download may lack it, and may work without
+                folder.fetch(file)
         return partial(open_safetensors, model_name=str(name), lazy=lazy)
     file, had_a_choice = choose_gguf(name, folder.files)
     notes = (f"{name} is {file}; write {name.repo}:QUANT or {name.repo}:FILE for another",) if had_a_choice else ()
