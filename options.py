@@ -1,6 +1,7 @@
 """The options of `load`, `plan` and every command, defined once."""
 
 import difflib
+import math
 import os
 import re
 import sys
@@ -95,6 +96,27 @@ def _draft(value: Any) -> str:
 
 def _paths(value: Any) -> tuple[str, ...]:
     return tuple(map(_path, value if isinstance(value, (list, tuple)) else [value]))
+
+
+def _adapters(value: Any) -> tuple[tuple[str, float], ...]:
+    def is_scaled(item: Any) -> bool:
+        return isinstance(item, (list, tuple)) and len(item) == 2 and isinstance(item[1], Real)
+
+    items = value if isinstance(value, (list, tuple)) and not is_scaled(value) else [value]
+    try:
+        adapters = tuple((_path(item[0]), float(item[1])) if is_scaled(item) else (_path(item), 1.0) for item in items)
+        if all(math.isfinite(scale) for _, scale in adapters):
+            return adapters
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError("a path, or a list of paths and of (path, scale) with a finite scale")
+
+
+def _projector(value: Any) -> str | bool:
+    try:
+        return value if isinstance(value, bool) else _path(value)
+    except ValueError:
+        raise ValueError("a projector's path, True for the model's own, or False for none") from None
 
 
 def _texts(value: Any, allowed: str) -> list[str]:
@@ -196,6 +218,13 @@ class Options:
     prompt_cache_size: int | str | None = _option(
         None, _size, str, f"That folder's limit; {DEFAULT_PROMPT_CACHE_GIB}GiB by default."
     )
+    lora: Sequence[tuple[str, float]] = _option(
+        (), _adapters, list[str], "An adapter: a PEFT folder, a GGUF file or a hub name. Repeatable."
+    )
+    mmproj: str | bool | None = _option(None, _projector, str, "A vision projector's file, to read images with.")
+    pooling: str | None = _option(
+        None, _one_of("mean", "cls", "last"), str, "mean, cls or last: how a text's tokens become its embedding."
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -243,5 +272,6 @@ class Options:
         return cls(**keywords)
 
 
-PATH_OPTIONS = tuple(each.name for each in fields(Options) if each.metadata["check"] in (_path, _paths, _draft))
+_PATH_CHECKS = (_path, _paths, _draft, _adapters, _projector)
+PATH_OPTIONS = tuple(each.name for each in fields(Options) if each.metadata["check"] in _PATH_CHECKS)
 """Those whose values may name files."""

@@ -97,7 +97,7 @@ def _planned(model: Model, devices: list[Backend]) -> dict[str, Any]:
     facts, chosen, longest = plan.to_dict(), plan.trial.arrangement, plan
     if plan.fits and model.options.context is not None:
         held = replace(model.options, context=None, gpu_layers=sum(chosen.units), cpu_moe=chosen.cpu_moe)
-        longest = plan_model(Model(model.file, held, model.draft_file), devices, remedies=False)
+        longest = plan_model(model.with_options(held), devices, remedies=False)
     in_file = [op for own in plan.trial.footprints.values() for op in own.in_file if op.key in chosen.in_file]
     return {
         **{key: facts[key] for key in ("fits", "context", "estimate", "no_estimate")},

@@ -119,7 +119,7 @@ class LLM:
     def close(self) -> None:
         """Free all memory, close the files and stop the threads. Replies under way end with an error."""
         self._batcher.close()
-        for file in filter(None, (self._session.model.file, self._session.model.draft_file)):
+        for file in self._session.model.files:
             file.close()
 
     def __enter__(self) -> Self:

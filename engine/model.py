@@ -1,9 +1,9 @@
 """A model as its headers describe it: architecture, hyper-parameters, weights and graphs. It loads no weight."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 from weakref import proxy
 
 from ..backends import host_probe
@@ -17,15 +17,16 @@ from ..graph.indices import index_uses
 from ..graph.lazy import lazy
 from ..graph.node import Graph
 from ..graph.ops import CacheRead, Input, Weight
+from ..graph.types import TensorType
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
-from ..models.common.step import LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
+from ..models.common.step import IMAGE_ROWS, LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
 from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..passes.weight_rotations import apply_rotation
 from ..passes.weight_scales import apply_scales, scales_among
 from ..scheduler.plan import Plan
-from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, Workload
+from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, VISION, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
@@ -37,6 +38,8 @@ from .weights.weight_data import array_weights, converted, with_scales_folded
 
 if TYPE_CHECKING:
     from ..backends.cpu.encoder import Encoder
+    from .images.projector import Projector
+    from .weights.adapters import Adapters
 
 OUTPUT_LIMIT = 16
 """Logits for a whole batch would outweigh the arena, so callers that want them run the head in slices."""
@@ -44,8 +47,16 @@ _LONG_WINDOW = 1024
 
 
 class Model:
-    def __init__(self, file: ModelFile, options: Options, draft_file: ModelFile | None = None) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        options: Options,
+        draft_file: ModelFile | None = None,
+        adapter_files: Sequence[tuple[ModelFile, float]] = (),
+        projector_file: ModelFile | None = None,
+    ) -> None:
         self.file, self.options, self.draft_file = file, options, draft_file
+        self.adapter_files, self.projector_file = adapter_files, projector_file
         refuse_other_contents(file)
         if not file.tensors:
             raise ModelFileError(f"{file.name} holds no weights. It can serve as a tokenizer; name a model to run.")
@@ -73,17 +84,46 @@ class Model:
         scales = {name.removesuffix("weight") + "scale" for name in self.tables}
         unchanged = {name: each for name, each in self.stored_weights.items() if name in self.tables or name in scales}
         self.weights = self.weights_as(options.quantize) | unchanged if options.quantize else self.stored_weights
-        self._graphs = lru_cache(maxsize=4)(partial(Model._graph, proxy(self)))  # no cycle: they go when it does
+        self._graphs = lru_cache(maxsize=4)(partial(type(self)._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.draft else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
         if self.draft:
             self.draft.most_drafted = self.most_drafted
+        self.adapters, self.projector = self._adapters(), self._projector()
+
+    def _adapters(self) -> "Adapters | None":
+        if not self.adapter_files:
+            return None
+        from .weights.adapters import Adapters
+
+        return Adapters(self.adapter_files, self)
+
+    def _projector(self) -> "Projector | None":
+        if not self.projector_file:
+            return None
+        from .images.projector import Projector
+
+        return Projector(self.projector_file, self)
+
+    def with_options(self, options: Options) -> Self:
+        """Of the same files."""
+        return type(self)(self.file, options, self.draft_file, self.adapter_files, self.projector_file)
+
+    @property
+    def files(self) -> list[ModelFile]:
+        others = (self.draft_file, *(file for file, _ in self.adapter_files), self.projector_file)
+        return [self.file, *filter(None, others)]
+
+    @property
+    def _added_weights(self) -> dict[str, WeightData]:
+        return {name: each for part in (self.adapters, self.projector) if part for name, each in part.weights.items()}
 
     @property
     def all_weights(self) -> dict[str, WeightData]:
-        """With the draft model's, and those that only the graph has."""
+        """With those of the draft model, adapters and projector, and those that only the graph has."""
         drafts = self.draft.all_weights if self.draft else {}
-        return {**self.weights, **self._constants, **{DRAFT_KEY + name: weight for name, weight in drafts.items()}}
+        drafts = {DRAFT_KEY + name: weight for name, weight in drafts.items()}
+        return {**self.weights, **self._constants, **self._added_weights, **drafts}
 
     def check(self) -> None:
         """Raise whatever the headers rule out on any device."""
@@ -92,6 +132,14 @@ class Model:
             self.graph(MTP, 1, 1)
         if self.draft:
             self.draft.check()
+        if self.projector:
+            self.graph(PREFILL, 1, 1)
+            self._vision_graph  # noqa: B018
+
+    @lazy
+    def _vision_graph(self) -> Graph:
+        assert self.projector
+        return self.projector.graph()
 
     def weights_as(self, label: str) -> dict[str, WeightData]:
         experts = self.params.integer("expert_count", 0, lowest=0)
@@ -114,9 +162,15 @@ class Model:
         trained = self.params.trained_context
         # LongRoPE's long factors cost quality at every length, so they wait until a long context is asked for.
         default = self.params.original_context if "rope_factors_long.weight" in self.weights else trained
+        further = {
+            DRAFT + PREFILL: self.draft,
+            DRAFT + DECODE: self.draft,
+            MTP: self.drafts_itself,
+            VISION: self.projector,
+        }
         return Workload(
             self.architecture.name,
-            (PREFILL, DECODE, *((DRAFT + PREFILL, DRAFT + DECODE) if self.draft else ()), *[MTP] * self.drafts_itself),
+            (PREFILL, DECODE, *filter(further.get, further)),
             self._phase_graph,
             range(self.params.layers),
             default,
@@ -138,29 +192,44 @@ class Model:
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):
             return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch, snapshots).graph)
-        return self.graph(phase, context, batch, snapshots).graph
+        return self._vision_graph if phase == VISION else self.graph(phase, context, batch, snapshots).graph
 
     def graph(self, phase: str, context: int, batch: int, snapshots: int = 0, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
         return self._graphs(phase, context, batch, snapshots, tokens)
 
-    def _graph(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> ModelGraph:
+    def _limits(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> StepLimits:
         options = self.options
         most = {PREFILL: min(batch, context), SHORT_PREFILL: OFFLOAD_TOKENS - 1, DECODE: 1, MTP: 1}[phase]
         tokens = tokens or max(most, options.parallel)
         outputs = min(tokens, max(OUTPUT_LIMIT, options.parallel))
         types = DTYPES[options.cache_type_k], DTYPES[options.cache_type_v]
         limits = StepLimits(tokens, outputs, context, batch, options.parallel, *types, snapshots, self.most_drafted)
-        limits = replace(limits, mtp="drafts" if phase == MTP else "follows") if self.drafts_itself else limits
+        if self.projector:
+            limits = replace(limits, has_vision=True, image_width=self.projector.row_width * (phase == PREFILL))
+        return replace(limits, mtp="drafts" if phase == MTP else "follows") if self.drafts_itself else limits
+
+    def _build(self, tensors: Mapping[str, TensorType], limits: StepLimits) -> ModelGraph:
+        built = self.architecture.model_graph(self.params, tensors, limits)
+        if limits.image_width and not any(node.name == IMAGE_ROWS for node in built.graph.nodes):
+            raise UnsupportedError(
+                f"The architecture {self.architecture.name} has no place for images: it must begin with "
+                "seamline.models.embed. Load it without --mmproj."
+            )
+        return built
+
+    def _graph(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> ModelGraph:
+        limits = self._limits(phase, context, batch, snapshots, tokens)
         tensors = {name: weight.type for name, weight in self.weights.items()}
         with stored_names_shown(self.file, self.architecture.checkpoint):
-            built = self.architecture.model_graph(self.params, tensors, limits)
+            built = self._build(tensors, limits)
         scales = scales_among(built.unused, tensors)
         built = replace(built, unused=tuple(name for name in built.unused if name not in scales.values()))
         warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
         # These come after the rewrites, which would not expect them.
         graph = apply_scales(apply_rotation(graph, self._rotation) if self._rotation else graph, scales, tensors)
+        graph = self.adapters.apply(graph) if self.adapters else graph
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
         for node, source, _ in index_uses(built.graph):
@@ -196,7 +265,8 @@ class Model:
 
     def notes(self, plan: Plan) -> tuple[str, ...]:
         drafts = self.draft_file.notes if self.draft_file else ()
-        return (*self.file.notes, *drafts, *self.planned_graph(plan).notes)
+        added = (note for part in (self.adapters, self.projector) if part for note in part.notes)
+        return (*self.file.notes, *drafts, *added, *self.planned_graph(plan).notes)
 
     def warnings(self, plan: Plan) -> Iterator[str]:
         built, context = self.planned_graph(plan), plan.context

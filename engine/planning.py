@@ -124,7 +124,7 @@ def _could_help(changes: Mapping[str, Any], plan: Plan) -> bool:
 def _try(model: Model, plan: Plan, options: Options) -> Trial | None:
     same_graphs = all(getattr(options, name) == getattr(model.options, name) for name in _IN_THE_GRAPH)
     try:
-        workload = (model if same_graphs else Model(model.file, options, model.draft_file)).workload()
+        workload = (model if same_graphs else model.with_options(options)).workload()
         return fit(Trials(workload, list(plan.trial.devices.values()), options))
     except SeamlineError:  # such as a cache type that does not suit the heads
         return None

@@ -47,6 +47,9 @@ _MODEL_OPTIONS = (
     "chat_",
     "rope_",
     "yarn_",
+    "lora",
+    "mmproj",
+    "pooling",
 )
 _ENCODABLE = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1)
 _BENCH_SECONDS = 0.5

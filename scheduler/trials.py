@@ -24,6 +24,8 @@ DRAFT = "draft "
 """Before the names of a draft model's phases."""
 MTP = "mtp"
 """The phase in which a model's own block drafts."""
+VISION = "vision"
+"""The phase of a vision tower and its projector."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Trials:
         homes = [card for card, count in zip(self.cards, arrangement.units, strict=True) for _ in range(count)]
         homes = list(arrangement.homes) or homes
         head = homes.pop() if len(homes) > len(self.workload.layers) else None
-        streams = arrangement.streams and name not in (DECODE, MTP) and not name.startswith(DRAFT)
+        streams = arrangement.streams and name not in (DECODE, MTP, VISION) and not name.startswith(DRAFT)
         # A draft model has no layers, and so nothing that comes before them.
         tables = dict.fromkeys(self.workload.tables, Placement(self.host, "the input stays on the host"))
         target = Target(
@@ -179,7 +181,9 @@ class Trials:
             key: Placement(self.host, f"pinned {by}") for key, layer in expert_weights(graph).items() if layer < cpu_moe
         }
         sizes = arrangement.context, arrangement.batch, arrangement.snapshots
-        graphs = [self.graph(name, *sizes) for name in self.workload.phases if name in (PREFILL, MTP)] or [graph]
+        graphs = [self.graph(name, *sizes) for name in self.workload.phases if name in (PREFILL, MTP, VISION)] or [
+            graph
+        ]
         keys = [node.op.key for each in graphs for node in each.nodes if isinstance(node.op, Weight)]
         for pin in reversed(self.options.override_tensor):  # the first that matches wins
             pattern, _, device = pin.rpartition("=")

@@ -145,7 +145,7 @@ def work(launch: Launch, describe: Callable[[], Model], *, loading: bool) -> Non
 
 def _load_part(mesh: "Mesh", model: Model, own: Sequence[Backend], orders: Mapping[str, Any]) -> Loaded:
     """The passes are run again here, on rank 0's arrangement: a graph could only be sent as a pickle."""
-    model = Model(model.file, _agreed_options(model.options, Options(**orders["options"]), mesh.rank))
+    model = model.with_options(_agreed_options(model.options, Options(**orders["options"]), mesh.rank))
     devices = [
         device
         for rank, offers in enumerate(orders["devices"])

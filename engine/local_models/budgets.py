@@ -88,7 +88,7 @@ class Budgets:
             tokenizer = needed_tokenizer(model.file, options)
         plan = plan_model(model, self._sharing_threads(options))
         if options.context is None and not is_alone and plan.fits and (context := self._modest_context(plan)):
-            shorter = Model(model.file, replace(options, context=context), model.draft_file)
+            shorter = model.with_options(replace(options, context=context))
             if (modest := plan_model(shorter, self._sharing_threads(options))).fits:
                 choice = f"context lowered to {context} to leave room for other models; -c or `context` sets it"
                 model, plan = shorter, replace(modest, choices=[choice, *modest.choices])

@@ -1,7 +1,6 @@
 """Names the entries of a sequence by all that comes before their end, so that texts share what they have in common."""
 
 import hashlib
-import struct
 from collections.abc import Sequence
 
 from ...graph.ops import PAGE_CELLS
@@ -11,7 +10,7 @@ from .store import entry_name
 
 class Chain:
     def __init__(self, key: bytes, tokens: Sequence[int]) -> None:
-        """`tokens` may grow. What else one request brings, such as its own choice of adapters, belongs in `key`."""
+        """`tokens` may grow. They are the cache's keys, and so stand for a request's images and scales too."""
         self._tokens, self._digests = tokens, [key]
 
     def name(self, part: Part, length: int) -> str:
@@ -23,6 +22,5 @@ class Chain:
         return entry_name(self._digest(page, length), length, label)
 
     def _digest(self, page: int, stop: int) -> bytes:
-        """What positions hold other than a token, such as an image, belongs here."""
         tokens = self._tokens[page * PAGE_CELLS : stop]
-        return hashlib.sha256(self._digests[page] + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
+        return hashlib.sha256(self._digests[page] + " ".join(map(str, tokens)).encode()).digest()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...backends.host_memory import ArrayWeight
 from ...backends.host_probe import usable_cores
+from ...formats import ModelFile
 from ...formats.sources import MappedFile
 from ...graph.node import Graph, Op
 from ...graph.ops import Cache, Input, Pick, Weight
@@ -52,7 +53,7 @@ class Key:
             "devices": {name: plan.trial.devices[name].arithmetic() for name in used},
             "graphs": sorted({_graph_digest(graph) for graph in graphs}),
             "files": [self._file_digest(file, store) for file in weight_files(model)],
-            "config": None if model.file.container == "gguf" else model.file.metadata,
+            "configs": [file.metadata for file in _own_files(model) if file.container != "gguf"],
             "constants": {
                 name: _digest(weight.rows(slice(None)).tobytes())
                 for name, weight in model.all_weights.items()
@@ -77,9 +78,12 @@ class Key:
 
 
 def weight_files(model: Model) -> list[MappedFile]:
-    """Every file that weights come from. Adapters that apply to all requests belong here."""
-    files = [model.file, *([model.draft_file] if model.draft_file and not model.draft else [])]
-    return [source for file in files for source in file.mapped_files()]
+    return [source for file in _own_files(model) for source in file.mapped_files()]
+
+
+def _own_files(model: Model) -> list[ModelFile]:
+    """A draft model has a cache and a key of its own."""
+    return [file for file in model.files if not (model.draft and file is model.draft_file)]
 
 
 def are_unchanged(files: Iterable[MappedFile]) -> bool:

@@ -14,6 +14,7 @@ from .mtp_weights import has_mtp_block, is_only_mtp_block, mtp_file_beside, suit
 
 DRAFT_KEY = "draft."
 """Before the names of its weights, caches and nodes."""
+_THE_TARGETS_OWN = ("draft", "rope_", "yarn_", "lora", "mmproj")
 _NOT_TEXT = {*CONTROL_TYPES, TokenType.UNUSED}
 
 
@@ -37,7 +38,7 @@ def open_draft(
 
 def draft_options(options: Options, file: ModelFile) -> Options:
     """Those of the target, but for what describes the target's own weights."""
-    own = {option.name: None for option in fields(options) if option.name.startswith(("draft", "rope_", "yarn_"))}
+    own = {option.name: None for option in fields(options) if option.name.startswith(_THE_TARGETS_OWN)}
     quantized = any(tensor.type.dtype.quantized for tensor in file.tensors.values())
     return replace(options, **own, quantize=None if quantized else options.quantize)  # type: ignore[arg-type]
 

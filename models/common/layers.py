@@ -1,6 +1,7 @@
 """Layers that many architectures share. They take tensors, never an architecture's name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...graph.builder import Builder
 from ...graph.formulas import ActivationKind
@@ -10,8 +11,10 @@ from .step import ScoreMod, Step
 from .weights import Weights
 
 
-def embed(g: Builder, p: Params, w: Weights, step: Step) -> Node:
-    return g.take_rows(w.shaped("token_embd", w["token_embd"].type.bounds[0], p.width), step.tokens)
+def embed(g: Builder, p: Params, w: Weights, step: Step, scale: float = 1.0) -> Node:
+    """The rows of images take their tokens' places, and are not scaled."""
+    rows = g.take_rows(w.shaped("token_embd", w["token_embd"].type.bounds[0], p.width), step.tokens)
+    return step.with_images(rows if scale == 1 else rows * scale)
 
 
 def linear(g: Builder, w: Weights, name: str, x: Node, rows: int | None = None) -> Node:
@@ -48,7 +51,15 @@ def rotate(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
         )
         divisors = w.model[f"rope_factors_{used}"]
         w.model.ignore(f"rope_factors_{unused}")
+    if "rope.dimension_sections" in p and (positions := step.axis_positions()):
+        return g.rope(x, positions, replace(p.rope, axes=_interleaved_axes(p)), divisors)
     return g.rope(x, step.positions, p.rope, divisors)
+
+
+def _interleaved_axes(p: Params) -> tuple[int, ...]:
+    """Time, height and width take the pairs in turn. Time gets those that the others' sections leave."""
+    sections = [p.integer("rope.dimension_sections", layer=axis, lowest=0) for axis in range(3)]
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(p.rope.dims // 2))
 
 
 def cached_attention(
@@ -63,9 +74,20 @@ def cached_attention(
     soft_cap: float | None = None,
     sinks: Node | None = None,
     score_mod: ScoreMod | None = None,
+    whole_images: bool = False,
 ) -> Node:
     """Causal attention over this layer's cache, as [tokens, heads × head size]."""
-    attended = step.attend(q, k, v, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks, score_mod=score_mod)
+    attended = step.attend(
+        q,
+        k,
+        v,
+        scale=scale,
+        window=window,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        score_mod=score_mod,
+        whole_images=whole_images,
+    )
     return g.merge_heads(attended)
 
 

@@ -19,6 +19,10 @@ TOKENS, OUTPUTS = "T", "R"
 OUTPUT_ROWS, STATE_LOADS, STATE_STORES = "output_rows", "state_loads", "state_stores"
 HIDDEN = "hidden"
 """For multi-token prediction: an output of the model, and both an input and an output of its further block."""
+IMAGE_ROWS, IMAGE_ROW_COUNT, IMAGE_ROW_OF, IS_IMAGE = "image_rows", "I", "image_row_of", "is_image"
+"""The rows that a vision tower gave, after one of zeros for text; their symbol; each token's row; and 1 or 0."""
+AHEAD, AXIS_POSITIONS = "ahead", "axis_positions"
+"""How many rows of its image follow each token; and its position in time, height and width."""
 SNAPSHOTS_IN_A_WINDOW, LEAST_SNAPSHOT_CELLS = 4, 3 * PAGE_CELLS
 """Those that lie close together share most of a long window's pages, though few of a short one's."""
 
@@ -46,6 +50,10 @@ class StepLimits:
     """How many tokens may have to be taken back at once."""
     mtp: Literal["follows", "drafts"] | None = None
     """The block for multi-token prediction only fills its cache behind the model, or runs without the model."""
+    has_vision: bool = False
+    """Whether a sequence may hold images."""
+    image_width: int = 0
+    """Of an image's rows, in the one phase that reads them."""
 
     def pages(self, window: int | None, *, with_snapshots: bool = True) -> int:
         # Each sequence may end in a page that is partly empty; a window also starts in one.
@@ -89,13 +97,32 @@ class Step:
         self.outputs: dict[str, Node] = {}
         """Beside the model's logits, or in their place."""
         self.notes: list[str] = []
-        self._names = Counter[str]()
+        self._names, self._width = Counter[str](), 1
         self._attention_by_layer: dict[int | None, Callable[..., Node]] = {}
 
     def note(self, choice: str) -> None:
         """Tell the user, in the plan, of a choice that the architecture made."""
         if choice not in self.notes:
             self.notes.append(choice)
+
+    def with_images(self, embedded: Node) -> Node:
+        """[tokens, width], with the rows of images in their tokens' places."""
+        self._width = embedded.type.bounds[-1]
+        rows = self.image_features(0)
+        return self._g.where(self._g.input(IS_IMAGE, [self._count, 1]) > 0, rows, embedded) if rows else embedded
+
+    def image_features(self, index: int) -> Node | None:
+        """After `embed`: a further part of each image row, for a deeper layer. It is zero for text."""
+        g, width, whole = self._g, self._width, self._limits.image_width
+        if (index + 1) * width > whole:
+            return None
+        rows = g.input(IMAGE_ROWS, [Symbol(IMAGE_ROW_COUNT, self._limits.tokens + 1), whole])
+        part = rows if whole == width else g.slice(rows, index * width, (index + 1) * width)
+        return g.take_rows(part, g.input(IMAGE_ROW_OF, [self._count], I32))
+
+    def axis_positions(self) -> Node | None:
+        """[tokens, 3], if images can make them differ from `positions`."""
+        return self._g.input(AXIS_POSITIONS, [self._count, 3], I32) if self._limits.has_vision else None
 
     def attend(
         self,
@@ -108,10 +135,12 @@ class Step:
         soft_cap: float | None = None,
         sinks: Node | None = None,
         score_mod: ScoreMod | None = None,
+        whole_images: bool = False,
     ) -> Node:
         """Add this step's keys and values to a new cache, and attend to it. All are [tokens, heads, head size].
 
         A number for `v` says that so many of each key's first numbers are its value, so that only keys are cached.
+        With `whole_images`, the rows of an image see each other both ways.
         """
         g, limits = self._g, self._limits
         window = window if window and window < limits.context else None
@@ -126,9 +155,10 @@ class Step:
         elif limits.value_type != limits.key_type:
             self.note(f"cache_type_v has no effect: the values are a part of the keys, which are {limits.key_type}")
         columns = Symbol(for_window("S", window), window or limits.context)
-        self._attention_by_layer[g.layer] = partial(
-            g.attend, keys=keys, values=values, addressing=addressing, columns=columns, window=window
-        )
+        attend = partial(g.attend, keys=keys, values=values, addressing=addressing, columns=columns, window=window)
+        if whole_images and limits.image_width:
+            attend = partial(attend, ahead=g.input(AHEAD, [self._count], I32))
+        self._attention_by_layer[g.layer] = attend
         return self.attention_of(g.layer)(q, scale=scale, soft_cap=soft_cap, sinks=sinks, score_mod=score_mod)
 
     def attention_of(self, layer: int | None) -> Callable[..., Node]:
