@@ -31,7 +31,7 @@ from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
 from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
-from .weights.checkpoint_mapping import read_as, stored_names_shown
+from .weights.checkpoint_mapping import Translated, read_as, stored_names_shown
 from .weights.hadamard_keys import has_transform, rotation_of
 from .weights.leftovers import leftover_warnings, refuse_other_contents
 from .weights.weight_data import array_weights, converted, with_scales_folded
@@ -64,7 +64,7 @@ class Model:
             raise ModelFileError(f"{file.name} holds only an MTP block. Name the model beside it, with --draft mtp.")
         self.architecture = find_architecture(file, options.plugin)
         self._rewrites = rewrites_for(options.plugin)
-        stored, beside = read_as(file, self.architecture), draft_file and is_only_mtp_block(draft_file)
+        stored, beside = self._read(), draft_file and is_only_mtp_block(draft_file)
         if draft_file and beside:
             if has_transform(draft_file):
                 raise UnsupportedError(f"{draft_file.name} is an MTP block with rotated weights. Use --draft lookup.")
@@ -90,6 +90,9 @@ class Model:
         if self.draft:
             self.draft.most_drafted = self.most_drafted
         self.adapters, self.projector = self._adapters(), self._projector()
+
+    def _read(self) -> Translated:
+        return read_as(self.file, self.architecture)
 
     def _adapters(self) -> "Adapters | None":
         if not self.adapter_files:

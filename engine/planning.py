@@ -54,7 +54,8 @@ def _hints(model: Model, plan: Plan) -> Iterator[str]:
     """Fitting gets back what the user pinned, at the same context."""
     options, trial, usual = model.options, plan.trial, Options()
     pins = {name: getattr(usual, name) for name in _PINS if getattr(options, name) != getattr(usual, name)}
-    if not pins or not plan.fits or plan.ranks > 1 or all(device.is_host for device in trial.devices.values()):
+    has_cards = not all(device.is_host for device in trial.devices.values())
+    if not (pins and plan.fits and plan.ranks == 1 and has_cards and DECODE in plan.phases):
         return
     on_host = (split.nodes for split in plan.phases[DECODE].splits if trial.devices[split.device].is_host)
     if not any(n.layer is not None or n.op.weight_matrices(n.inputs) for nodes in on_host for n in nodes):
