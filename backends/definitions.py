@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..graph.formulas import SOFTMAX, SOFTMAX_WITH_SINK
 from ..graph.matmuls import Linear, Matmul
 from ..graph.node import Op
 from ..graph.types import Sizes
+from ..graph.within_ops import AttentionWithin, MaskWithin, ScoresWithin, ValuesWithin, Within
 
 Array = NDArray[Any]
 
@@ -41,7 +43,7 @@ Rounding = Callable[[Array], Array]
 
 _DEFINED_HERE = (
     *(ops.Map, ops.Copy, ops.Rope, ops.Mask, ops.TopK, ops.TakeRows, ops.WriteRows, ops.Scores, ops.Values),
-    *(Linear, Matmul, fused_ops.Attention, fused_ops.RotateAndWrite),
+    *(Linear, Matmul, fused_ops.Attention, fused_ops.RotateAndWrite, Within),
 )
 
 
@@ -71,11 +73,18 @@ def evaluate(op: Op, operands: Sequence[Operand], sizes: Sizes, inner: Rounding 
                 results.append(filled(projection.from_products, [*products, *rows, *others]))
             return results
         case fused_ops.Attention(), [queries, keys, table, sequences, positions, values, *others]:
-            scores = part(ops.Scores(op.window, op.columns), queries, keys, table, sequences, positions)
+            at, others = (table, sequences, positions, *others[: op.ahead]), others[op.ahead :]
+            scores = part(ops.Scores(op.window, op.columns, ahead=op.ahead), queries, keys, *at)
             scores = filled(op.modifier, [inner(scores * np.float32(op.scale)), *others[op.sinks :]])
-            masked = part(ops.Mask(op.window), scores, positions)
+            masked = part(ops.Mask(op.window), scores, *at[2:])
             weights = filled(SOFTMAX_WITH_SINK if op.sinks else SOFTMAX, [masked, *others[: op.sinks]])
-            return [part(ops.Values(op.window, op.latent), weights, values, table, sequences, positions)]
+            return [part(ops.Values(op.window, op.latent, ahead=op.ahead), weights, values, *at)]
+        case AttentionWithin(), [queries, keys, values, *places]:
+            return [_attention_within(op, queries[:], keys[:], values[:], places[1][:], inner)]
+        case ScoresWithin(columns), [queries, keys, _, lengths]:
+            return [_scores(queries[:], _rows_of_texts(keys[:], lengths[:]), sizes[columns.name])]
+        case ValuesWithin(), [weights, values, _, lengths]:
+            return [_values(weights[:], _rows_of_texts(values[:], lengths[:]), values[:].shape[-1])]
         case fused_ops.RotateAndWrite(rotary), _:
             keys, values, slots, v, ks, qs, rope = op.unpack(operands)
             k = filled(op.k_prologue, ks)
@@ -103,9 +112,8 @@ def _evaluate_dense(op: Op, x: Array, *rest: Array) -> Array | tuple[Array, ...]
             return np.asarray(x @ rest[0])
         case ops.Rope():
             return _rope(op, x, *rest)
-        case ops.Mask(window):
-            seen = rest[0] + 1 if window is None else np.minimum(rest[0] + 1, window)
-            return np.where(np.arange(x.shape[-1]) < seen[:, None, None], x, np.float32("-inf"))
+        case ops.Mask():
+            return _masked(op, x, *rest)
         case ops.TopK(count):
             return np.lexsort((-x, ~np.isnan(x)))[..., :count].astype(np.int32)
     try:
@@ -142,7 +150,8 @@ def _rope(op: ops.Rope, x: Array, positions: Array, divisors: Array | None = Non
     rotary = op.rotary
     frequencies = rotary.frequencies() if divisors is None else rotary.frequencies() / divisors
     # The angle is rounded to f32, as it was when the models were trained.
-    angles = (positions.astype(np.float32)[:, None, None] * frequencies).astype(np.float64)
+    by_pair = positions[:, rotary.axes] if rotary.axes else positions[:, None]
+    angles = (by_pair.astype(np.float32)[:, None] * frequencies).astype(np.float64)
     cos, sin = np.cos(angles) * rotary.magnitude, np.sin(angles) * rotary.magnitude
     half = rotary.dims // 2
     first, second = (..., slice(half)), (..., slice(half, 2 * half))
@@ -156,15 +165,47 @@ def _rope(op: ops.Rope, x: Array, positions: Array, divisors: Array | None = Non
 
 def _visible_rows(cache: Operand, window: int | None, addressing: Sequence[Operand]) -> Iterator[tuple[int, Array]]:
     """Each token's index, with the [heads, columns, head size] that it sees."""
-    table, sequences, positions = (operand[:] for operand in addressing)
+    table, sequences, positions, *ahead = (operand[:] for operand in addressing)
+    stops = sum(ahead, positions + 1)
     firsts = np.zeros_like(positions) if window is None else np.maximum(positions + 1 - window, 0)
     for sequence in np.unique(sequences):
         tokens = np.flatnonzero(sequences == sequence)
         start = firsts[tokens].min()
-        page, cell = np.divmod(np.arange(start, positions[tokens].max() + 1), ops.PAGE_CELLS)
+        page, cell = np.divmod(np.arange(start, stops[tokens].max()), ops.PAGE_CELLS)
         rows = np.ascontiguousarray(cache[table[sequence, page], cell].transpose(1, 0, 2))
         for token in tokens:
-            yield int(token), rows[:, firsts[token] - start : positions[token] + 1 - start]
+            yield int(token), rows[:, firsts[token] - start : stops[token] - start]
+
+
+def _texts(lengths: Array) -> Iterator[slice]:
+    start = 0
+    while start < len(lengths):
+        stop = min(start + max(int(lengths[start]), 1), len(lengths))
+        yield slice(start, stop)
+        start = stop
+
+
+def _rows_of_texts(held: Array, lengths: Array) -> Iterator[tuple[int, Array]]:
+    """As `_visible_rows`."""
+    for text in _texts(lengths):
+        rows = np.ascontiguousarray(held[text].transpose(1, 0, 2))
+        yield from ((token, rows) for token in range(text.start, text.stop))
+
+
+def _masked(op: ops.Mask, scores: Array, *places: Array) -> Array:
+    (start, stop), column = (each[:, None, None] for each in op.span(*places)), np.arange(scores.shape[-1])
+    return np.where((start <= column) & (column < stop), scores, np.float32("-inf"))
+
+
+def _attention_within(op: AttentionWithin, q: Array, k: Array, v: Array, lengths: Array, inner: Rounding) -> Array:
+    """One head of one text at a time, as all the scores of an image would take gigabytes."""
+    result, group = np.empty((*q.shape[:2], v.shape[2]), np.float32), q.shape[1] // k.shape[1]
+    for text, head in product(_texts(lengths), range(q.shape[1])):
+        scores = inner(inner(q[text, head] @ k[text, head // group].T) * np.float32(op.scale))[:, None]
+        scores = inner(op.modifier.evaluate([scores])) if op.modifier else scores
+        masked = _masked(MaskWithin(op.window, op.causal), scores, np.arange(len(scores)), lengths[text])
+        result[text, head] = inner(SOFTMAX.evaluate([masked]))[:, 0] @ v[text, head // group]
+    return result
 
 
 def _scores(queries: Array, visible: Iterator[tuple[int, Array]], columns: int) -> Array:

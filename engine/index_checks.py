@@ -11,11 +11,13 @@ from ..graph import ops
 from ..graph.indices import index_limits
 from ..graph.node import Graph, Node
 from ..graph.types import Symbol, TensorType, upper_bound
+from ..graph.within_ops import ScoresWithin
 
 
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         self._uses = [node for node in graph.nodes if index_limits(node.op, node.inputs, {})]
+        self._texts = {(*x.inputs[-2:], x.op.columns): x for x in graph.nodes if isinstance(x.op, ScoresWithin)}
 
     def check(self, arrays: Mapping[str, NDArray[Any]], sizes: dict[str, int]) -> None:
         """Also sets each symbol of attention's columns to what the positions need."""
@@ -30,8 +32,42 @@ class IndexChecks:
             if isinstance(node.op, (ops.Scores, ops.Values)):
                 columns = node.shape[2] if isinstance(node.op, ops.Scores) else node.inputs[0].shape[2]
                 positions = _values(node.inputs[4], arrays, sizes, 0, node)
-                longest = upper_bound(columns) if positions is None else int(positions.max(initial=0)) + 1
-                _fit_columns(node, columns, min(longest, node.op.window or longest), sizes, given)
+                seen = np.array(upper_bound(columns)) if positions is None else positions + 1
+                seen = np.minimum(seen, node.op.window or seen)
+                if node.op.ahead:
+                    seen = seen + _ahead(node, arrays, sizes)
+                _fit_columns(node, columns, int(seen.max(initial=1)), sizes, given)
+        for (*_, columns), node in self._texts.items():
+            _fit_columns(node, columns, _longest_text(node, arrays, sizes), sizes, given)
+
+
+def _given(node: Node, operand: int, arrays: Mapping[str, NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
+    values = _values(node.inputs[operand], arrays, sizes, 0, node)
+    if values is None:
+        raise GraphError(f"{node.name} cannot take {node.inputs[operand].name}, which is computed: make it an input")
+    return values.astype(np.int64)
+
+
+def _ahead(node: Node, arrays: Mapping[str, NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:
+    positions, ahead = (_given(node, operand, arrays, sizes) for operand in (4, 5))
+    cells = node.inputs[2].type.resolve(sizes)[1] * ops.PAGE_CELLS
+    if (ahead < 0).any() or (positions + ahead >= cells).any():
+        raise OptionError(f"{node.inputs[5].name} must be 0 or more, and stay within the page table's {cells} cells.")
+    return ahead
+
+
+def _longest_text(node: Node, arrays: Mapping[str, NDArray[Any]], sizes: Mapping[str, int]) -> int:
+    positions, lengths = (_given(node, operand, arrays, sizes) for operand in (2, 3))
+    starts = np.flatnonzero(np.append(True, positions[1:] == 0)[: len(positions)])
+    counts = np.diff(starts, append=len(positions))
+    expected = np.arange(len(positions)) - np.repeat(starts, counts), np.repeat(counts, counts)
+    if (wrong := np.flatnonzero((positions != expected[0]) | (lengths != expected[1]))).size:
+        token = wrong[0]
+        raise OptionError(
+            f"{node.name} takes whole texts, end to end. Token {token} has position {positions[token]} of "
+            f"{lengths[token]}, but is at {expected[0][token]} of {expected[1][token]}."
+        )
+    return int(counts.max(initial=1))
 
 
 def _fit_columns(node: Node, columns: int | Symbol, needed: int, sizes: dict[str, int], given: set[str]) -> None:

@@ -9,11 +9,13 @@ from .expressions import COLUMN, Expression, call, operands
 
 X, Y, Z = operands(3)
 
-ActivationKind = Literal["silu", "gelu_tanh", "relu"]
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "gelu_quick", "relu"]
 ACTIVATIONS: dict[ActivationKind, Expression] = {
     "silu": X * call("sigmoid", X),
+    "gelu": X * (call("erf", X * math.sqrt(0.5)) * 0.5 + 0.5),
     # ½(1 + tanh y) is the sigmoid of 2y.
     "gelu_tanh": X * call("sigmoid", X * (X * X * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi))),
+    "gelu_quick": X * call("sigmoid", X * 1.702),
     "relu": call("maximum", X, 0),
 }
 
@@ -62,5 +64,17 @@ def distance(window: int | None) -> Expression:
     return (Y if window is None else call("minimum", Y, window - 1)) - call(COLUMN, X)
 
 
-def mask(window: int | None) -> Expression:
-    return call("where", call("greater_equal", distance(window), 0), X, -math.inf)
+def mask(window: int | None, *, ahead: bool) -> Expression:
+    """With `ahead`, Z is how many later positions a token sees."""
+    return _kept(call("greater_equal", distance(window) + Z if ahead else distance(window), 0))
+
+
+def mask_within(window: int | None, causal: bool) -> Expression:
+    """Y is a token's position, and Z the length of its text."""
+    column = call(COLUMN, X)
+    inside = call("greater_equal", Y, column) if causal else call("greater", Z, column)
+    return _kept(inside if window is None else inside * call("greater", window, call("abs", Y - column)))
+
+
+def _kept(seen: Expression) -> Expression:
+    return call("where", seen, X, -math.inf)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Attention(CacheRead):
     """Scores, their scale and modifier, mask, softmax and values.
 
-    Its operands are those of Scores, the value cache, any sinks, and the modifier's own.
+    Its operands are the first five of Scores, the value cache, any `ahead`, any sinks, and the modifier's own.
     """
 
     columns: Symbol
@@ -36,7 +36,8 @@ class Attention(CacheRead):
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, table, sequences, positions, values, *others = operands
-        self.check(queries, keys, table, sequences, positions)
+        ahead, others = others[: self.ahead], others[self.ahead :]
+        self.check(queries, keys, table, sequences, positions, *ahead)
         require(queries.shape[2] == keys.shape[3], "queries and keys must have one head size")
         require(keys.shape[:3] == values.shape[:3], "keys and values must have the same pages and heads")
         scores = f32(*queries.shape[:2], self.columns)

@@ -1,12 +1,16 @@
 """The ops that models are written in. Computed values are f32 or i32; other types belong to weights and caches."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import GraphError
+from . import formulas
 from .dtypes import F32, FLOATS, I32
 from .expressions import Expression
 from .node import Op, require
@@ -240,7 +244,12 @@ class Rope(Rearrangement):
         x, positions, *divisors = operands
         dims, pairs = self.rotary.dims, (self.rotary.dims // 2,)
         require(x.dtype == F32 and len(x.shape) == 3, "the operand must be f32[tokens, heads, head size]")
-        require(positions == i32(x.shape[0]), "there must be one i32 position per token")
+        if axes := self.rotary.axes:
+            require((len(axes),) == pairs and min(axes) >= 0, f"each of the {pairs[0]} pairs needs an axis")
+            given = len(positions.shape) == 2 and positions == i32(x.shape[0], positions.bounds[1])
+            require(given and max(axes) < positions.bounds[1], f"the positions must be i32[tokens, {max(axes) + 1}]")
+        else:
+            require(positions == i32(x.shape[0]), "there must be one i32 position per token")
         require(0 < dims <= x.bounds[2] and dims % 2 == 0, f"the rotary width {dims} must be even and fit a head")
         require(all(d.dtype in FLOATS and d.shape == pairs for d in divisors), f"the divisors must be {list(pairs)}")
         return x
@@ -268,18 +277,21 @@ class CacheRead(Op):
     """Operands: something per token and head, a cache, the page table, each token's sequence, and its position.
 
     A token sees its own position and those before it, `window` at most. Column 0 is the first that it sees.
+    With `ahead`, a last operand says how many later positions each token sees too.
     """
 
     window: int | None
+    ahead: bool = field(default=False, kw_only=True)
     row_by_row = takes_narrow = True
 
     def check(self, x: TensorType, cache: TensorType, *addressing: TensorType) -> None:
-        table, sequences, positions = addressing
+        table, sequences, positions, *ahead = addressing
         require(x.dtype == F32 and len(x.shape) == 3, "the first operand must be f32[tokens, heads, size]")
         require(len(cache.shape) == 4, "the second operand must be a cache")
         require(x.bounds[1] % cache.bounds[2] == 0, "the heads must be a multiple of the cache's heads")
         require(table.dtype == I32 and len(table.shape) == 2, "the page table must be i32[sequences, pages]")
         require(sequences == positions == i32(x.shape[0]), "each token needs an i32 sequence and position")
+        require(ahead == [positions] * self.ahead, "`ahead` must be one i32 per token")
 
 
 @dataclass(frozen=True)
@@ -298,15 +310,24 @@ class Scores(CacheRead):
 
 @dataclass(frozen=True)
 class Mask(Op):
-    """Sets to -inf the scores of the columns that a token does not see."""
+    """Sets to -inf the scores of the columns that a token does not see. Operands: scores, positions, any `ahead`."""
 
     window: int | None
     row_by_row = True
 
+    def formula(self, arity: int) -> Expression:
+        """The same as an expression, once each token's integers are given two more axes."""
+        return formulas.mask(self.window, ahead=arity > 2)
+
+    def span(self, positions: NDArray[Any], *others: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """For each token, the first column that it sees, and the one after its last."""
+        seen = positions + 1 if self.window is None else np.minimum(positions + 1, self.window)
+        return np.zeros_like(seen), sum(others, seen)
+
     def infer(self, *operands: TensorType) -> TensorType:
-        scores, positions = operands
+        scores, *places = operands
         require(scores.dtype == F32 and len(scores.shape) == 3, "the scores must be f32[tokens, heads, columns]")
-        require(positions == i32(scores.shape[0]), "there must be one i32 position per token")
+        require(set(places) == {i32(scores.shape[0])}, "there must be one i32 position per token")
         return scores
 
 

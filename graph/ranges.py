@@ -75,7 +75,7 @@ def _rising(function: str) -> Callable[..., Range]:
     return rule
 
 
-_RISING = ("add", "floor", "sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "minimum", "maximum")
+_RISING = ("add", "floor", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "softplus", "minimum", "maximum")
 _RULES: dict[str, Callable[..., Range]] = {
     **{function: _rising(function) for function in _RISING},
     **dict.fromkeys(("greater", "greater_equal", "equal"), lambda *_: UNIT),

@@ -30,6 +30,8 @@ class Rotary:
     yarn: Yarn | None = None
     magnitude: float = 1.0
     """Multiplies cos and sin."""
+    axes: tuple[int, ...] = ()
+    """For positions on several axes, i32[tokens, axes]: the axis whose position turns each pair."""
 
     def frequencies(self) -> NDArray[np.float32]:
         """Radians per position, for each pair."""

@@ -9,6 +9,7 @@ from ..graph.alias import storage_of
 from ..graph.node import Graph, Node, Placement
 from ..graph.splits import does_work
 from ..graph.types import Symbol
+from ..graph.within_ops import ScoresWithin, Within
 from .boundaries import settle_boundaries
 from .cache_copies import with_cache_copies
 from .target import Compilation
@@ -41,7 +42,7 @@ class _Placer:
         self.before_layers = self._before_layers()
         self.graph, self._cache_copies = with_cache_copies(graph, lambda node: self._meant_for_cache(node).device)
         self._scores: dict[Node, Placement] = {}
-        """The values with a column for each position of a cache, and where they were made."""
+        """The values with a column for each position of a cache or a text, and where they were made."""
         self._place_caches()
 
     def _before_layers(self) -> set[Node]:
@@ -90,8 +91,13 @@ class _Placer:
                 self._scores[node] = self.placements[node]
             return
         # Scores outweigh any weight that meets them, and attention fuses only on one device.
-        if scores := next((x for x in node.inputs if x in self._scores and x.shape[-1] == node.shape[-1]), None):
-            self._scores[node] = self._scores[scores]
+        if isinstance(node.op, ScoresWithin):
+            self._scores[node] = self.placements[node] = self._first_willing([node], self._with_queries(node))
+            return
+        alike = (x for x in node.inputs if isinstance(node.op, Within) or x.shape[-1] == node.shape[-1])
+        if scores := next((x for x in alike if x in self._scores), None):
+            if not isinstance(node.op, Within):
+                self._scores[node] = self._scores[scores]
             self.placements[node] = self._first_willing([node], self._scores[scores])
             return
         meant = self._meant(node)
@@ -107,6 +113,15 @@ class _Placer:
         home = self._first_willing([node], self._pinned(largest, meant))
         self.weight_homes[node] = home.device
         self.placements[node] = self._offloaded(node, home) or home
+
+    def _with_queries(self, node: Node) -> Placement:
+        """Where no cache holds attention in place, it follows a projection that runs on a card for a host's layer."""
+        meant, source = self._meant(node), node
+        while source.inputs and not source.op.weight_matrices(source.inputs):
+            source = source.inputs[0]
+        device = self.placements.get(source, meant).device
+        offloaded = self.devices[meant.device].is_host and not self.devices[device].is_host
+        return Placement(device, "with its queries") if offloaded and source.layer == node.layer else meant
 
     def _pinned(self, weight: Node, meant: Placement) -> Placement:
         pin = self.target.pins.get(weight.name, meant)

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType, quants
 import seamline
 from seamline.formats.quants import BLOCK_FORMATS
 from seamline.graph import DTYPES, I32, Builder, Rotary, Symbol
+from seamline.graph.formulas import ACTIVATIONS
 from seamline.graph.rotary import Yarn
 from seamline.graph.splits import needs_kernel
 from seamline.graph.state_ops import FROM_ZERO, NO_SLOT, Convolve, Recur
@@ -248,13 +249,28 @@ def modified_attention(m, new, lengths, own_sinks=False, **settings):
 def rope(m, rotary, head_size=64, divided=False):
     tokens = m.symbol("T", 6)
     divisors = m.weight(rotary.dims // 2, values=m.rng.uniform(1, 8, rotary.dims // 2)) if divided else None
-    return m.g.rope(m.floats(tokens, 3, head_size), m.ints([0, 1, 2, 700, 9000, 131071], tokens), rotary, divisors)
+    positions = [0, 1, 2, 700, 9000, 131071]
+    at = (
+        m.ints([[p, p // 3, 5, 40 - p % 7] for p in positions], tokens, 4) if rotary.axes else m.ints(positions, tokens)
+    )
+    return m.g.rope(m.floats(tokens, 3, head_size), at, rotary, divisors)
 
 
-def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f16", "f16"), **settings):
+def within(m, lengths, heads=(4, 4), size=32, value_size=None, **settings):
+    """Texts of these lengths. Queries, keys and values are slices of one value."""
+    g, tokens, sizes = m.g, m.symbol("T", sum(lengths)), (size, size, value_size or size)
+    widths = [count * each for count, each in zip((*heads, heads[1]), sizes, strict=True)]
+    q, k, v = map(g.split_heads, g.split(m.floats(tokens, sum(widths), scale=1.7), *widths), sizes)
+    positions = m.ints([position for length in lengths for position in range(length)], tokens)
+    places = positions, m.ints(np.repeat(lengths, lengths), tokens)
+    return g.attend_within(q, k, v, places, Symbol("S", max(lengths) + 2), scale=size**-0.5, **settings)
+
+
+def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f16", "f16"), ahead=None, **settings):
     """Each sequence has `lengths` positions in scattered pages, of which the last `new` are queried.
 
-    With a single type there is a single cache, and the values lie in the keys.
+    With a single type there is a single cache, and the values lie in the keys. `ahead` is a function of a
+    token's position, and is cut to its sequence.
     """
     g, per_sequence = m.g, -(-max(lengths) // 32)
     table = m.rng.permutation(len(lengths) * per_sequence).reshape(len(lengths), -1)
@@ -268,7 +284,9 @@ def attention(m, new, lengths, heads=(6, 2), size=64, value_size=None, types=("f
         caches.append(g.write_rows(cache, m.floats(written, heads[1], width), slots))
     caches += [value_size] * (len(types) == 1)
     addressing = (m.ints(table, *table.shape), *(m.ints(column, tokens) for column in zip(*asked, strict=True)))
-    columns = Symbol("S", settings.get("window") or per_sequence * 32)
+    columns = Symbol("S", (not ahead and settings.get("window")) or per_sequence * 32)
+    if ahead:
+        settings["ahead"] = m.ints([min(ahead(p), lengths[s] - 1 - p) for s, p in asked], tokens)
     return g.attend(
         m.floats(tokens, heads[0], size, scale=3), *caches, addressing, columns, scale=size**-0.5, **settings
     )
@@ -403,6 +421,32 @@ def _attention_cases():
             yield Case(f"attention-{variant}-{step}", build, tolerance, "attention")
         build = partial(attention, new=(5, 1), lengths=(101, 33), **settings)
         yield Case(f"unfused-attention-{variant}", build, tolerance, "scores", {"flash_attn": "off"})
+    # Images of 50 rows, which cross tiles and segments; and reaches that fall as well as rise.
+    for variant, ahead in {"images": lambda p: p // 50 % 2 * (49 - p % 50), "ragged": lambda p: p * 7 % 40}.items():
+        build = partial(attention, new=(90, 3), lengths=(310, 60), ahead=ahead)
+        yield Case(f"attention-ahead-{variant}", build, runs="attention")
+        yield Case(
+            f"attention-ahead-{variant}-few", partial(build, new=(6, 1), lengths=(259, 9), window=20), runs="attention"
+        )
+    build = partial(modified_attention, new=(30, 3), lengths=(70, 60), ahead=lambda p: 9 - p % 10, window=6)
+    yield Case("attention-ahead-modified", build, runs="attention")
+    yield Case("unfused-attention-ahead", build, runs="scores", options={"flash_attn": "off"})
+
+
+def _within_cases():
+    short = (1, 7, 8, 9, 2, 25, 16, 49, 3)
+    variants = {
+        "short": {"lengths": short},
+        "causal-groups-128": {"lengths": (70, 1, 13), "heads": (4, 2), "size": 128, "causal": True},
+        "window-256": {"lengths": (5, 150), "heads": (3, 1), "size": 256, "window": 33},
+        "causal-window-cap": {"lengths": (290, 6), "heads": (2, 1), "causal": True, "window": 9, "soft_cap": 5.0},
+        "image-72": {"lengths": (421,), "heads": (2, 2), "size": 72},
+        "odd": {"lengths": short, "heads": (3, 3), "size": 13, "value_size": 5, "window": 1},
+    }
+    for variant, settings in variants.items():
+        yield Case(f"attention-within-{variant}", partial(within, **settings), runs="attention_within")
+        build = partial(within, **settings | {"lengths": (3, 41, 1)})
+        yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
 
 
 def _state_cases():
@@ -435,12 +479,14 @@ def _rows(m, width=77, scale=1.0):
 CASES = [
     *_matmul_cases(),
     *_attention_cases(),
+    *_within_cases(),
     *_state_cases(),
     Case("add", lambda m: _rows(m) + _rows(m)),
     Case("add-vector", lambda m: m.floats(m.symbol("T", 5), 3, 37) + m.weight(37, dtype="f16")),
     Case("mul", lambda m: _rows(m, 3) * _rows(m, 3)),
     Case("scale", lambda m: _rows(m) * -0.3),
-    *(Case(k, lambda m, k=k: m.g.activation(_rows(m, scale=40), k)) for k in ("silu", "gelu_tanh", "relu")),
+    *(Case(k, lambda m, k=k: m.g.activation(_rows(m, scale=40), k)) for k in ACTIVATIONS),
+    Case("gelu-small", lambda m: m.g.activation(_rows(m, scale=1.5), "gelu"), 1e-6),
     Case("silu-small", lambda m: m.g.activation(_rows(m, scale=0.01), "silu")),
     Case("gate", lambda m: m.g.activation(_rows(m), "silu") * _rows(m), runs="map"),
     Case("soft_cap", lambda m: m.g.soft_cap(_rows(m, scale=100), 30)),
@@ -453,6 +499,7 @@ CASES = [
     Case("rope", partial(rope, rotary=Rotary(64))),
     Case("rope-adjacent-divided", partial(rope, rotary=Rotary(64, 5e5, adjacent=True), divided=True)),
     Case("rope-partial", partial(rope, rotary=Rotary(20, magnitude=1.2), head_size=42)),
+    Case("rope-axes", partial(rope, rotary=Rotary(44, axes=(0, 1, 3) * 7 + (2,)))),
     Case("rope-yarn", partial(rope, rotary=Rotary(38, adjacent=True, factor=4, yarn=Yarn(4096)), head_size=38)),
     Case(
         "take_rows-of-integers",

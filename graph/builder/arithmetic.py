@@ -56,6 +56,9 @@ class Arithmetic(NodeList):
     def tanh(self, x: Node) -> Node:
         return self._function("tanh", x)
 
+    def erf(self, x: Node) -> Node:
+        return self._function("erf", x)
+
     def sigmoid(self, x: Node) -> Node:
         return self._function("sigmoid", x)
 

@@ -11,6 +11,7 @@ from ..node import Node
 from ..rotary import Rotary
 from ..state_ops import Convolve, Recur
 from ..types import Dim, Symbol
+from ..within_ops import MaskWithin, ScoresWithin, ValuesWithin
 from .arithmetic import Arithmetic
 from .nodes import given, mistake, named_after, require_nodes
 
@@ -86,14 +87,16 @@ class Builder(Arithmetic):
         soft_cap: float | None = None,
         score_mod: Callable[[Node, Node], Node] | None = None,
         sinks: Node | None = None,
+        ahead: Node | None = None,
     ) -> Node:
         """Causal attention over two caches, unfused. `addressing` is the page table, sequences and positions.
 
         A number in place of the second cache says that so many of each key's first numbers are its value.
+        `ahead` is how many later cells, written in this step, each token sees too. They take further columns.
         """
-        if not isinstance(columns, Symbol) or (window is not None and window < 1):
-            raise mistake(f"attend needs a Symbol for its columns and a positive window, not {columns} and {window}")
-        scores = self.apply(ops.Scores(window, columns), queries, keys, *addressing)
+        _require_reach("attend", columns, window)
+        at, looks_ahead = (*addressing, *given(ahead)), ahead is not None
+        scores = self.apply(ops.Scores(window, columns, ahead=looks_ahead), queries, keys, *at)
         scores = self.soft_cap(self.scale(scores, scale), soft_cap)
         (tokens, heads, _), shape = scores.shape, scores.shape
         if score_mod:
@@ -101,7 +104,7 @@ class Builder(Arithmetic):
             scores = score_mod(scores, self._map("distance", formulas.distance(window), scores, positions))
             if not isinstance(scores, Node) or scores.shape != shape:
                 raise mistake(f"score_mod must return scores of the shape {list(shape)}, not {scores!r}")
-        masked = self.apply(ops.Mask(window), scores, addressing[2])
+        masked = self.apply(ops.Mask(window), scores, *at[2:])
         if sinks is None:
             weights = self.softmax(masked)
         elif isinstance(sinks, Node) and sinks.shape in ((heads,), (tokens, heads)):
@@ -110,8 +113,31 @@ class Builder(Arithmetic):
         else:
             raise mistake(f"sinks must be [{heads}], one for each head, or [{tokens},{heads}], not {sinks!r}")
         if isinstance(values, int):
-            return self.apply(ops.Values(window, values), weights, keys, *addressing)
-        return self.apply(ops.Values(window), weights, values, *addressing)
+            return self.apply(ops.Values(window, values, ahead=looks_ahead), weights, keys, *at)
+        return self.apply(ops.Values(window, ahead=looks_ahead), weights, values, *at)
+
+    def attend_within(
+        self,
+        queries: Node,
+        keys: Node,
+        values: Node,
+        places: tuple[Node, Node],
+        columns: Symbol,
+        *,
+        scale: float,
+        causal: bool = False,
+        window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> Node:
+        """Attention with no cache, within texts that lie end to end, unfused.
+
+        `places` is each token's position in its text, and that text's length. `columns` stands for the longest.
+        """
+        _require_reach("attend_within", columns, window)
+        scores = self.apply(ScoresWithin(columns), queries, keys, *places)
+        scores = self.soft_cap(self.scale(scores, scale), soft_cap)
+        weights = self.softmax(self.apply(MaskWithin(window, bool(causal)), scores, *places))
+        return self.apply(ValuesWithin(), weights, values, *places)
 
     def convolve(
         self, state: Node, addressing: tuple[Node, Node], x: Node, weight: Node, *, dynamic: Node | None = None
@@ -207,3 +233,8 @@ class Builder(Arithmetic):
         require_nodes(op.name, x)
         # Back ends store weights in layouts of their own, which strides cannot describe.
         return self.apply(op, self.copy(x) if isinstance(x.op, ops.Weight) else x, name=name)
+
+
+def _require_reach(method: str, columns: Symbol, window: int | None) -> None:
+    if not isinstance(columns, Symbol) or (window is not None and window < 1):
+        raise mistake(f"{method} needs a Symbol for its columns and a positive window, not {columns} and {window}")

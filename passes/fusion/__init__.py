@@ -4,6 +4,7 @@ from ...graph.matmuls import Linear
 from ...graph.node import Graph, Node
 from ...graph.ops import Map, Values, WriteRows
 from ...graph.state_ops import Convolve
+from ...graph.within_ops import ValuesWithin
 from ..rewrite import Rewrite, rewrite
 from ..target import Compilation
 from .attention import fuse_attention
@@ -16,7 +17,7 @@ from .matmuls import fuse_epilogue, fuse_prologue, fuse_shared_prologue
 def fuse(graph: Graph, compilation: Compilation) -> Graph:
     def after(node: Node, ctx: Rewrite) -> Node | None:
         match node.op:
-            case Values() if compilation.target.fuse_attention:
+            case Values() | ValuesWithin() if compilation.target.fuse_attention:
                 return fuse_attention(node, ctx)
             case Map():
                 return fuse_epilogue(node, ctx)

@@ -14,7 +14,8 @@ from ...graph.node import Node
 from ...graph.ops import CacheRead, Input, TakeRows, Transfer, Weight
 from ...graph.splits import does_work
 from ...graph.state_ops import Scan
-from ...graph.types import Sizes, Symbol
+from ...graph.types import Sizes, Symbol, upper_bound
+from ...graph.within_ops import AttentionWithin, ScoresWithin, ValuesWithin
 from ...models.common.step import OUTPUTS, TOKENS
 from ...passes.pipeline import Phase
 from ..trials import DECODE, PREFILL, Trial
@@ -124,6 +125,10 @@ def _typical_operand(node: Node, sizes: Sizes, depth: int, operand: Node) -> NDA
         return np.zeros(1, int)
     if isinstance(node.op, CacheRead):
         return depth + np.arange(shape[0]) if operand is node.inputs[4] else np.zeros(shape[0], int)
+    if isinstance(node.op, (ScoresWithin, ValuesWithin, AttentionWithin)):  # texts as long as the columns
+        columns = node.inputs[0].shape[-1] if isinstance(node.op, ValuesWithin) else node.op.columns
+        length = min(upper_bound(columns), shape[0])
+        return np.full(shape[0], length) if operand is node.inputs[-1] else np.arange(shape[0]) % length
     experts = (node.op.weight_matrices(node.inputs) or node.inputs)[0].type.bounds[0]
     return np.arange(max(round(experts * (1 - (1 - min(shape[-1] / experts, 1)) ** prod(shape[:-1]))), 1))
 

@@ -12,10 +12,12 @@ from ...backends.interface import Backend
 from ...graph import ops
 from ...graph.alias import is_cache, own_results, weight_of
 from ...graph.dtypes import I32
+from ...graph.fused_ops import Attention
 from ...graph.matmuls import ExpertLinear, Matmul
 from ...graph.node import Node
 from ...graph.state_ops import Convolve, Recur, Scan
 from ...graph.types import Sizes, TensorType
+from ...graph.within_ops import AttentionWithin, MaskWithin, Within
 
 Read = Callable[[Node], NDArray[Any]]
 
@@ -60,7 +62,7 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
             (tokens,) = _slots(node).type.resolve(sizes)
             cost += Cost(tokens * _cell_bytes(operand))
         elif isinstance(node.op, ops.CacheRead) and is_cache(operand):
-            cost += _cache_read(node, node.op.window, operand, read)
+            cost += _cache_read(node, node.op, operand, read)
         elif isinstance(node.op, ops.TakeRows) and index == 0:
             cost += Cost(size_of(operand) / operand.type.resolve(sizes)[0] * node.type.resolve(sizes)[0])
         elif operand in matrices:
@@ -70,6 +72,8 @@ def cost_of(node: Node, sizes: Sizes, device: Backend, read: Read) -> Cost:
             cost += Cost(size_of(operand))
     if isinstance(node.op, Matmul):
         cost += Cost(f32_macs=prod(node.type.resolve(sizes)) * node.inputs[0].type.resolve(sizes)[-1])
+    if isinstance(node.op, Within):
+        cost += _within(node, read)
     return cost
 
 
@@ -107,9 +111,21 @@ def _scan(node: Node, sizes: Sizes, read: Read) -> Cost:
     return Cost(moved * state.type.nbytes / slots, f32_macs=macs * loads.type.resolve(sizes)[0])
 
 
-def _cache_read(node: Node, window: int | None, cache: Node, read: Read) -> Cost:
+def _within(node: Node, read: Read) -> Cost:
+    (x, *held, positions, lengths), op = node.inputs, node.op
+    seen = read(lengths).copy()
+    if isinstance(op, AttentionWithin):
+        start, stop = MaskWithin(op.window, op.causal).span(read(positions), seen)
+        seen = stop - start
+    return Cost(f32_macs=int(seen.sum()) * x.type.bounds[1] * sum(each.type.bounds[2] for each in held))
+
+
+def _cache_read(node: Node, op: ops.CacheRead, cache: Node, read: Read) -> Cost:
     sequences, positions = (read(operand).copy() for operand in node.inputs[3:5])
-    seen = np.minimum(positions + 1, window) if window else positions + 1
+    seen = np.minimum(positions + 1, op.window) if op.window else positions + 1
+    if op.ahead:
+        ahead = read(node.inputs[6 if isinstance(op, Attention) else 5])
+        positions, seen = positions + ahead, seen + ahead
     cells = 0
     for sequence in np.unique(sequences):
         own = sequences == sequence

@@ -4,7 +4,7 @@ from .control import both_ways, call_address, first_lanes, loop, repeat_while, u
 from .dots import Dot, byte_dot, dot_bytes, even_and_odd, short_dot, wants_signed_bytes
 from .function import target
 from .kernel import Bytes, Float, Floats, Int, Ints, Kernel, Longs, Size, Work
-from .maths import LOWEST, cos_and_sin, exp, exp2_negative, floor, log, round_to_int, softplus, sqrt, tanh
+from .maths import LOWEST, cos_and_sin, erf, exp, exp2_negative, floor, log, round_to_int, softplus, sqrt, tanh
 from .memory import Pointer, Variable, stack, table
 from .primitives import broadcast_item, flushing_denormals, fma, look_up, narrow_to_f16, pause, widen_f16
 from .values import (
@@ -56,6 +56,7 @@ __all__ = [
     "ceil_divide",
     "cos_and_sin",
     "dot_bytes",
+    "erf",
     "even_and_odd",
     "exp",
     "exp2_negative",

@@ -14,6 +14,10 @@ _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 _LN2_HIGH = 0.693359375  # has few bits, so that its product with an exponent is exact
 _EXP2_MINIMAX = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)  # for sizes up to ½
+_ERF_IS_ONE = 3.92
+# A minimax fit up to there, in the square of the argument.
+_ERF_NUMERATOR = (1.12837911, 0.190406576, 0.0527487434, 0.00376562262, 0.00028488299, 2.05008814e-06)
+_ERF_DENOMINATOR = (1, 0.502076209, 0.114109159, 0.0149692278, 0.00116253714, 3.80917372e-05)
 
 
 def sqrt(x: Value) -> Value:
@@ -74,6 +78,14 @@ def tanh(x: Value) -> Value:
     square = x * x
     near_zero = x * _polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     return select(square < 0.09, near_zero, 1.0 - 2.0 / (exp(2.0 * x) + 1.0))
+
+
+def erf(x: Value) -> Value:
+    """A ratio of polynomials, which takes fewer steps than any form with an `exp`."""
+    within = minimum(maximum(x, -_ERF_IS_ONE), _ERF_IS_ONE)
+    square = within * within
+    ratio = within * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR)
+    return minimum(maximum(ratio, -1.0), 1.0)
 
 
 def cos_and_sin(angle: Value) -> tuple[Value, Value]:

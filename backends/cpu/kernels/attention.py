@@ -26,7 +26,7 @@ from ..dsl import (
     stack,
     when,
 )
-from .cache_products import Addressing
+from .cache_products import Addressing, Reach
 from .expressions import Source
 from .rows import Heads
 from .segments import SEGMENT, AttentionShape, Operands, Rows, Workspace, begin, finish, merge
@@ -55,23 +55,25 @@ def attend_tiles(
         # Later tokens see more, so they go first, and the small chunks at the end stay small.
         group, tile = unit // size % shape.groups, tiles - 1 - unit // (size * shape.groups)
         token, stop = tile * size + unit % size, minimum((tile + 1) * size, tokens)
-        with when(token < stop), when((unit % size).equals(0) | _follows(x.addressing, token).equals(0)):
-            count = _run_length(x.addressing, token, stop)
+        with when(token < stop), when((unit % size).equals(0) | _follows(x.addressing, token, shape.reach).equals(0)):
+            count = _run_length(x.addressing, token, stop, shape.reach)
             for single in both_ways(count.equals(1)):
                 rows = Rows(shape, x, space, sources, group, token, None if single else count)
                 _attend_run(shape, rows, space.merged, x.sinks, out)
 
 
-def _follows(addressing: Addressing, token: Value) -> Value:
-    """Whether a token comes next after the one before it, in one sequence."""
+def _follows(addressing: Addressing, token: Value, reach: Reach) -> Value:
+    """Whether a token comes next after the one before it, in one sequence, and sees at least as far."""
     before = maximum(token - 1, 0)
     same = addressing.sequences[token].equals(addressing.sequences[before])
+    if reach.ahead:
+        same &= addressing.ahead[token] + 1 >= addressing.ahead[before]
     return same & addressing.positions[token].equals(addressing.positions[before] + 1)
 
 
-def _run_length(addressing: Addressing, first: Value, stop: Value) -> Value:
+def _run_length(addressing: Addressing, first: Value, stop: Value, reach: Reach) -> Value:
     end = Variable(first + 1)
-    with repeat_while(lambda: (end.value < stop) & _follows(addressing, minimum(end.value, stop - 1))):
+    with repeat_while(lambda: (end.value < stop) & _follows(addressing, minimum(end.value, stop - 1), reach)):
         end.value += 1
     return end.value - first
 
@@ -103,11 +105,11 @@ def attend_segments(
     """A unit is one segment of one group of heads for one token."""
     sources = shape.modifier.sources(others) if shape.modifier else []
     space = Workspace.on_stack(shape)
-    segments = ceil_divide(columns, SEGMENT) + (shape.window is not None)
+    segments = ceil_divide(columns, SEGMENT) + (shape.reach.window is not None)
     for unit in work.units():
         index, rest = unit % segments, unit // segments
         token, group = rest % tokens, rest // tokens
-        start, stop = x.addressing.visible(token, shape.window)
+        start, stop = x.addressing.visible(token, shape.reach)
         segment = (start // SEGMENT + index) * SEGMENT
         with when(segment < stop):
             rows = Rows(shape, x, space, sources, group, token, None)
@@ -125,7 +127,7 @@ def merge_segments(
     heads, merged = shape.groups * shape.group, stack(f32, shape.partial_size)
     for unit in work.units():
         token, head = unit // heads, unit % heads
-        start, stop = addressing.visible(token, shape.window)
+        start, stop = addressing.visible(token, shape.reach)
         begin(shape, merged, sinks.at(token, head))
         for index in loop(ceil_divide(stop, SEGMENT) - start // SEGMENT):
             merge(shape, merged, partials.of(shape, token, index, head))

@@ -14,19 +14,26 @@ from .cache import TURN, CacheShape, key_rows, load_values
 from .rows import pieces
 
 
+class Reach(NamedTuple):
+    window: int | None
+    ahead: bool
+
+
 class Addressing(NamedTuple):
     table: Ints
     table_stride: Int
     sequences: Ints
     positions: Ints
+    ahead: Ints
 
     def pages(self, token: Value) -> Pointer:
         return self.table + self.sequences[token].to(i64) * self.table_stride
 
-    def visible(self, token: Value, window: int | None) -> tuple[Value, Value]:
+    def visible(self, token: Value, reach: Reach) -> tuple[Value, Value]:
         """The first position that a token sees, and the one after its last."""
         stop = self.positions[token].to(i64) + 1
-        return i64(0) if window is None else maximum(stop - window, 0), stop
+        start = i64(0) if reach.window is None else maximum(stop - reach.window, 0)
+        return start, stop + self.ahead[token].to(i64) if reach.ahead else stop
 
 
 def most_rows() -> int:

@@ -1,7 +1,23 @@
 """Rotary position embedding."""
 
 from ....graph.rotary import Rotary
-from ..dsl import Floats, Int, Ints, Kernel, Pointer, Value, Work, cos_and_sin, f32, fma, loop, stack, table, target
+from ..dsl import (
+    Floats,
+    Int,
+    Ints,
+    Kernel,
+    Pointer,
+    Value,
+    Work,
+    cos_and_sin,
+    f32,
+    fma,
+    i64,
+    loop,
+    stack,
+    table,
+    target,
+)
 from .rows import Heads, pieces
 
 
@@ -11,6 +27,7 @@ def rope(
     x: Heads,
     heads: Int,
     positions: Ints,
+    axes: Int,
     divisors: Floats,
     out: Heads,
     *,
@@ -20,10 +37,11 @@ def rope(
 ) -> None:
     """A unit is one token."""
     pairs, lanes = rotary.dims // 2, target().lanes
-    frequencies = table(f32, rotary.frequencies())
+    frequencies, axis_of = table(f32, rotary.frequencies()), table(i64, rotary.axes or (0,))
     cos, sin = stack(f32, pairs), stack(f32, pairs)
 
-    def prepare(position: Value, start: Value | int, count: int) -> None:
+    def prepare(own: Pointer, start: Value | int, count: int) -> None:
+        position = (own.gather((axis_of + start).load(count)) if rotary.axes else own[0]).to(f32)
         speed = (frequencies + start).load(count)
         if divided:
             speed /= (divisors + start).load(count)
@@ -31,11 +49,11 @@ def rope(
             (into + start).store(values * rotary.magnitude)
 
     for token in work.units():
-        position = positions[token].to(f32)
+        own = positions + token * axes
         for start in loop(0, pairs - pairs % lanes, lanes):
-            prepare(position, start, lanes)
+            prepare(own, start, lanes)
         if pairs % lanes:
-            prepare(position, pairs - pairs % lanes, pairs % lanes)
+            prepare(own, pairs - pairs % lanes, pairs % lanes)
         for head in loop(heads):
             source, result = x.at(token, head), out.at(token, head)
             for first, count in pieces(pairs, lanes):

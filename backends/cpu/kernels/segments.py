@@ -35,7 +35,17 @@ from ..dsl import (
     when,
 )
 from .cache import CacheShape, widen_latents, widen_page
-from .cache_products import Addressing, Ahead, cells_within, most_rows, score_page, slice_width, slices, weigh_page
+from .cache_products import (
+    Addressing,
+    Ahead,
+    Reach,
+    cells_within,
+    most_rows,
+    score_page,
+    slice_width,
+    slices,
+    weigh_page,
+)
 from .expressions import Formula, Row, Source
 from .rows import Heads, pieces
 
@@ -56,7 +66,7 @@ class AttentionShape:
     """The query heads that are worked on together. They share a cache head, and fit a tile."""
     groups: int
     """A multiple of the cache heads."""
-    window: int | None
+    reach: Reach
     modifier: Formula | None
     """Of the scaled scores. Its rows are indexed by token and head."""
     sinks: bool
@@ -141,7 +151,7 @@ class Rows:
             query = x.queries.at(token, head)
             for start, count in pieces(shape.keys.head_size, target().lanes):
                 self._queries[row * shape.keys.head_size + start] = (query + start).load(count) * scale
-            self._spans[2 * row], self._spans[2 * row + 1] = x.addressing.visible(token, shape.window)
+            self._spans[2 * row], self._spans[2 * row + 1] = x.addressing.visible(token, shape.reach)
 
     def token_and_head(self, row: Value) -> tuple[Value, Value]:
         real, size = minimum(row, self.number - 1), self._shape.group  # the last stands in for a ragged end's rows

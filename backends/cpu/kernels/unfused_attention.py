@@ -20,7 +20,7 @@ from ..dsl import (
     vector_loop,
 )
 from .cache import CacheShape, widen_latents
-from .cache_products import Addressing, cells_within, score_page, slice_width, slices, weigh_page
+from .cache_products import Addressing, Reach, cells_within, score_page, slice_width, slices, weigh_page
 from .rows import Heads
 
 
@@ -35,12 +35,12 @@ def scores(
     out: Heads,
     *,
     shape: CacheShape,
-    window: int | None,
+    reach: Reach,
 ) -> None:
     lanes, of_page = target().lanes, stack(f32, PAGE_CELLS)
     for unit in work.units():
         token, head = unit // heads, unit % heads
-        start, stop = addressing.visible(token, window)
+        start, stop = addressing.visible(token, reach)
         row = out.at(token, head)
         for offset, mask in vector_loop(columns):
             (row + offset).store(f32(0, lanes), mask)
@@ -64,13 +64,13 @@ def values(
     out: Heads,
     *,
     shape: CacheShape,
-    window: int | None,
+    reach: Reach,
     latent: int | None,
 ) -> None:
     wide = stack(f32, PAGE_CELLS * slice_width(1))
     for unit in work.units():
         token, head = unit // heads, unit % heads
-        span = addressing.visible(token, window)
+        span = addressing.visible(token, reach)
         weights, result = x.at(token, head) + -span[0], out.at(token, head)
         result.store(f32(0, latent or shape.head_size))
         for page_start in loop(span[0] - span[0] % PAGE_CELLS, span[1], PAGE_CELLS):

@@ -9,6 +9,7 @@ from ...axes import broadcast_strides
 from ..dsl.memory import MOST_STACK_BYTES
 from ..kernels import attention, cache, unfused_attention
 from ..kernels.cache import CacheShape
+from ..kernels.cache_products import Reach
 from ..kernels.segments import SEGMENT, TILE_ROWS, AttentionShape
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
@@ -35,16 +36,17 @@ def unfused(call: Call, context: Context) -> list[Stage]:
         "out": out.heads(),
     }
     if isinstance(op, ops.Scores):
-        kernel, arguments["columns"] = unfused_attention.scores(shape=_shape(stored), window=op.window), op.columns
+        kernel, arguments["columns"] = unfused_attention.scores(shape=_shape(stored), reach=_reach(op)), op.columns
     else:
-        kernel = unfused_attention.values(shape=_shape(stored), window=op.window, latent=op.latent)
+        kernel = unfused_attention.values(shape=_shape(stored), reach=_reach(op), latent=op.latent)
     return [[Task(kernel, arguments, out.row_units(), stored.type.nbytes)]]
 
 
 def fused(call: Call, context: Context) -> list[Stage]:
     op, (out,) = cast(fused_ops.Attention, call.op), call.results
-    (queries, keys, *rest, values), others = call.operands[:6], call.operands[6 + op.sinks :]
-    sinks = (call.operands[6].address, *broadcast_strides(call.operands[6], 3)[:2]) if op.sinks else (0, 0, 0)
+    queries, keys, table, sequences, positions, values, *others = call.operands
+    addressing = _addressing(table, sequences, positions, others.pop(0) if op.ahead else None)
+    sinks = (others[0].address, *broadcast_strides(others.pop(0), 3)[:2]) if op.sinks else (0, 0, 0)
     modifier = formula(op.modifier, [access(x) for x in others], axes=2, given=1) if op.modifier else None
     tokens, heads, cache_heads = queries.type.shape[0], queries.type.bounds[1], keys.type.bounds[2]
     few = queries.type.bounds[0] <= _FEW_TOKENS
@@ -52,10 +54,9 @@ def fused(call: Call, context: Context) -> list[Stage]:
     wanted = max(min(context.threads // 2, heads) if few else 0, heads / TILE_ROWS)
     groups = next(n for n in range(cache_heads, heads + 1, cache_heads) if heads % n == 0 and n >= wanted)
     caches = _shape(keys), replace(_shape(values), head_size=out.width)
-    shape = AttentionShape(*caches, heads // groups, groups, op.window, modifier, op.sinks, bool(op.latent))
+    shape = AttentionShape(*caches, heads // groups, groups, _reach(op), modifier, op.sinks, bool(op.latent))
     if shape.most_stack_bytes > MOST_STACK_BYTES:
         raise DeclinedError("its heads are too large for a tile")
-    addressing = _addressing(*rest)
     sources = [source(x, broadcast_strides(x, 3)[:2]) for x in others]
     common = {
         "x": (queries.heads(), op.scale, keys.address, values.address, addressing, sinks),
@@ -81,5 +82,11 @@ def _shape(stored: Operand) -> CacheShape:
     return CacheShape(stored.type.dtype, stored.type.bounds[2], stored.width)
 
 
-def _addressing(table: Operand, sequences: Operand, positions: Operand) -> tuple[int, ...]:
-    return *table.matrix(), sequences.dense(), positions.dense()
+def _reach(op: ops.CacheRead) -> Reach:
+    return Reach(op.window, op.ahead)
+
+
+def _addressing(
+    table: Operand, sequences: Operand, positions: Operand, ahead: Operand | None = None
+) -> tuple[int, ...]:
+    return *table.matrix(), sequences.dense(), positions.dense(), ahead.dense() if ahead else 0

@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from ....graph import formulas, ops
+from ....graph import ops
 from ....graph.dtypes import F32
 from ....graph.expressions import operand
 from ....graph.types import TensorType
@@ -27,8 +27,9 @@ def copy(call: Call, context: Context) -> list[Stage]:
 
 
 def mask(call: Call, context: Context) -> list[Stage]:
-    (out,), (x, positions) = call.results, call.operands
-    return [map_tasks(formulas.mask(cast(ops.Mask, call.op).window), [x, with_trailing_axes(positions, 2)], out)]
+    (out,), (x, *places) = call.results, call.operands
+    masked = cast(ops.Mask, call.op).formula(len(call.operands))
+    return [map_tasks(masked, [x, *(with_trailing_axes(each, 2) for each in places)], out)]
 
 
 def rope(call: Call, context: Context) -> list[Stage]:
@@ -38,6 +39,7 @@ def rope(call: Call, context: Context) -> list[Stage]:
         "x": x.heads(),
         "heads": x.type.bounds[1],
         "positions": positions.dense(),
+        "axes": positions.width if op.rotary.axes else 1,
         "divisors": divisors[0].dense() if divisors else 0,
         "out": out.heads(),
     }

@@ -25,7 +25,7 @@ def _shrunk(queries: tensor, magnitude: tensor, A: constexpr) -> tensor:
 @triton.jit
 def attention(
     q: tensor, q_outer: tensor, q_inner: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
-    table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, count: tensor,
+    table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, ahead: tensor, count: tensor,
     y: tensor, totals: tensor, sinks: tl.tuple, others: tl.tuple,
     K: constexpr, REST: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
 ) -> None:  # fmt: skip
@@ -42,6 +42,8 @@ def attention(
     NONE: constexpr = 1 << 30
     sequence, position = tl.load(sequences + token, live, NONE), tl.load(positions + token, live, 0)
     earliest = tl.maximum(position + 1 - A.window, 0)
+    if ahead is not None:
+        position += tl.load(ahead + token, live, 0)
 
     q += token.to(tl.int64) * q_outer + head * q_inner
     queries = _queries(q, live, K)
@@ -125,7 +127,7 @@ def merge_parts(
 @triton.jit
 def cache_product(
     x: tensor, outer: tensor, inner: tensor, cache: tensor, scales: tensor, table: tensor, table_stride: tensor,
-    sequences: tensor, positions: tensor, count: tensor, width: tensor, y: tensor, y_stride: tensor,
+    sequences: tensor, positions: tensor, ahead: tensor, count: tensor, width: tensor, y: tensor, y_stride: tensor,
     C: constexpr, GROUP: constexpr, WINDOW: constexpr, CELLS: constexpr,
 ) -> None:  # fmt: skip
     """For one token and head: its scores if there is a `width` of them, or else its weighted sum of values."""
@@ -135,13 +137,16 @@ def cache_product(
         y += (token * C.heads * GROUP + head) * y_stride
         pages, position = table + tl.load(sequences + token) * table_stride, tl.load(positions + token)
         seen, column = tl.minimum(position + 1, WINDOW), tl.arange(0, C.padded)
+        earliest = position + 1 - seen
+        if ahead is not None:
+            seen += tl.load(ahead + token)
         if width is not None:
             columns, vector = tl.load(width), tl.load(x + column, column < C.size, 0.0)
         else:
             columns, vector = seen, tl.full((C.padded,), 0.0, tl.float32)
         for start in range(0, loop_bound(columns), CELLS):
             cell = start + tl.arange(0, CELLS)
-            rows = cache_rows(pages, position + 1 - seen + cell, cell < seen, head // GROUP, C.heads)
+            rows = cache_rows(pages, earliest + cell, cell < seen, head // GROUP, C.heads)
             held = read_cache(cache, scales, rows, cell < seen, C).to(tl.float32)
             if width is not None:
                 tl.store(y + cell, tl.sum(held * vector[None, :], 1), cell < columns)

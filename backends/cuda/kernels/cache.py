@@ -87,7 +87,11 @@ def _heads(
         frequency = tl.load(frequencies + pair, turns, 0.0)
         if divisors is not None:
             frequency = tl.div_rn(frequency, tl.load(divisors + pair, turns, 1.0).to(tl.float32))
-        angle = tl.load(positions + token, live, 0).to(tl.float32) * frequency
+        if R.axes > 0:  # the table goes on with each pair's axis
+            token_axis = token * R.axes + tl.load(frequencies + R.dims // 2 + pair, turns, 0.0).to(tl.int32)
+        else:
+            token_axis = token
+        angle = tl.load(positions + token_axis, live, 0).to(tl.float32) * frequency
         turned = values * tl.cos(angle) + tl.where(leads, -others, others) * tl.sin(angle)
         values = tl.where(turns, turned * R.magnitude, values)
     if slots is not None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ....graph import fused_ops, ops
 from ....graph.expressions import Expression, operand
 from ....graph.rotary import Rotary
@@ -51,6 +53,8 @@ class Turn:
     dims: int
     adjacent: bool
     magnitude: float
+    axes: int
+    """How many positions a token has, if the pairs choose among them; else 0."""
 
 
 @dataclass(frozen=True)
@@ -137,20 +141,21 @@ def rotate_and_write(call: Call, context: Context) -> list[Work]:
         **shapes,
         "queries": optional(queries),
         "count": Count(tokens),
-        "frequencies": rotary and Table(rotary.frequencies().tobytes()),
-        "R": rotary and Turn(rotary.dims, rotary.adjacent, rotary.magnitude),
+        "frequencies": rotary and Table(np.append(rotary.frequencies(), np.array(rotary.axes, np.float32)).tobytes()),
+        "R": rotary and Turn(rotary.dims, rotary.adjacent, rotary.magnitude, rope[0].width if rotary.axes else 0),
         "ROWS": height,
     }
     grid = (tiles(context.most(tokens) * max(shape.heads for shape in present), height), len(present))
     return [Launch("cache.rotate_and_write", grid, arguments)]
 
 
-def _addressing(table: Operand, sequences: Operand, positions: Operand) -> dict[str, Any]:
+def _addressing(table: Operand, sequences: Operand, positions: Operand, ahead: Operand | None = None) -> dict[str, Any]:
     pages = {"table": table.dense, "table_stride": table.width}
     return {
         **pages,
         "sequences": sequences.dense,
         "positions": positions.dense,
+        "ahead": optional(ahead),
         "count": Count(positions.type.shape[0]),
     }
 
@@ -185,7 +190,7 @@ def fused(call: Call, context: Context) -> list[Work]:
     programs = tiles(tokens * tile.span, rows)
     sharing = min(ENOUGH_PROGRAMS // (programs * key_heads.heads), 2 if context.tall else _MOST_PARTS)
     parts = max(sharing, 1) if apart else 1
-    arguments = _by_head("q", q) | _addressing(table, sequences, positions)
+    arguments = _by_head("q", q) | _addressing(table, sequences, positions, others.pop(0) if call.op.ahead else None)
     arguments |= {"y": y.dense, "totals": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)

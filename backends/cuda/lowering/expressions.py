@@ -33,6 +33,7 @@ FUNCTIONS = {
     "exp": "tl.exp({0})",
     "log": "tl.log({0})",
     "tanh": "tanh({0})",
+    "erf": "tl.erf({0})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
     "softplus": "softplus({0})",
     "minimum": "tl.where({1} == {1}, tl.where({0} > {1}, {1}, {0}), {1})",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from ....graph import formulas, ops
+from ....graph import ops
 from ....graph.dtypes import I32
 from ....graph.expressions import Expression, operand
 from ....graph.types import upper_bound
@@ -20,8 +20,8 @@ def expression(call: Call, context: Context) -> list[Work]:
 
 
 def mask(call: Call, context: Context) -> list[Work]:
-    (scores, positions), formula = call.operands, formulas.mask(cast(ops.Mask, call.op).window)
-    return map_launches(formula, [scores, with_trailing_axes(positions, 2)], call.results[0], context)
+    (scores, *places), formula = call.operands, cast(ops.Mask, call.op).formula(len(call.operands))
+    return map_launches(formula, [scores, *(with_trailing_axes(each, 2) for each in places)], call.results[0], context)
 
 
 def map_launches(whole: Expression, operands: Sequence[Operand], y: Operand, context: Context) -> list[Work]:
