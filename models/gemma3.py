@@ -82,7 +82,7 @@ CHECKPOINT = Checkpoint(
 @architecture("gemma3", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     p.require("hidden_activation", "gelu", "geglu")
-    x = embed(g, p, w, step) * p.width**0.5
+    x = embed(g, p, w, step, p.width**0.5)
     for block in w.blocks():
         h = attention(g, p, block, step, g.rms_norm(x, block["attn_norm"], p.norm_eps))
         x = x + g.rms_norm(h, block["post_attention_norm"], p.norm_eps)
@@ -102,4 +102,5 @@ def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
         q, k = rotate(g, p, w, step, q), rotate(g, p, w, step, k)
     # The converter drops the scale. Only the 27B model, known by its 62 layers, departs from the usual one.
     scale = p.number("attention.scale", 0) or (p.width / p.heads(w.index) if p.layers == 62 else p.head_size) ** -0.5
-    return linear(g, w, "attn_output", cached_attention(g, step, q, k, v, scale=scale, window=window), p.width)
+    attended = cached_attention(g, step, q, k, v, scale=scale, window=window, whole_images=True)
+    return linear(g, w, "attn_output", attended, p.width)

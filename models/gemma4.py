@@ -68,6 +68,8 @@ DEFAULTS = {
 }
 SMALL = {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256}
 UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024}
+BOTH_WAYS = "attention.whole_images"
+"""Whether an image's rows all see each other, in the layers with a window."""
 BY_LAYER = ("head_dim", "num_key_value_heads")
 FOR_EACH_KIND = ("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base")
 
@@ -98,6 +100,10 @@ def settings(config: Settings) -> dict[str, Any]:
     keys["attention.head_count_kv"] = kv_heads if len(set(kv_heads)) > 1 else kv_heads[0]
     keys["attention.shared_kv_layers"] = shared
     keys["embedding_length_per_layer_input"] = config.integer("hidden_size_per_layer_input", 0, lowest=0)
+    if (both_ways := config.get("use_bidirectional_attention") == "vision") == bool(
+        keys["embedding_length_per_layer_input"]
+    ):
+        keys[BOTH_WAYS] = both_ways
     if config.flag("use_double_wide_mlp", False):
         keys["feed_forward_length"] = [keys["feed_forward_length"] << (n >= layers - shared) for n in range(layers)]
     if config.flag("enable_moe_block", False):
@@ -120,7 +126,7 @@ CHECKPOINT = Checkpoint(
 @architecture("gemma4", checkpoint=CHECKPOINT)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     p = p.with_defaults(**{"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4})
-    x = embedded = embed(g, p, w, step) * p.width**0.5
+    x = embedded = embed(g, p, w, step, p.width**0.5)
     size = p.integer("embedding_length_per_layer_input", 0, lowest=0)
     if size:
         table = w.shaped("per_layer_token_embd", w["token_embd"].type.bounds[0], p.layers * size)
@@ -155,6 +161,8 @@ def layer_embeddings(g: Builder, p: Params, w: Weights, x: Node, looked_up: Node
 
 
 def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
+    # The converter drops the key. Of the published models, those with embeddings for each layer are causal.
+    both_ways = p.flag(BOTH_WAYS, not p.get("embedding_length_per_layer_input"))
     source, window, p = cache_owner(p, w.index), p.window(w.index, PERIOD), p.of_layer(w.index, PERIOD)
 
     def project(name: str, heads: int) -> Node:
@@ -172,7 +180,7 @@ def attention(g: Builder, p: Params, w: Weights, step: Step, x: Node) -> Node:
     q = rotated("attn_q_norm", q)
     if source == w.index:
         k, v = rotated("attn_k_norm", k), g.rms_norm(v, None, p.norm_eps)
-        attended = cached_attention(g, step, q, k, v, scale=1, window=window)
+        attended = cached_attention(g, step, q, k, v, scale=1, window=window, whole_images=both_ways and bool(window))
     else:
         for name in ("attn_k", "attn_v", "attn_k_norm"):  # the first checkpoints hold them, untrained
             w.ignore(name)

@@ -1,4 +1,4 @@
-"""Llama and its relatives, SmolLM, Mistral and Mixtral: a pre-norm decoder."""
+"""Llama and its relatives, SmolLM, SmolVLM, Mistral and Mixtral: a pre-norm decoder."""
 
 from typing import Any
 
@@ -28,10 +28,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
 }
 IGNORED = {"llama": ("sliding_window", "layer_types"), "mixtral": ("layer_types",)}  # as transformers ignores them
+WITH_TOWERS = ("idefics3", "smolvlm")
 NAMES = {**DECODER_NAMES, **stacked_experts("block_sparse_moe", gate="w1", up="w3", down="w2")}
 
 
 def settings(config: Settings) -> dict[str, Any]:
+    if config.get("model_type") in WITH_TOWERS:
+        config = config.text_config().with_defaults(model_type="llama")
+        config.require("model_type", *DEFAULTS)
     relative = config.get("model_type")
     config = config.with_defaults(**DEFAULTS.get(relative, {}))
     config = config.without("use_sliding_window", "sliding_window_pattern", *IGNORED.get(relative, ()))
@@ -42,7 +46,16 @@ def settings(config: Settings) -> dict[str, Any]:
     return keys
 
 
-@architecture("llama", checkpoint=Checkpoint(list(DEFAULTS), NAMES, settings), adjacent_rope=True)
+CHECKPOINT = Checkpoint(
+    [*DEFAULTS, *WITH_TOWERS],
+    NAMES,
+    settings,
+    prefixes=["model.text_model.", "model."],
+    ignored=["rotary_emb.inv_freq", r"^model\.(vision_model|connector)\."],
+)
+
+
+@architecture("llama", checkpoint=CHECKPOINT, adjacent_rope=True)
 def build(g: Builder, p: Params, w: Weights, step: Step) -> Node:
     has_experts = p.integer("expert_count", 0, lowest=0) > 0
     x = embed(g, p, w, step)

@@ -108,11 +108,15 @@ def family_settings(config: Settings) -> dict[str, Any]:
 
 def settings(config: Settings) -> dict[str, Any]:
     config = config.text_config().with_defaults(num_key_value_heads=4)
-    # Images have positions on three axes, each for a section of a head. In text all three are the same.
+    return family_settings(config) | rope_sections(config, [11, 11, 10])
+
+
+def rope_sections(config: Settings, usual: list[int]) -> dict[str, Any]:
+    """Images have positions on three axes, each for a section of a head. In text all three are the same."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    rope = rope.with_defaults(mrope_section=[11, 11, 10])
+    rope = rope.with_defaults(mrope_section=usual)
     sections = [rope.integer("mrope_section", 0, layer=axis, lowest=0) for axis in range(3)]
-    return family_settings(config) | {"rope.dimension_sections": [*sections, 0]}
+    return {"rope.dimension_sections": [*sections, 0]}
 
 
 PREFIXES = ["model.language_model.", "model."]

@@ -52,7 +52,7 @@ def _usable_layers(manifest: Path, blobs: LocalFolder, name: str) -> dict[str, s
     if "model" not in layers:
         raise UnsupportedError(f"{name} holds no GGUF; it may be a cloud or MLX model. Pull a tag such as q4_K_M.")
     if absent := [layers[kind] for kind in ("model", "params") if kind in layers and layers[kind] not in blobs.files]:
-        raise ModelFileError(f"{name} lacks its blob {absent[0]}. Run `ollama pull {name.removeprefix(SCHEME)}` again.")
+        raise _lacks(name, absent[0])
     return layers
 
 
@@ -71,6 +71,20 @@ def open_ollama_model(name: str) -> ModelFile:
     left += [f"PARAMETER {key[:40]}" for key in parameters if key not in sampling]
     notes = [f"of the Modelfile of {name}, these are not applied: {', '.join(left[:12])}"] if left else []
     return replace(file.with_metadata({**file.metadata, **dict(sampling.values())}), notes=(*file.notes, *notes))
+
+
+def projector_blob(name: str) -> Path | None:
+    """A model that was made from llama.cpp's files has its mmproj file as a layer."""
+    store, manifest = _find(name)
+    blobs = LocalFolder(store / "blobs")
+    blob = _usable_layers(manifest, blobs, name).get("projector")
+    if blob and blob not in blobs.files:
+        raise _lacks(name, blob)
+    return blobs.path / blob if blob else None
+
+
+def _lacks(name: str, blob: str) -> ModelFileError:
+    return ModelFileError(f"{name} lacks its blob {blob}. Run `ollama pull {name.removeprefix(SCHEME)}` again.")
 
 
 def _find(name: str) -> tuple[Path, Path]:

@@ -1,0 +1,1 @@
+"""Images: from their bytes to rows for a language model."""

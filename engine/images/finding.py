@@ -1,0 +1,79 @@
+"""Finds the projector that the options ask for, or that a hub repository keeps beside its GGUF models."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...errors import ModelFileError, SeamlineError, UnsupportedError
+from ...formats import ModelFile, open_model
+from ...formats.hub_names import quant_label
+from ...formats.ollama.store import SCHEME, projector_blob
+from ...options import Options
+
+_PROJECTOR = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
+_PREFERRED = ("Q8_0", "F16", "BF16", "F32")
+
+
+def open_projector(
+    file: ModelFile, options: Options, *, download: bool, check: Callable[[ModelFile], object]
+) -> tuple[ModelFile, ModelFile | None]:
+    """The model's file and its projector's. `check` gets the latter before it is downloaded, and may raise.
+
+    If one that nobody asked for is of no use, the model's file gets a note that says why.
+    """
+
+    def opened(name: str) -> ModelFile:
+        def checked(headers: ModelFile) -> None:
+            check(headers)
+
+        checked(projector := open_model(name, download=download, before_download=checked))
+        return projector
+
+    if isinstance(options.mmproj, str):
+        return file, opened(options.mmproj)
+    if options.mmproj:
+        return file, file if file.container == "safetensors" else opened(_own_projector(file))
+    on_hub = [name for name in _beside(file) if not os.path.isabs(name)] if options.mmproj is None else []
+    if not on_hub:
+        return file, None
+    try:
+        projector = opened(_best(on_hub, file))
+    except SeamlineError as error:
+        return replace(file, notes=(*file.notes, f"the repository's projector is left out: {error}")), None
+    return file, replace(
+        projector, notes=(*projector.notes, "the repository has a projector; --no-mmproj leaves it out")
+    )
+
+
+def _beside(file: ModelFile) -> list[str]:
+    return [name for name in file.neighbours() if _PROJECTOR.search(name)]
+
+
+def _own_projector(file: ModelFile) -> str:
+    if names := _beside(file):
+        return _best(names, file)
+    if file.name.startswith(SCHEME) and (blob := projector_blob(file.name)):
+        return str(blob)
+    if any(name.startswith("v.") for name in file.tensors):
+        raise UnsupportedError(
+            f"{file.name} holds its vision tower in Ollama's own form, which Seamline does not read. "
+            "Name the model's mmproj file from llama.cpp's converter, with --mmproj."
+        )
+    raise ModelFileError(
+        f"{file.name} has no mmproj file beside it. Name its projector with --mmproj, or leave out --vision."
+    )
+
+
+def _best(names: list[str], file: ModelFile) -> str:
+    """A folder may hold several models' projectors, and each in several types."""
+
+    def words(name: str) -> set[str]:
+        return set(re.findall(r"[a-z0-9]+", name.replace(quant_label(name), "").lower())) - {"mmproj", "gguf"}
+
+    def rank(name: str) -> tuple[int, int, int, str]:
+        own, label = words(re.split(r"[:/\\]", name)[-1]), quant_label(re.split(r"[:/\\]", name)[-1]).upper()
+        return len(own - models - {"model"}), -len(own & models), [*_PREFERRED, label].index(label), name
+
+    models = set(re.findall(r"[a-z0-9]+", file.name.lower()))
+    return min(names, key=rank)
