@@ -14,7 +14,7 @@ from .hub_names import parse_hub_name
 from .model_file import ModelFile
 from .ollama.store import SCHEME, open_ollama_model
 from .safetensors_header import looks_like_safetensors
-from .safetensors_model import CONFIG, INDEX, holds_checkpoint, open_safetensors
+from .safetensors_model import ADAPTER_CONFIG, CONFIG, INDEX, holds_checkpoint, open_safetensors
 from .sources import MappedFile
 
 
@@ -51,7 +51,7 @@ def open_model(
 
 def _open_folder(folder: LocalFolder, name: str) -> ModelFile:
     models = gguf_models(folder.files)
-    if not models or holds_checkpoint(folder.files):
+    if not models or holds_checkpoint(folder.files) or ADAPTER_CONFIG in folder.files:
         return open_safetensors(folder, name)
     if len(models) > 1:
         raise ModelFileError(f"{name} holds several GGUF models. Name one of them: {', '.join(models)}.")
@@ -61,7 +61,7 @@ def _open_folder(folder: LocalFolder, name: str) -> ModelFile:
 def _open_file(path: Path, name: str) -> ModelFile:
     folder = LocalFolder(path.parent)
     suffix = path.suffix.lower()
-    if path.name in (CONFIG, INDEX):
+    if path.name in (CONFIG, INDEX, ADAPTER_CONFIG):
         return open_safetensors(folder, name)
     if suffix == ".json":
         return ModelFile(name, "safetensors", {}, {}, partial(_read_beside_tokenizer, folder, path.name))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
-from ..errors import ModelFileError, UnsupportedError
+from ..errors import ModelFileError
 from ..graph.lazy import lazy
 from . import limits
 from .diagnosis import damaged, over_limit, quoted
@@ -11,12 +11,14 @@ from .file_tensor import FileTensor
 from .folders import Folder, read_json, read_text, stays_inside
 from .model_file import ModelFile, StoredTensor
 from .safetensors_header import read_safetensors_header
+from .sentence_modules import module_tensors
 from .sources import AbsentFileError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 TIKTOKEN_FILE = "tiktoken.model"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN_FILE)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -70,10 +72,7 @@ class _LazyTensors(Mapping[str, StoredTensor]):
 
 def _read_tensors(folder: Folder, entry: str | None) -> dict[str, FileTensor]:
     if ADAPTER_CONFIG in folder.files:
-        raise UnsupportedError(
-            f"{folder.name} holds an adapter ({ADAPTER_CONFIG}), which Seamline cannot apply. Merge it into its model "
-            "with PEFT's `merge_and_unload` and save that, or name a folder without it to run the base model."
-        )
+        return _read_adapter(folder)
     if entry is None:
         _check_tokenizer_only(folder)
         return {}
@@ -82,7 +81,18 @@ def _read_tensors(folder: Folder, entry: str | None) -> dict[str, FileTensor]:
     if entry not in folder.files:
         raise AbsentFileError(f"{folder.name} lacks its weights, {quoted(entry)}. Download them into that folder.")
     is_index = entry.endswith(".index.json")
-    return _read_shards(folder, entry) if is_index else read_safetensors_header(folder.open(entry))
+    tensors = _read_shards(folder, entry) if is_index else read_safetensors_header(folder.open(entry))
+    return tensors | module_tensors(folder)
+
+
+def _read_adapter(folder: Folder) -> dict[str, FileTensor]:
+    """Such a folder stands for its adapter, whatever else it holds."""
+    if ADAPTER_FILE not in folder.files:
+        raise AbsentFileError(
+            f"{folder.name} has {ADAPTER_CONFIG} but no {ADAPTER_FILE}. Download it, or save the adapter as "
+            "safetensors: Seamline never loads PyTorch pickles, because they can run code."
+        )
+    return read_safetensors_header(folder.open(ADAPTER_FILE))
 
 
 def _check_tokenizer_only(folder: Folder) -> None:

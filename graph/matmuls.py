@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice, zip_longest
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from .dtypes import F32, FLOATS, I32
 from .expressions import Expression, call, operand, operands
@@ -25,6 +25,8 @@ class Projection:
     """Pointwise. Its first operands are the products, with their scales and biases."""
     scaled: tuple[bool, ...] = ()
     """For each matrix, if any has a scale: a number that multiplies its product, before the bias is added."""
+    factor: Literal["a", "b"] | None = None
+    """Its matrix is the first or the second of an adapter's two thin ones."""
 
     @property
     def affine(self) -> list[tuple[int, str]]:

@@ -11,7 +11,7 @@ from .attention import fuse_attention
 from .chains import fuse_chains
 from .convolutions import fuse_convolution
 from .heads import fuse_heads
-from .matmuls import fuse_epilogue, fuse_prologue, fuse_shared_prologue
+from .matmuls import fuse_adapter, fuse_epilogue, fuse_prologue, fuse_shared_prologue
 
 
 def fuse(graph: Graph, compilation: Compilation) -> Graph:
@@ -30,7 +30,7 @@ def fuse(graph: Graph, compilation: Compilation) -> Graph:
             case Map():
                 fuse_shared_prologue(node, ctx)
             case Linear():
-                return fuse_prologue(node, ctx)
+                return fuse_adapter(node, ctx) or fuse_prologue(node, ctx)
             case WriteRows():
                 return fuse_heads(node, ctx)
         return None
