@@ -84,7 +84,9 @@ def read_config(file: ModelFile) -> PeftConfig:
     if not isinstance(parameters, list) or not all(isinstance(each, str) for each in parameters):
         raise _malformed(source, "target_parameters", parameters, "a list of names")
     return PeftConfig(
-        f"{base}@{revision}" if revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) else base,
+        f"https://huggingface.co/{base}/tree/{revision}"
+        if revision and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base)
+        else base,
         _Pattern(config, "rank_pattern", "r", source),
         _Pattern(config, "alpha_pattern", "lora_alpha", source),
         bool(config.get("use_rslora")),
