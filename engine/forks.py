@@ -4,10 +4,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..backends.host_memory import HostMemoryBackend
+from ..errors import SeamlineError
 from ..scheduler.plan import Plan
+
+Result = TypeVar("Result")
 
 INSIDE_A_STEP = "The model was called from inside one of its own steps. Call it afterwards."
 _REMEDY = "Load it again in this process, or start processes with multiprocessing's `spawn`."
@@ -38,6 +41,33 @@ def refusal_after_fork(plan: Plan, in_use: bool) -> str | None:
         if in_use
         else None
     )
+
+
+class Turns:
+    """One call at a time, in the caller's thread, and none in a fork that cannot use what is loaded."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._lock, self._is_taken = plan, threading.RLock(), False
+        self.refusal: str | None = None
+        tell_of_forks(self)
+
+    def take(self, function: Callable[[], Result]) -> Result:
+        """No context manager written in Python: an interrupt could land inside one, and leave the lock held."""
+        with self._lock:
+            if self._is_taken:
+                raise SeamlineError(INSIDE_A_STEP)
+            try:
+                self._is_taken = True
+                return function()
+            finally:
+                self._is_taken = False
+
+    def before_fork(self) -> Callable[[], object]:
+        return bool
+
+    def after_fork(self) -> None:
+        self.refusal = self.refusal or refusal_after_fork(self._plan, self._is_taken)
+        self._lock = threading.RLock()
 
 
 def _before() -> None:

@@ -1,7 +1,6 @@
 """Any hand-built graph, through the same passes and scheduler as a model."""
 
 import statistics
-import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -26,7 +25,7 @@ from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
 from ..scheduler.trials import Workload
-from .forks import INSIDE_A_STEP, refusal_after_fork, tell_of_forks
+from .forks import Turns
 from .index_checks import IndexChecks
 from .plugins import rewrites_for
 from .profiling.op_timing import Profiler
@@ -56,33 +55,6 @@ _BENCH_SECONDS = 0.5
 _PROFILED_CALLS = 9
 
 
-class _Turns:
-    """One call at a time, in the caller's thread, and none in a fork that cannot use the program."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._lock, self._is_taken = plan, threading.RLock(), False
-        self.refusal: str | None = None
-        tell_of_forks(self)
-
-    def take(self, function: Callable[[], Result]) -> Result:
-        """No context manager written in Python: an interrupt could land inside one, and leave the lock held."""
-        with self._lock:
-            if self._is_taken:
-                raise SeamlineError(INSIDE_A_STEP)
-            try:
-                self._is_taken = True
-                return function()
-            finally:
-                self._is_taken = False
-
-    def before_fork(self) -> Callable[[], object]:
-        return bool
-
-    def after_fork(self) -> None:
-        self.refusal = self.refusal or refusal_after_fork(self._plan, self._is_taken)
-        self._lock = threading.RLock()
-
-
 class Program:
     """Get one from `seamline.compile`. Call it with an array for each input; it returns one for each output."""
 
@@ -93,7 +65,7 @@ class Program:
             name for name, node in graph.outputs.items() if not isinstance(storage_of(node).node.op, Cache)
         ]
         self._indices = IndexChecks(graph)
-        self._turns = _Turns(loaded.plan)
+        self._turns = Turns(loaded.plan)
 
     @property
     def plan(self) -> Plan:

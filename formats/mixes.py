@@ -12,7 +12,7 @@ _FALLBACKS |= dict.fromkeys((dtypes.Q1_0, dtypes.Q2_0), dtypes.Q4_0)
 """For rows that are not whole blocks."""
 _KEPT_AS_F32 = re.compile(
     r"_norm\.|ffn_gate_inp(_shexp)?\.|position_embd\.|ssm_(a$|d$|conv1d)|shortconv\.conv\.|\.bias$"
-    r"|_(conv|clip|res_query|rel_bias)\.weight|\.loop_"
+    r"|_(conv|clip|res_query|rel_bias)\.weight|\.loop_|^token_types\.|^cls\."
 )
 _IN_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.weight")
 _VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate")

@@ -20,6 +20,7 @@ from .common.layers import (
 )
 from .common.mamba import mamba2, mamba2_names, mamba2_settings
 from .common.mtp import DEEPSEEK_MTP_NAMES, multi_token_prediction
+from .common.packed_step import token_types
 from .common.params import Params
 from .common.registry import architecture
 from .common.settings import Settings
@@ -60,4 +61,5 @@ __all__ = [
     "self_attention",
     "shared_attention",
     "stacked_experts",
+    "token_types",
 ]

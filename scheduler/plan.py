@@ -96,7 +96,7 @@ class Plan:
     def estimate(self) -> Estimate | str:
         """Or why there is none. It is worked out when it is first asked for, so loading does not wait for it."""
         if DECODE not in self.phases:
-            return "this is no language model"
+            return "only the speed of generating text is estimated"
         if not self.fits:
             return "the model does not fit"
         if self.ranks > 1:

@@ -14,6 +14,8 @@ from .trials import DECODE, Trial, Trials, Workload, borrowed_weights, expert_we
 
 def make_plan(workload: Workload, devices: Sequence[Backend], options: Options) -> Plan:
     trials = Trials(workload, devices, options)
+    if trials.clustered and DECODE not in workload.phases:
+        raise UnsupportedError("Only a model that generates text runs across ranks. Run this one in one process.")
     trial = fit(trials)
     for phase in trial.phases.values():
         phase.verify()
@@ -115,7 +117,7 @@ def _idle_options(trials: Trials, trial: Trial) -> Iterator[str]:
         yield "threads has no effect on the reference back end"
     if options.split_mode == "none" and not trials.cards:
         yield "split_mode has no effect: there is no accelerator"
-    if options.batch and 0 < trial.arrangement.context < options.batch:
+    if options.batch and DECODE in trial.phases and 0 < trial.arrangement.context < options.batch:
         yield f"batch has no effect above the context: a step holds {trial.arrangement.context} tokens at most"
     if options.precision == "high" and "precision" in options.skip_passes:
         yield "precision has no effect: the precision pass is skipped"

@@ -58,9 +58,9 @@ _INPUT_SCALE = ".input_scale"
 """For engines that round activations to FP4 or FP8. It cancels out of the product."""
 
 
-def read_as(file: ModelFile, architecture: Architecture) -> Translated:
+def read_as(file: ModelFile, architecture: Architecture, *, generates: bool = True) -> Translated:
     with architecture.faults_explained(file.name):
-        return (_translate if file.container == "safetensors" else _update)(file, architecture)
+        return _update(file, architecture) if file.container == "gguf" else _translate(file, architecture, generates)
 
 
 def _update(file: ModelFile, architecture: Architecture) -> Translated:
@@ -108,7 +108,7 @@ def _choices(sources: str | Source | Sequence[str | Source]) -> list[Source]:
     return [Source(each) if isinstance(each, str) else each for each in listed]
 
 
-def _translate(file: ModelFile, architecture: Architecture) -> Translated:
+def _translate(file: ModelFile, architecture: Architecture, generates: bool) -> Translated:
     checkpoint, watched = architecture.checkpoint, Watched(file.metadata)
     config = Settings(watched, file.name)
     tensors = with_scales_applied(_language_model_tensors(file, checkpoint), config)
@@ -129,10 +129,11 @@ def _translate(file: ModelFile, architecture: Architecture) -> Translated:
     weights |= {name: weight for name, weight in renamed.items() if name not in further}  # only one block drafts
     if joined := _joined_experts(weights):
         weights = _renamed(weights, _OTHER_GGUF_EXPERTS, params, mtp_blocks.stop)
-    if config.get("tie_word_embeddings") is False and "output" in checkpoint.names and "output.weight" not in weights:
+    needs_head = config.get("tie_word_embeddings") is False and "output" in checkpoint.names and generates
+    if needs_head and "output.weight" not in weights:
         raise ModelFileError(
             f"{file.name} lacks the tensor output.weight (lm_head in most checkpoints), though tie_word_embeddings is "
-            "false. It may be an encoder or a classifier: use a model that generates text."
+            "false. It may be an encoder or a classifier: use a model that generates text, or embed with --pooling."
         )
     # An author who wrote a `settings` function has seen the config, and may have put a key's value into the code.
     warnings = (f"in the config, {fault}",) if fault else ()

@@ -24,7 +24,8 @@ from ...scheduler.trials import DECODE
 from ...text import gguf_tokenizer_metadata
 from ...text.sampling.keywords import gguf_sampling_metadata
 from ...text.tokenizer.to_gguf import gguf_model_name
-from ..model import Model
+from ..embedding.model import EmbeddingModel
+from ..model import Model, rows_indexed_by
 from ..progress import byte_progress
 from .rope_order import in_adjacent_order
 from .weight_data import Bytes, converted, with_scales_folded
@@ -84,15 +85,18 @@ def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict
     weights = {name: weight for name, weight in weights.items() if name not in unused}
     if model.architecture.adjacent_rope:
         weights = {name: in_adjacent_order(name, weight, model.params) for name, weight in weights.items()}
-    name = model.architecture.name
+    name, logits = model.architecture.name, built.graph.outputs.get("logits")
+    vocabulary = logits.type.bounds[-1] if logits else rows_indexed_by(built.graph, "tokens")
     values: dict[str, Any] = {
         "general.architecture": name,
         "general.type": "model",
         "general.name": gguf_model_name(model.file),
         **gguf_sampling_metadata(model.file),
         **{f"{name}.{key}": value for key, value in _architecture_keys(model).items() if value is not None},
-        **gguf_tokenizer_metadata(model.file, built.graph.outputs["logits"].type.bounds[-1]),
+        **gguf_tokenizer_metadata(model.file, vocabulary or 0),
     }
+    if isinstance(model, EmbeddingModel):
+        values = model.with_own_keys(values)
     return {key: _stored(key, value, model.file.name) for key, value in values.items()}, weights
 
 

@@ -23,7 +23,7 @@ _SCALE_TENSOR = re.compile(r"(.*)\.(scales?|(input|pre_quant|weight_global)_scal
 _BLOCK = re.compile(r"(?:blk|layers)\.(\d{1,9})\.")
 
 _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
-    r"^(vision|audio|mm|classifier)\.|deepstack": None,
+    r"^(vision|audio|mm|classifier|embedding)\.|deepstack": None,
     # These are read wherever they have an effect.
     r"^rope\.(freq_base|dimension_count|scale_linear)$": None,
     r"^rope\.scaling\.(type|factor|attn_factor|original_context_length)$": None,

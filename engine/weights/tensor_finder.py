@@ -16,7 +16,7 @@ from ...models.common.params import Params
 from ...passes.weight_scales import is_scale_of
 from .weight_data import reshaped, rows_in_order, scaled, some_columns, some_rows, stacked, transposed, value_by_value
 
-_ENDINGS = {"weight": ("", ".weight"), "bias": (".bias", "_bias"), "scale": (".scale",)}
+_ENDINGS = {"weight": ("", ".weight", ".gamma"), "bias": (".bias", "_bias", ".beta"), "scale": (".scale",)}
 """A bare parameter, as stacks of experts often are, has no suffix, and its bias lies beside it."""
 
 

@@ -17,6 +17,7 @@ from ...graph.ops import f32
 from ...graph.types import TensorType
 from .checkpoint import Checkpoint
 from .mismatch import MismatchError
+from .packed_step import PackedStep
 from .params import Params
 from .step import Step, StepLimits
 from .unread_keys import Watched
@@ -25,6 +26,8 @@ from .weights import Weights
 _ARCHITECTURES = __package__.rpartition(".")[0]
 
 Build = Callable[[Builder, Params, Weights, Step], Node]
+Assemble = Callable[[Builder, Params, Weights, StepLimits], tuple[Step, dict[str, Node]]]
+"""Puts a whole graph around an architecture's `result`, and gives its outputs."""
 BuildT = TypeVar("BuildT", bound=Build)
 
 
@@ -48,34 +51,48 @@ class Architecture:
     adjacent_rope: bool
     module: str
     """Where it was registered."""
+    encoder: bool = False
 
     @property
     def built_in(self) -> bool:
         return self.module.startswith(f"{_ARCHITECTURES}.")
 
-    def model_graph(self, params: Params, tensors: Mapping[str, TensorType], limits: StepLimits) -> ModelGraph:
+    def model_graph(
+        self, params: Params, tensors: Mapping[str, TensorType], limits: StepLimits, assemble: Assemble | None = None
+    ) -> ModelGraph:
         g, keys = Builder(), Watched(params.values)
         params = replace(params, values=keys)
-        weights, step = Weights(g, params, tensors), Step(g, limits)
+        weights = Weights(g, params, tensors)
         with self.faults_explained(params.source):
-            logits = self.build(g, params, weights, step)
-            self._check_result(logits, step)
+            step, outputs = (assemble or self._generator)(g, params, weights, limits)
             if "attention.sliding_window" not in keys.read and not self.built_in:
                 _check_window(params, step)
             if limits.mtp and not step.outputs:
                 raise OptionError(f"Seamline cannot draft with the MTP block of {self.name}. Use --draft lookup.")
-            graph = g.finish(**{"logits": logits, **step.outputs})
+            graph = g.finish(**outputs)
         g._forget_nodes()
         notes, unused = (*weights._loop_notes(), *step.notes), weights.unused_by(graph)
         return ModelGraph(graph, step.pools, notes, unused, frozenset(keys.read), state_slots=step.state_slots)
 
-    def _check_result(self, logits: object, step: Step) -> None:
-        if not isinstance(logits, Node) or logits.type != f32(step.output_rows.shape[0], logits.type.bounds[-1]):
+    def _generator(self, g: Builder, p: Params, w: Weights, limits: StepLimits) -> tuple[Step, dict[str, Node]]:
+        if self.encoder:
+            raise OptionError(
+                f"{p.source} is an encoder, for embedding or reranking. Name a model that generates text."
+            )
+        logits = self.result(g, p, w, step := Step(g, limits))
+        return step, {"logits": logits, **step.outputs}
+
+    def result(self, g: Builder, p: Params, w: Weights, step: Step) -> Node:
+        """Logits, or an encoder's last hidden states."""
+        result = self.build(g, p, w, step)
+        if not isinstance(result, Node) or result.type != f32(step.output_rows.shape[0], result.type.bounds[-1]):
             code = getattr(self.build, "__code__", None)
             place = f" (at {code.co_filename}:{code.co_firstlineno})" if code else ""
+            what, width = ("hidden states", "width") if self.encoder else ("logits", "vocabulary")
             raise GraphError(
-                f"it must return logits for the rows in step.output_rows, as f32[R,vocabulary], not {logits!r}{place}"
+                f"it must return {what} for the rows in step.output_rows, as f32[R,{width}], not {result!r}{place}"
             )
+        return result
 
     @contextmanager
     def faults_explained(self, source: str) -> Iterator[None]:
@@ -100,7 +117,7 @@ class Architecture:
 
 def _check_window(params: Params, step: Step) -> None:
     windows = [window for layer in range(params.layers) if (window := params.window(layer))]
-    if windows and min(windows) < step.context and list(step.pools) == [None]:
+    if windows and min(windows) < step.context and (list(step.pools) == [None] or isinstance(step, PackedStep)):
         raise GraphError(
             f"{params.source} has a sliding window of {min(windows)} tokens, but attention sees them all. "
             "Pass window=p.window(w.index) to cached_attention, or keep the context within the window."
@@ -112,12 +129,13 @@ _added: list[Architecture] = []
 
 
 def architecture(
-    name: str, *, checkpoint: Checkpoint | None = None, adjacent_rope: bool = False
+    name: str, *, checkpoint: Checkpoint | None = None, adjacent_rope: bool = False, encoder: bool = False
 ) -> Callable[[BuildT], BuildT]:
     """Register a function that builds a model's logits.
 
     `name` is GGUF's `general.architecture`. `checkpoint` describes its safetensors, if they differ from the usual.
     `adjacent_rope` says that its GGUF files have query and key rows reordered so that rotary pairs are neighbours.
+    An `encoder` attends both ways, and returns hidden states in place of logits. It embeds or reranks.
     """
     if not isinstance(name, str):
         raise OptionError('An architecture needs a name, as in @seamline.architecture("myarch").')
@@ -126,7 +144,7 @@ def architecture(
     module = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(build: BuildT) -> BuildT:
-        entry = Architecture(name, build, checkpoint or Checkpoint([name]), adjacent_rope, module)
+        entry = Architecture(name, build, checkpoint or Checkpoint([name]), adjacent_rope, module, encoder)
         (_built_in if entry.built_in else _added).append(entry)
         return build
 
