@@ -44,6 +44,8 @@ def has_tokenizer(files: Collection[str]) -> bool:
 def open_safetensors(folder: Folder, model_name: str, *, entry: str | None = None, lazy: bool = False) -> ModelFile:
     """With `lazy`, the weights' headers wait until they are asked for: a tokenizer's user never asks."""
     config = read_json(folder, CONFIG) or {}
+    if ADAPTER_CONFIG in folder.files:
+        config[ADAPTER_CONFIG] = read_json(folder, ADAPTER_CONFIG)
     named = config.get("transformers_weights")  # transformers loads this file in place of the usual ones
     entry = entry or (str(named) if named else weights_entry(folder.files))
     read = partial(_read_tensors, folder, entry)

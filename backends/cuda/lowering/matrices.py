@@ -114,12 +114,19 @@ def linear(call: Call, context: Context) -> list[Work]:
     # Before its scale, a product may be far beyond the range of its result.
     precision = replace(call.precision, wide=True) if any(each.scaled for each in op.projections) else call.precision
     product = Product(Operand(kind, kind.strides), Formula(prologue, tuple(xs), kind.shape), targets, chosen, precision)
+    # An adapter's floats would rule out int8 and f16 for the matrices beside them.
+    factors = [each.factor for each in op.projections]
+    kinds = ([t for t, f in zip(targets, factors, strict=True) if f == factor] for factor in dict.fromkeys(factors))
+    return [work for kind in kinds for work in _multiply(replace(product, targets=kind), context)]
+
+
+def _multiply(product: Product, context: Context) -> list[Work]:
     if any(len(matrix.type.shape) == 3 for matrix in product.matrices):
         return _by_stack(product, context)
     tokens = row_total(product.x, context)
     if tokens <= MATVEC_TOKENS:
         return _matvec(product, tokens, context)
-    rows = sum(each.result.width for each in targets)
+    rows = sum(each.result.width for each in product.targets)
     tile = matmul_tile(rows, product.x.width, tokens, product.gated, product.dot(context), context)
     prepare = _prepare(product, tile, context)
     if context.capability < TENSOR_CORES and tile.dot == "f16":

@@ -11,7 +11,7 @@ from .peft_config import read_config
 def is_adapter(file: ModelFile) -> bool:
     if file.container == "gguf":
         return "adapter.type" in file.metadata or file.metadata.get("general.type") == "adapter"
-    return file.read_text(ADAPTER_CONFIG) is not None
+    return isinstance(file.metadata.get(ADAPTER_CONFIG), dict)
 
 
 def open_adapter(path: str | os.PathLike[str], *, download: bool) -> ModelFile:

@@ -9,7 +9,6 @@ from typing import Any
 from ....errors import ModelFileError, UnsupportedError
 from ....formats import ModelFile
 from ....formats.diagnosis import quoted
-from ....formats.folders import parse_json_object
 from ....formats.safetensors_model import ADAPTER_CONFIG
 
 MERGE_IT = "Merge it into its model with PEFT's `merge_and_unload`, and load what that saves."
@@ -66,8 +65,7 @@ class PeftConfig:
 
 
 def read_config(file: ModelFile) -> PeftConfig:
-    source = f"{file.name}/{ADAPTER_CONFIG}"
-    config = parse_json_object(file.read_text(ADAPTER_CONFIG) or "{}", source)
+    source, config = f"{file.name}/{ADAPTER_CONFIG}", file.metadata[ADAPTER_CONFIG]
     refused = [key for key, value in config.items() if value and key not in _KNOWN]
     refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
     if config.get("peft_type", "LORA") != "LORA":
