@@ -222,6 +222,9 @@ class Options:
         (), _adapters, list[str], "An adapter: a PEFT folder, a GGUF file or a hub name. Repeatable."
     )
     mmproj: str | bool | None = _option(None, _projector, str, "A vision projector's file, to read images with.")
+    image_max_tokens: int | None = _option(
+        None, _whole(1, 1 << 16), int, "Most tokens for a picture, where the model takes pictures of any size."
+    )
     pooling: str | None = _option(
         None, _one_of("mean", "cls", "last"), str, "mean, cls or last: how a text's tokens become its embedding."
     )

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ from .diagnostics.inspection import read_nodes
 from .keywords.reply_keywords import read_keywords
 from .session import Session
 
+if TYPE_CHECKING:
+    from .weights.adapters import Adapters
+
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Notify = Callable[[], object] | None
@@ -33,6 +36,8 @@ Thinking = Literal["as asked", "kept", "events"]
 
 class LLM:
     """Get one from `seamline.load`. Any thread may call it. Keywords named `sampling` are those of docs/text.md."""
+
+    _purpose: Literal["generation", "embedding", "reranking"] = "generation"
 
     def __init__(self, session: Session, tokenizer: Tokenizer | SeamlineError) -> None:
         self._session, self._tokenizer = session, tokenizer
@@ -47,6 +52,10 @@ class LLM:
     def tokenizer(self) -> Tokenizer:
         """A model whose tokenizer is absent or unsupported still gives logits; only this raises."""
         return _usable(self._tokenizer)
+
+    @property
+    def _adapters(self) -> "Adapters | None":
+        return self._session.model.adapters
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Reply:
         """Continue a text or a list of token ids. No chat template is applied.
@@ -155,7 +164,8 @@ class LLM:
         given = read_keywords(keywords)
         ids = self._prompt_ids(prompt, checked_flag("parse_special", given.plain.pop("parse_special", None)))
         sampling = given.applied_to(sampling_for(self, given.plain))
-        return Call(Request(ids, sampling, continues_prompt=True, top_logprobs=given.top_logprobs), model=given.model)
+        request = Request(ids, sampling, continues_prompt=True, top_logprobs=given.top_logprobs, lora=given.lora)
+        return Call(request, model=given.model)
 
     def _prompt_ids(self, prompt: Prompt, special: bool) -> list[int]:
         if isinstance(prompt, str):
@@ -168,7 +178,7 @@ class LLM:
         of_turn = {name: plain[name] for name in TURN_KEYWORDS if plain.get(name) is not None}
         sampling = sampling_for(self, {name: plain[name] for name in plain if name not in TURN_KEYWORDS})
         turn = prepare_turn(self.tokenizer, messages, given.applied_to(sampling), context=self.plan.context, **of_turn)
-        request = Request(turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs)
+        request = Request(turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs, lora=given.lora)
         is_asked = thinking == "as asked" and of_turn.keys() - {"parse_special", "continue_final_message"}
         if is_asked or thinking == "events" or turn.sampling.lark is not None or turn.reply.has_unprinted_marks:
             return Call(request, turn.parser(streams_calls=thinking == "events"), model=given.model)

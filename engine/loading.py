@@ -4,16 +4,18 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..backends.devices import parse_devices
 from ..backends.remote.launch import Launch, current_launch
-from ..errors import DoesNotFitError, SeamlineError, SeamlineWarning
+from ..errors import DoesNotFitError, OptionError, SeamlineError, SeamlineWarning
 from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
+from .images.finding import open_projector
 from .keywords.llama_cpp_python import names_our_options
 from .llm import LLM
 from .model import Model
@@ -22,6 +24,7 @@ from .plugins import read_plugins
 from .session import Session
 from .speculative.draft_plan import open_draft
 from .text_files import read_text_file
+from .weights.adapters import base_of, open_adapter
 
 Location = str | os.PathLike[str]
 ReadTokenizer = Callable[[ModelFile, Options], Tokenizer | SeamlineError]
@@ -44,7 +47,11 @@ def load_for_text(model: Location, **options: Any) -> LLM:
 def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
     with _described(model, Options.from_keywords(options), loading=True, read=read) as (described, planner):
         tokenizer = read(described.file, described.options)
-        return LLM(session_of(described, planner(described)), tokenizer)
+        return llm_of(described, planner(described), tokenizer)
+
+
+def llm_of(model: Model, planned: Plan, tokenizer: Tokenizer | SeamlineError) -> LLM:
+    return LLM(session_of(model, planned), tokenizer)
 
 
 @names_our_options
@@ -58,22 +65,64 @@ def plan(model: Location, **options: Any) -> Plan:
 
 def load_tokenizer(model: Location) -> Tokenizer:
     """A vocabulary-only GGUF, a `tokenizer.json` or a hub name will do. No weights are downloaded."""
-    return read_tokenizer(open_model(model, download=False))
+    file = open_model(model, download=False)
+    base = base_of(file) if file.read_text("tokenizer.json") is None else None
+    return read_tokenizer(open_model(base, download=False) if base else file)
 
 
 def describe(
-    model: Location, options: Options, *, download: bool, check: Callable[[Model], None] = Model.check
+    model: Location,
+    options: Options,
+    *,
+    download: bool,
+    check: Callable[[Model], None] = Model.check,
+    finds_projector: bool = False,
 ) -> Model:
-    """Before any weights are downloaded, `check` gets the model as its headers describe it."""
+    """Before any weights are downloaded, `check` gets the model as its headers describe it.
 
-    def with_draft(file: ModelFile, download: bool) -> Model:
-        draft = open_draft(file, options, download=download, before_download=lambda d: check(Model(file, options, d)))
-        return Model(file, options, draft)
+    With `finds_projector`, that of a hub repository joins the model unasked, if it runs and fits.
+    """
+
+    def check_headers(headers: ModelFile) -> None:
+        if not base_of(headers):
+            check(_with_companions(headers, options, check, download=False))
 
     parse_devices(options.devices)  # a typing error should not wait for a download
     read_plugins(options.plugin)
-    file = open_model(model, download=download, before_download=lambda headers: check(with_draft(headers, False)))
-    return with_draft(file, download)
+    options = replace(options, mmproj=False) if options.mmproj is None and not finds_projector else options
+    file = open_model(model, download=download, before_download=check_headers)
+    if base := base_of(file):
+        options = _with_adapter(options, os.fsdecode(model), file)
+        file = open_model(base, download=download, before_download=check_headers)
+        if base_of(file):
+            raise OptionError(
+                f"The base of {model} is {base}, another adapter. Name their model, and both with --lora."
+            )
+    return _with_companions(file, options, check, download=download)
+
+
+def _with_adapter(options: Options, name: str, adapter: ModelFile) -> Options:
+    """One that was named in its model's place. It may have been trained with a tokenizer of its own."""
+    has_tokenizer = adapter.read_text("tokenizer.json") is not None
+    tokenizer = options.tokenizer or (name if has_tokenizer else None)
+    return replace(options, lora=((name, 1.0), *options.lora), tokenizer=tokenizer)
+
+
+def _with_companions(file: ModelFile, options: Options, check: Callable[[Model], None], *, download: bool) -> Model:
+    """With its adapters, draft model and projector."""
+    adapters = [(open_adapter(path, download=download), scale) for path, scale in options.lora]
+
+    def check_projector(projector: ModelFile) -> None:
+        model = Model(file, options, draft, adapters, projector)
+        model.check()
+        if options.mmproj is None and not plan_model(model, remedies=False).fits:
+            raise DoesNotFitError("the model would not fit with it")
+
+    draft = open_draft(
+        file, options, download=download, before_download=lambda d: check(Model(file, options, d, adapters))
+    )
+    file, projector = open_projector(file, options, download=download, check=check_projector)
+    return Model(file, options, draft, adapters, projector)
 
 
 def start_session(model: Model) -> Session:
@@ -82,8 +131,8 @@ def start_session(model: Model) -> Session:
 
 
 def open_session(model: Location, options: Options) -> Session:
-    """As `load` does, without a tokenizer."""
-    with _described(model, options, loading=True) as (described, planner):
+    """As `load` does, without a tokenizer, and with a projector only if that is asked for."""
+    with _described(model, replace(options, mmproj=options.mmproj or False), loading=True) as (described, planner):
         return session_of(described, planner(described))
 
 
@@ -101,7 +150,8 @@ def _described(
     """The model, and what plans it: for this process, or for its cluster."""
     launch = current_launch()
     if launch is None:
-        yield describe(model, options, download=loading, check=partial(_check_loadable, read)), plan_model
+        check = partial(_check_loadable, read)
+        yield describe(model, options, download=loading, check=check, finds_projector=True), plan_model
         return
     if launch.rank:
         do_share(launch, model, options, loading=loading)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 from weakref import proxy
 
 from ..backends import host_probe
@@ -47,6 +47,8 @@ _LONG_WINDOW = 1024
 
 
 class Model:
+    purpose: Literal["generation", "embedding", "reranking"] = "generation"
+
     def __init__(
         self,
         file: ModelFile,
@@ -106,6 +108,11 @@ class Model:
             return None
         from .images.projector import Projector
 
+        if self.adapters and self.adapters.left_out:
+            raise UnsupportedError(
+                f"The adapter also changes the vision tower ({self.adapters.left_out[0]}), which Seamline does not "
+                "adapt. Load it without images, or merge it with PEFT's `merge_and_unload`."
+            )
         return Projector(self.projector_file, self)
 
     def with_options(self, options: Options) -> Self:
@@ -115,7 +122,7 @@ class Model:
     @property
     def files(self) -> list[ModelFile]:
         others = (self.draft_file, *(file for file, _ in self.adapter_files), self.projector_file)
-        return [self.file, *filter(None, others)]
+        return [self.file, *(file for file in others if file and file is not self.file)]
 
     @property
     def _added_weights(self) -> dict[str, WeightData]:
@@ -137,22 +144,19 @@ class Model:
             self.draft.check()
         if self.projector:
             self.graph(PREFILL, 1, 1)
-            self._vision_graph  # noqa: B018
 
-    @lazy
-    def _vision_graph(self) -> Graph:
-        assert self.projector
-        return self.projector.graph()
-
-    def weights_as(self, label: str) -> dict[str, WeightData]:
+    def weights_as(self, label: str, stored: Mapping[str, WeightData] | None = None) -> dict[str, WeightData]:
+        stored = stored or self.stored_weights
         experts = self.params.integer("expert_count", 0, lowest=0)
         blocks = self.params.layers + len(self.stored.mtp_blocks)
-        mix = Mix(label, blocks, "output.weight" not in self.stored_weights, experts)
-        weights = with_scales_folded(self.stored_weights).items()
+        mix = Mix(label, blocks, "output.weight" not in stored, experts)
+        weights = with_scales_folded(stored).items()
         return {name: converted(w, mix.type_of(name, w.type), self.encoder.convert) for name, w in weights}
 
     def quantizes_again(self, weights: dict[str, WeightData]) -> bool:
-        changes = ((self.stored_weights[name].type.dtype, weight.type.dtype) for name, weight in weights.items())
+        changes = (
+            (old.type.dtype, weights[name].type.dtype) for name, old in self.stored_weights.items() if name in weights
+        )
         return any(old.encoded and new.quantized and old != new for old, new in changes)
 
     @lazy
@@ -195,7 +199,9 @@ class Model:
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
         if self.draft and phase.startswith(DRAFT):
             return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch, snapshots).graph)
-        return self._vision_graph if phase == VISION else self.graph(phase, context, batch, snapshots).graph
+        if self.projector and phase == VISION:
+            return self.projector.graph()
+        return self.graph(phase, context, batch, snapshots).graph
 
     def graph(self, phase: str, context: int, batch: int, snapshots: int = 0, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
@@ -230,9 +236,9 @@ class Model:
         built = replace(built, unused=tuple(name for name in built.unused if name not in scales.values()))
         warnings = [] if phase == MTP else leftover_warnings(self.file, self.stored, self.architecture, built)
         graph, notes = apply_rewrites(built.graph, self._rewrites)
-        # These come after the rewrites, which would not expect them.
-        graph = apply_scales(apply_rotation(graph, self._rotation) if self._rotation else graph, scales, tensors)
+        # These come after the rewrites, which would not expect them. An adapter is neither rotated nor scaled.
         graph = self.adapters.apply(graph) if self.adapters else graph
+        graph = apply_scales(apply_rotation(graph, self._rotation) if self._rotation else graph, scales, tensors)
         built = replace(built, graph=graph, notes=(*built.notes, *notes), warnings=tuple(warnings))
         self._check_weight_types(built.unused)
         for node, source, _ in index_uses(built.graph):

@@ -48,6 +48,7 @@ _MODEL_OPTIONS = (
     "yarn_",
     "lora",
     "mmproj",
+    "image_",
     "pooling",
 )
 _ENCODABLE = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1)

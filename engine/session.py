@@ -15,13 +15,24 @@ from numpy.typing import NDArray
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
-from ..models.common.step import OUTPUT_ROWS, OUTPUTS, STATE_LOADS, STATE_STORES, TOKENS, for_window, pages_of_a_step
+from ..models.common.step import (
+    IMAGE_ROW_COUNT,
+    OUTPUT_ROWS,
+    OUTPUTS,
+    STATE_LOADS,
+    STATE_STORES,
+    TOKENS,
+    for_window,
+    pages_of_a_step,
+)
 from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
-from ..scheduler.trials import DRAFT, MTP
+from ..scheduler.trials import DRAFT, MTP, PREFILL, VISION
 from ..text.tokenizer.tokenizer import context_full
+from .attachment_inputs import AttachmentInputs, Span
+from .attachments import ID_MASK, Attachments, ImageRows
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 from .prompt_cache.opening import new_writer, open_prompt_cache, open_store
@@ -48,7 +59,8 @@ class Session:
         self.embedded_tokens = rows_indexed_by(built.graph, "tokens") or self.vocab_size
         sizes = built.pools, model.options.parallel, plan.context
         self.cache = PagedCache(*sizes, partial(Session._copy_page, proxy(self)), built.state_slots, plan.snapshots)
-        own = {n: phase.graph for n, phase in plan.phases.items() if n.startswith(DRAFT) == bool(target) and n != MTP}
+        graphs = {name: phase.graph for name, phase in plan.phases.items() if name not in (MTP, VISION)}
+        own = {name: graph for name, graph in graphs.items() if name.startswith(DRAFT) == bool(target)}
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())
         self.batch = self._phases[-1][0]
@@ -59,6 +71,7 @@ class Session:
         store = None if target else open_store(model.options)  # a bad folder should not wait for the weights
         self.loaded: Loaded = target.loaded if target else _load(model, plan)
         self.steps_in_flight = self.loaded.steps_in_flight
+        self.attached = AttachmentInputs(model, self.loaded)
         try:
             self.writer = new_writer(model, self.loaded, store) if store else self.writer
             self.prompt_cache = self.writer and open_prompt_cache(model, [*own], self.cache, self.loaded, self.writer)
@@ -85,7 +98,8 @@ class Session:
     def submit(self, feeds: Sequence[Feed], rows: Sequence[int], runner: Runner | None = None) -> Pending:
         """Start a step. Devices work in order, so later steps may count on its tokens being in the cache."""
         inputs, sizes = self.prepare(feeds, rows)
-        runner = runner or self._runner_for(sizes[TOKENS])
+        has_images = sizes.get(IMAGE_ROW_COUNT, 1) > 1
+        runner = runner or (self.loaded.runners[PREFILL] if has_images else self._runner_for(sizes[TOKENS]))
         pending = runner.submit(inputs, sizes)
         for sequence, tokens in feeds:
             self.cache.append(sequence, tokens)
@@ -108,6 +122,8 @@ class Session:
             sizes[visible] = min(position + 1, pool.window or position + 1)
         if cache.states:
             inputs[STATE_LOADS], inputs[STATE_STORES] = cache.state_addressing(sequence, 1)
+        if self.attached.are_needed:
+            self.attached.add([(sequence, position, (token,))], inputs, sizes)
         runner = self.loaded.runners[self._phases[0][1]]
         runner.run(inputs, sizes)
         cache.append(sequence, (token,))
@@ -131,13 +147,11 @@ class Session:
             inputs[STATE_STORES] = [slot for _, stores in addressing for slot in stores]
         return inputs, sizes
 
-    def addressing(
-        self, spans: Sequence[tuple[int, int, Sequence[int]]], rows: Sequence[int]
-    ) -> tuple[dict[str, Any], dict[str, int]]:
+    def addressing(self, spans: Sequence[Span], rows: Sequence[int]) -> tuple[dict[str, Any], dict[str, int]]:
         """For each sequence, some tokens that start at a position whose pages it holds."""
         tokens, positions, sequences = list[int](), list[int](), list[int]()
         for sequence, start, fed in spans:
-            tokens += fed
+            tokens += [key & ID_MASK for key in fed]
             positions += range(start, start + len(fed))
             sequences += [sequence] * len(fed)
         inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "sequences": sequences, OUTPUT_ROWS: rows}
@@ -146,6 +160,7 @@ class Session:
             inputs[slots] = [slot for each, start, fed in spans for slot in pool.slots(each, start, start + len(fed))]
             inputs[table] = pool.table
             sizes[visible] = min(longest, pool.window or longest)
+        self.attached.add(spans, inputs, sizes)
         return inputs, sizes
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Logits:
@@ -169,6 +184,20 @@ class Session:
                 sizes = {**runner.sizes, OUTPUTS: len(rows)}
                 runner.repeat({OUTPUT_ROWS: np.array(rows)}, sizes)
                 yield finite(runner.output("logits", sizes))
+
+    def attachments(self, images: Sequence[tuple[int, ImageRows]], lora: object) -> Attachments:
+        """Of a request. It raises for those that no step could run."""
+        adapters, others = self.model.adapters, self.model.options.parallel - 1
+        if not adapters and lora not in (None, [], ()):
+            raise OptionError("lora chooses among the adapters that were loaded, and there are none. Load with --lora.")
+        for start, rows in images if self.attached.reads_images_whole else ():
+            if rows.count > min(self.room(start), self.batch - others):
+                raise OptionError(
+                    f"This model reads the {rows.count} tokens of an image in one step, and batch is {self.batch}. "
+                    f"Load it with --batch {rows.count + max(others, PAGE_CELLS)} or more."
+                )
+        scales = adapters.scales_for(lora) if adapters and lora is not None else self.attached.scales
+        return Attachments(images, None if scales == self.attached.scales else scales)
 
     def checked(self, tokens: object) -> list[int]:
         """Kernels trust these."""

@@ -44,9 +44,10 @@ class Batcher:
         self.check_open()
         request = replace(request, prompt=self._session.checked(request.prompt))
         vocab_size, context, call = self._thread.stepper.vocab_size, self._session.plan.context, object()
+        attachments = self._session.attachments(request.images, request.lora)
         try:
             self._calls.add(call)
-            return Generation(request, listener, caller, self._tokenizer(), vocab_size, context)
+            return Generation(request, listener, caller, self._tokenizer(), vocab_size, context, attachments)
         finally:
             self._calls.discard(call)
 

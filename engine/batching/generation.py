@@ -11,6 +11,7 @@ from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ...text.line_limits import LineLimits, LineWatch
 from ...text.sampling.thinking_budget import ThinkingWatch
+from ..attachments import NOTHING_ATTACHED, Attachments, ImageRows
 from ..session import Logits, finite
 from .samplers import new_sampler
 
@@ -27,6 +28,10 @@ class Request:
     """Whether the prompt's tokens after the first get probabilities too, in pieces ahead of the reply's."""
     reuses_prefix: bool = True
     line_limits: LineLimits | None = None
+    images: Sequence[tuple[int, ImageRows]] = ()
+    """Each with the position of its first row."""
+    lora: object = None
+    """Its own choice among the loaded adapters, as the user gave it."""
 
 
 class Timings(NamedTuple):
@@ -136,10 +141,13 @@ class Generation:
         tokenizer: Tokenizer,
         vocab_size: int,
         context: int,
+        attachments: Attachments = NOTHING_ATTACHED,
     ) -> None:
         prompt, sampling = request.prompt, request.sampling
         self.listener, self.caller, self.is_paused = listener, caller, caller.is_paused
-        self.tokens, self.prompt_tokens = list(prompt), len(prompt)
+        self.tokens = attachments.keys(prompt)
+        """As the cache knows them. Those of the reply are plain ids."""
+        self.attachments, self.prompt_tokens = attachments, len(prompt)
         self.cached_tokens: int | None = None
         """None until it has first run."""
         self.prefilled = 0

@@ -6,6 +6,7 @@ from itertools import islice
 from time import perf_counter
 
 from ...graph.ops import PAGE_CELLS
+from ..attachments import NOTHING_ATTACHED
 from ..prompt_cache.prompt_cache import SLICE_SECONDS, Follower
 from ..session import Session
 from .generation import Generation
@@ -78,6 +79,7 @@ class Schedule:
             if follower := slot.follower:
                 (follower.keep_end if keep_pages else follower.discard)()
             self._cache.release(slot.sequence, keep=keep_pages)
+            self._session.attached.of[slot.sequence] = NOTHING_ATTACHED
         elif generation in self.waiting:
             self.waiting.remove(generation)
 
@@ -95,15 +97,26 @@ class Schedule:
         room = min(batch - len(step), max(batch // _SHARE_BESIDE_REPLIES, PAGE_CELLS) if beside_replies else batch)
         scoring = sum(bool(slot.generation.unscored) for slot in reading)
         rows = self._session.most_rows - len(step) - len(reading) + scoring
-        for index, slot in enumerate(sorted(reading, key=self._unfed)):
+        left = batch - len(step)
+        for index, slot in enumerate(
+            sorted(reading, key=lambda each: (not self._image_ahead(each), self._unfed(each)))
+        ):
             unfed, start = self._unfed(slot), len(self._cache.tokens[slot.sequence])
             count = min(unfed, self._session.room(start), -(-room // (len(reading) - index)))
             if unscored := slot.generation.unscored:
                 count = min(count, rows // scoring)
-            if count and self._take_pages(slot, count, by_force=not step):
+            if image := self._image_ahead(slot, max(count, 0)):  # the share ends before it, or grows to its end
+                count = image.start - start if image.start > start else image.stop - start
+            if 0 < count <= left and self._take_pages(slot, count, by_force=not step):
                 scored = range(start, min(start + count, unscored.stop)) if unscored else range(0)
                 step.append(Work(slot, slot.generation.tokens[start : start + count], int(count == unfed), scored))
-                room -= count
+                room, left = room - count, left - count
+
+    def _image_ahead(self, slot: Slot, distance: int = 0) -> range:
+        """One that has a row so far on, and that no step may cut."""
+        if not self._session.attached.reads_images_whole:
+            return range(0)
+        return slot.generation.attachments.image_at(len(self._cache.tokens[slot.sequence]) + distance)
 
     def _take_pages(self, slot: Slot, count: int, by_force: bool = True) -> bool:
         if slot.generation not in self.running:  # it has just given way
@@ -159,6 +172,7 @@ class Schedule:
             self._cache.release(sequence)
             return False
         self.waiting.remove(generation)
+        self._session.attached.of[sequence] = generation.attachments
         slot = self.running[generation] = Slot(generation, sequence, seated_at=began)
         if (disk := self._session.prompt_cache) and generation.reuses_prefix:
             slot.follower = disk.follow(sequence, generation.tokens, generation.most_reused, generation.markers)

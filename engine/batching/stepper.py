@@ -224,5 +224,6 @@ class Stepper:
         self._schedule.running.clear()
         self._schedule.waiting = deque(self._open)
         self._session.cache.release_all(keep=keep)
+        self._session.attached.detach_all()
         if self._speculation:
             self._speculation.drafter.reset()

@@ -34,7 +34,7 @@ from .identity import model_digest, part_digest, version, weight_checksums
 if TYPE_CHECKING:
     from ...backends.remote.mesh import Mesh
 
-OWN_OPTIONS = ("devices", "threads", "cuda_graphs", "plugin")
+OWN_OPTIONS = ("devices", "threads", "cuda_graphs", "plugin", "lora", "mmproj")
 """Each rank has its own of these. Rank 0 decides all the others."""
 _latest: "WeakValueDictionary[int, Mesh]" = WeakValueDictionary()
 """By rank."""
@@ -89,7 +89,7 @@ def plan_over_ranks(mesh: "Mesh", model: Model, *, loading: bool) -> Plan:
 
 
 def _compare_weights(mesh: "Mesh", model: Model, plan: Plan, rank: int) -> None:
-    ours = weight_checksums(model.stored_weights, plan.trial, rank, mesh.progressed)
+    ours = weight_checksums(model.all_weights | model.stored_weights, plan.trial, rank, mesh.progressed)
     theirs = mesh.receive(rank, "checksums").message["weights"]
     if differing := next((key for key in ours if ours[key] != theirs[key]), None):
         raise mesh.fail(
@@ -104,7 +104,7 @@ def _offer(mesh: "Mesh", model: Model, loading: bool) -> tuple[list[Backend], di
     options = model.options
     with mesh.shared_fate():
         devices = open_own_devices(options.devices, mesh.launch, options.threads, options.cuda_graphs)
-        digest = model_digest(model.file, with_weights=loading)
+        digest = "+".join(model_digest(file, with_weights=loading) for file in model.files)
     facts = {"version": version(), "loading": loading, "name": model.file.name, "model": digest}
     return devices, {"kind": "offer", **facts, "devices": [offer_of(device) for device in devices]}
 
@@ -120,7 +120,8 @@ def _difference(rank: int, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -
     if theirs["model"] != ours["model"]:
         return ModelFileError(
             f"rank {rank} has another model than rank 0: its {theirs['name']} has the digest {theirs['model']}, "
-            f"and rank 0's {ours['name']} has {ours['model']}. Give every rank a copy of the same file."
+            f"and rank 0's {ours['name']} has {ours['model']}. Give every rank a copy of the same file, "
+            "and of the same adapters and projector."
         )
     return None
 
@@ -157,7 +158,7 @@ def _load_part(mesh: "Mesh", model: Model, own: Sequence[Backend], orders: Mappi
     trial = trials.complete(trials.run(arrangement))
     if part_digest(trial, mesh.rank) != orders["part"]:
         raise DeviceError("Its part compiles differently there than on rank 0. Give every rank the same plugins.")
-    checksums = weight_checksums(model.stored_weights, trial, mesh.rank, mesh.progressed)
+    checksums = weight_checksums(model.all_weights | model.stored_weights, trial, mesh.rank, mesh.progressed)
     mesh.send(0, {"kind": "checksums", "weights": checksums})
     plan = Plan(model.architecture.name, trials.workload.layers, trial, (), (), mesh=mesh)
     try:

@@ -11,7 +11,7 @@ from ...text import Sampling
 from ...text.sampling.processors import LogitsProcessor, checked_processors
 from .llama_cpp_python import refuse_foreign
 
-REPLY_KEYWORDS = ("logprobs", "top_logprobs", "logits_processor")
+REPLY_KEYWORDS = ("logprobs", "top_logprobs", "logits_processor", "lora")
 MOST_TOP_LOGPROBS = 1000
 
 
@@ -23,6 +23,7 @@ class ReplyKeywords:
     processors: tuple[LogitsProcessor, ...]
     model: type | None
     """The Pydantic model that the reply is to be."""
+    lora: object
 
     def applied_to(self, sampling: Sampling) -> Sampling:
         if not (self.processors or self.model):
@@ -43,7 +44,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> ReplyKeywords:
     if isinstance(tools := plain.get("tools"), list | tuple):
         plain["tools"] = [_described(tool) if callable(tool) else tool for tool in tools]
     top = _top_logprobs(keywords.get("logprobs"), keywords.get("top_logprobs"))
-    return ReplyKeywords(plain, top, checked_processors(keywords.get("logits_processor")), model)
+    return ReplyKeywords(plain, top, checked_processors(keywords.get("logits_processor")), model, keywords.get("lora"))
 
 
 def _described(function: Callable[..., object]) -> dict[str, Any]:

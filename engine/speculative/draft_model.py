@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from time import perf_counter
 
 from ...scheduler.cache.prefix_tree import shared_length
+from ..attachments import ID_MASK
 from ..batching.schedule import Slot
 from ..prompt_cache.prompt_cache import SLICE_SECONDS, Follower
 from ..session import Feed, Session
@@ -31,8 +32,8 @@ class DraftModel:
             for index, tokens in unread.items():
                 sequence = wanted[index][0].sequence
                 chunk = tokens[: min(share, session.room(len(self._cache.tokens[sequence])))]
-                is_known, tentative = max(chunk) < session.embedded_tokens, int(bool(drafts[index]))
-                if is_known and self._cache.reserve(sequence, len(chunk), tentative):
+                is_known = max(key & ID_MASK for key in chunk) < session.embedded_tokens
+                if is_known and self._cache.reserve(sequence, len(chunk), tentative=int(bool(drafts[index]))):
                     feeds.append(Feed(sequence, chunk))
                     total += len(chunk)
                     if len(chunk) == len(tokens):

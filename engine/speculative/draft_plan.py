@@ -14,7 +14,7 @@ from .mtp_weights import has_mtp_block, is_only_mtp_block, mtp_file_beside, suit
 
 DRAFT_KEY = "draft."
 """Before the names of its weights, caches and nodes."""
-_THE_TARGETS_OWN = ("draft", "rope_", "yarn_", "lora", "mmproj")
+_THE_TARGETS_OWN = ("draft", "rope_", "yarn_", "lora", "mmproj", "image_")
 _NOT_TEXT = {*CONTROL_TYPES, TokenType.UNUSED}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
+from ..attachments import ID_MASK
 from ..batching.generation import Generation
 from ..batching.schedule import Slot
 
@@ -24,7 +25,7 @@ class _Index:
         self._entered = len(tokens)
         for length in _MATCH_LENGTHS:
             if found := self._ends.get(tuple(tokens[-length:])):
-                following = tokens[found : found + most]
+                following = [key & ID_MASK for key in tokens[found : found + most]]
                 return (following * most)[:most]  # a match that reaches the end is a loop, and may go round again
         return []
 
