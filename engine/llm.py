@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import OptionError, SeamlineError
+from ..errors import OptionError, SeamlineError, UnsupportedError
 from ..scheduler.plan import Plan
 from ..text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
 from ..text.chat.turn import checked_flag
@@ -103,6 +103,24 @@ class LLM:
 
         return items_of(partial(self._begin_events, prompt, sampling))
 
+    def embed(
+        self,
+        texts: Iterable[Prompt],
+        dimensions: int | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+    ) -> NDArray[np.float32]:
+        """[texts, width], from an embedding model. A text that is too long is an error, unless `truncate` is set.
+
+        `dimensions` keeps the first so many, before normalising. `prompt_name` picks one of the model's prompts.
+        """
+        return self._embed(texts, dimensions, normalize, truncate, prompt_name)[0]
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> NDArray[np.float32]:
+        """A reranker's raw score for each document, in their order."""
+        return self._rerank(query, documents, truncate)[0]
+
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context."""
         ids = self._checked(tokens)
@@ -136,6 +154,16 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _embed(self, *arguments: Any, **keywords: Any) -> tuple[NDArray[np.float32], int]:
+        """With the number of tokens."""
+        raise UnsupportedError(
+            f"{self._session.model.file.name} is a model for generation. Use an embedding model, "
+            "or load this one with `pooling` (--pooling) set to mean or last."
+        )
+
+    def _rerank(self, *arguments: Any, **keywords: Any) -> tuple[NDArray[np.float32], int]:
+        raise UnsupportedError(f"{self._session.model.file.name} is a model for generation. Use a reranker.")
 
     def _check(self, text: str) -> list[Comparison]:
         ids = self._checked(self.tokenizer._first_ids(text, self.plan.context)[: self.plan.context])

@@ -10,11 +10,13 @@ from typing import Any
 
 from ..backends.devices import parse_devices
 from ..backends.remote.launch import Launch, current_launch
-from ..errors import DoesNotFitError, OptionError, SeamlineError, SeamlineWarning
+from ..errors import DoesNotFitError, OptionError, SeamlineError, SeamlineWarning, UnsupportedError
 from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
+from .embedding.llm import EmbeddingLLM
+from .embedding.model import EmbeddingModel, is_embedder
 from .images.finding import open_projector
 from .keywords.llama_cpp_python import names_our_options
 from .llm import LLM
@@ -51,7 +53,10 @@ def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
 
 
 def llm_of(model: Model, planned: Plan, tokenizer: Tokenizer | SeamlineError) -> LLM:
-    return LLM(session_of(model, planned), tokenizer)
+    _warn_of(planned)
+    if isinstance(model, EmbeddingModel):
+        return EmbeddingLLM(model, planned, tokenizer)
+    return LLM(Session(model, planned), tokenizer)
 
 
 @names_our_options
@@ -111,6 +116,8 @@ def _with_adapter(options: Options, name: str, adapter: ModelFile) -> Options:
 def _with_companions(file: ModelFile, options: Options, check: Callable[[Model], None], *, download: bool) -> Model:
     """With its adapters, draft model and projector."""
     adapters = [(open_adapter(path, download=download), scale) for path, scale in options.lora]
+    if is_embedder(file, options):
+        return EmbeddingModel(file, options, None, adapters)
 
     def check_projector(projector: ModelFile) -> None:
         model = Model(file, options, draft, adapters, projector)
@@ -175,9 +182,17 @@ def _check_loadable(read: ReadTokenizer | None, model: Model) -> None:
 
 
 def session_of(model: Model, planned: Plan) -> Session:
-    for warning in planned.warnings if planned.fits else ():
-        warnings.warn(warning, SeamlineWarning, stacklevel=3)
+    if isinstance(model, EmbeddingModel):
+        raise UnsupportedError(
+            f"{model.file.name} is a model for {model.purpose}, and predicts no tokens. Name a language model."
+        )
+    _warn_of(planned)
     return Session(model, planned)
+
+
+def _warn_of(planned: Plan) -> None:
+    for warning in planned.warnings if planned.fits else ():
+        warnings.warn(warning, SeamlineWarning, stacklevel=4)
 
 
 def needed_tokenizer(file: ModelFile, options: Options) -> Tokenizer:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Self
 from weakref import proxy
 
 from ..backends import host_probe
@@ -47,8 +47,6 @@ _LONG_WINDOW = 1024
 
 
 class Model:
-    purpose: Literal["generation", "embedding", "reranking"] = "generation"
-
     def __init__(
         self,
         file: ModelFile,
@@ -92,6 +90,10 @@ class Model:
         if self.draft:
             self.draft.most_drafted = self.most_drafted
         self.adapters, self.projector = self._adapters(), self._projector()
+
+    @property
+    def purpose(self) -> str:
+        return "generation"
 
     def _read(self) -> Translated:
         return read_as(self.file, self.architecture)
