@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import formulas
 from .dtypes import F32
-from .expressions import Expression
+from .expressions import COLUMN, Expression
 from .node import Op, require
 from .ops import Mask, f32, i32
 from .ranges import PROJECTED, UNBOUNDED, Range
@@ -90,6 +90,7 @@ class AttentionWithin(Within):
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values, *places = operands
         require(keys.shape[1] == values.shape[1], "keys and values must have the same heads")
-        alone = not self.modifier or (self.modifier.arity == 1 and self.modifier.suits_registers(1))
-        require(alone, "a modifier takes the scores value by value, and nothing else")
+        if modifier := self.modifier:
+            alone = modifier.arity == 1 and all(term.function != COLUMN for term in modifier.terms)
+            require(alone and modifier.suits_registers(1), "a modifier takes each score, and nothing else")
         return ValuesWithin().infer(ScoresWithin(self.columns).infer(queries, keys, *places), values, *places)

@@ -9,19 +9,23 @@ from ..dsl import (
     Int,
     Kernel,
     Size,
+    Variable,
     Work,
     f32,
+    fma,
     loop,
     maximum,
     minimum,
     stack,
     target,
+    total,
     u8,
     vector_loop,
 )
 from .cache import CacheShape, widen_latents
 from .cache_products import Addressing, Reach, cells_within, score_page, slice_width, slices, weigh_page
 from .rows import Heads
+from .within import Places
 
 
 @Kernel
@@ -82,3 +86,36 @@ def values(
             for first, start, dims in slices(replace(shape, head_size=latent), 1):
                 widen_latents(shape, page + shape.key_offset(first), start, dims, wide)
                 weigh_page(CacheShape(F32, 1, dims), wide.view(u8), cells, own, [result + first + start])
+
+
+@Kernel
+def scores_within(
+    work: Work, x: Heads, heads: Int, held: Heads, group: Int, size: Int, places: Places, columns: Size, out: Heads
+) -> None:
+    lanes = target().lanes
+    for unit in work.units():
+        token, head = unit // heads, unit % heads
+        (first, length), query, row = places.text_of(token), x.at(token, head), out.at(token, head)
+        for offset, mask in vector_loop(columns):
+            (row + offset).store(f32(0, lanes), mask)
+        for position in loop(minimum(length, columns)):
+            key, running = held.at(first + position, head // group), Variable(f32(0, lanes))
+            for dim, mask in vector_loop(size):
+                running.value = fma((query + dim).load(lanes, mask), (key + dim).load(lanes, mask), running.value)
+            row[position] = total(running.value)
+
+
+@Kernel
+def values_within(
+    work: Work, x: Heads, heads: Int, held: Heads, group: Int, size: Int, places: Places, columns: Size, out: Heads
+) -> None:
+    lanes = target().lanes
+    for unit in work.units():
+        token, head = unit // heads, unit % heads
+        (first, length), weights = places.text_of(token), x.at(token, head)
+        for dim, mask in vector_loop(size):
+            running = Variable(f32(0, lanes))
+            for position in loop(minimum(length, columns)):
+                value = (held.at(first + position, head // group) + dim).load(lanes, mask)
+                running.value = fma(value, weights[position], running.value)
+            (out.at(token, head) + dim).store(running.value, mask)

@@ -1,6 +1,6 @@
 """Turns a node into stages of kernel tasks. The same code says what is supported, and how much scratch it takes."""
 
-from ....graph import fused_ops, matmuls, ops, state_ops
+from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ..tasks import Stage
 from . import attention, matrices, rowwise, scans
 from .call import Call, Context, DeclinedError
@@ -19,6 +19,10 @@ _LOWERINGS = {
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
     fused_ops.Attention: attention.fused,
+    within_ops.ScoresWithin: attention.unfused_within,
+    within_ops.MaskWithin: rowwise.mask,
+    within_ops.ValuesWithin: attention.unfused_within,
+    within_ops.AttentionWithin: attention.fused_within,
     state_ops.Convolve: scans.convolve,
     state_ops.Recur: scans.recur,
 }

@@ -1,13 +1,13 @@
-"""Ops on the cache."""
+"""Attention, and writes to its cache."""
 
 from dataclasses import replace
 from typing import cast
 
-from ....graph import fused_ops, ops
+from ....graph import fused_ops, ops, within_ops
 from ....graph.dtypes import CACHE_TYPES
 from ...axes import broadcast_strides
 from ..dsl.memory import MOST_STACK_BYTES
-from ..kernels import attention, cache, unfused_attention
+from ..kernels import attention, cache, unfused_attention, within
 from ..kernels.cache import CacheShape
 from ..kernels.cache_products import Reach
 from ..kernels.segments import SEGMENT, TILE_ROWS, AttentionShape
@@ -74,6 +74,38 @@ def fused(call: Call, context: Context) -> list[Stage]:
     share = Task(attention.attend_segments(shape=shape), sharing, [Count(tokens, groups), segments], cost)
     merging = partials | {"addressing": addressing, "sinks": sinks, "out": out.heads()}
     return [[share], [Task(attention.merge_segments(shape=shape), merging, out.row_units(), partial_bytes // 4)]]
+
+
+def unfused_within(call: Call, context: Context) -> list[Stage]:
+    (out,), (x, held, *places), scoring = call.results, call.operands, isinstance(call.op, within_ops.ScoresWithin)
+    arguments = {
+        "x": x.heads(),
+        "heads": x.type.bounds[1],
+        "held": held.heads(),
+        "group": x.type.bounds[1] // held.type.bounds[1],
+        "size": held.width,
+        "places": _places(*places),
+        "columns": (out if scoring else x).type.shape[2],
+        "out": out.heads(),
+    }
+    kernel = unfused_attention.scores_within if scoring else unfused_attention.values_within
+    return [[Task(kernel(), arguments, out.row_units(), (out if scoring else x).type.nbytes * held.width)]]
+
+
+def fused_within(call: Call, context: Context) -> list[Stage]:
+    op, (out,), (q, k, v, *places) = cast(within_ops.AttentionWithin, call.op), call.results, call.operands
+    if max(k.width, v.width) > within.WIDEST_HEAD:
+        raise DeclinedError("its heads are too large for a tile")
+    heads, modifier = q.type.bounds[1], formula(op.modifier, [], axes=2, given=1) if op.modifier else None
+    shape = within.WithinShape(heads, heads // k.type.bounds[1], k.width, v.width, op.window, op.causal, modifier)
+    arguments: dict[str, object] = {"q": q.heads(), "k": k.heads(), "v": v.heads(), "out": out.heads()}
+    arguments |= {"scale": op.scale, "places": _places(*places)}
+    units = [Count(q.type.shape[0], per=shape.tile), Count(heads)]
+    return [[Task(within.attend_within(shape=shape), arguments, units, q.type.nbytes * op.columns.bound)]]
+
+
+def _places(positions: Operand, lengths: Operand) -> tuple[object, ...]:
+    return positions.dense(), lengths.dense(), positions.type.shape[0]
 
 
 def _shape(stored: Operand) -> CacheShape:
