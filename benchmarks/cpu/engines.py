@@ -40,6 +40,8 @@ class Setup:
     cache_type: str = "f16"
     precision: str = "fast"
     avx2_only: bool = False
+    lora: tuple[Path, ...] = ()
+    """At most one."""
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -63,8 +65,9 @@ def warmed_up(setup: Setup, speed: Callable[[str, int], float]) -> Timer:
 def seamline_timer(setup: Setup) -> Iterator[Timer]:
     options = {"devices": "cpu", "threads": setup.threads, "context": setup.cells, "precision": setup.precision}
     cache = {"cache_type_k": setup.cache_type, "cache_type_v": setup.cache_type}
+    chosen = Options.from_keywords({**options, **cache, "lora": list(setup.lora)})
     with patch.dict(os.environ, {ISA_VARIABLE: "avx2"} if setup.avx2_only else {}):
-        session = start_session(describe(setup.file, Options.from_keywords(options | cache), download=True))
+        session = start_session(describe(setup.file, chosen, download=True))
 
     def speed(phase: str, count: int) -> float:
         work.reset()
@@ -85,7 +88,8 @@ def llama_cpp_timers(setup: Setup, flash_attention: Sequence[str]) -> Iterator[d
     program = llama_cpp.own_program(_DRIVER, setup.avx2_only)
     # llama.cpp reads a quantized V cache only with flash attention.
     settings = flash_attention if setup.cache_type == "f16" else ["on"]
-    with worker(LLAMA_CPP, program, setup.file, setup.threads, setup.cells, setup.cache_type, setup.depth) as ask:
+    arguments = (setup.file, setup.threads, setup.cells, setup.cache_type, setup.depth, *setup.lora)
+    with worker(LLAMA_CPP, program, *arguments) as ask:
 
         def speed(setting: str, phase: str, count: int) -> float:
             return float(ask(phase, setting, count))

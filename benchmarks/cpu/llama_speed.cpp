@@ -1,5 +1,5 @@
 // Times llama.cpp as llama-bench does, but stays loaded, so that engines can take turns without loading again.
-// Usage: llama_speed MODEL THREADS CELLS CACHE_TYPE DEPTH. It says when it is ready, then answers each line of input:
+// Usage: llama_speed MODEL THREADS CELLS CACHE_TYPE DEPTH [LORA]. It says when it is ready, then answers each line:
 //   prefill on|off COUNT, decode on|off COUNT   tokens per second, with flash attention on or off
 //   save on|off PATH                            computes DEPTH tokens, and writes their cache to a file
 //   load on|off PATH                            reads them back
@@ -50,12 +50,15 @@ static void log_errors(ggml_log_level level, const char *text, void *) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 6, "usage: llama_speed MODEL THREADS CELLS CACHE_TYPE DEPTH");
+    require(argc == 6 || argc == 7, "usage: llama_speed MODEL THREADS CELLS CACHE_TYPE DEPTH [LORA]");
     const int threads = std::stoi(argv[2]), depth = std::stoi(argv[5]);
     llama_log_set(log_errors, nullptr);
     llama_backend_init();
     llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
     require(model, "llama.cpp cannot load the model");
+    llama_adapter_lora *adapter = argc == 7 ? llama_adapter_lora_init(model, argv[6]) : nullptr;
+    require(adapter || argc == 6, "llama.cpp cannot load the adapter");
+    float scale = 1;
     ggml_threadpool_params pool_settings = ggml_threadpool_params_default(threads);
     ggml_threadpool *pool = ggml_threadpool_new(&pool_settings);
     llama_context_params settings = llama_context_default_params();
@@ -73,6 +76,7 @@ int main(int argc, char **argv) {
             settings.flash_attn_type = flash == "on" ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
             require(context = llama_init_from_model(model, settings), "llama.cpp cannot make a context");
             llama_attach_threadpool(context, pool, nullptr);
+            require(!adapter || llama_set_adapters_lora(context, &adapter, 1, &scale) == 0, "the adapter is refused");
         }
         llama_memory_t cache = llama_get_memory(context);
         if (command == "save" || command == "load") {

@@ -3,7 +3,7 @@
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +33,7 @@ from .weight_data import Bytes, converted, with_scales_folded
 
 def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
     _spare_the_source(model, path)
-    weights = model.weights_as(label)
+    weights = model.weights_as(label, _merged(model, model.stored_weights))
     if original_value := model.file.stored_value:
         keys = {key: original_value(key) for key in model.file.metadata if not key.startswith("split.")}
         for key, value in model.stored.updated_keys.items():  # the weights are in today's form too
@@ -59,10 +59,14 @@ def write_model(model: Model, path: str | os.PathLike[str], label: str) -> None:
         model.encoder.close()
 
 
+def _merged(model: Model, weights: Mapping[str, WeightData]) -> Mapping[str, WeightData]:
+    return model.adapters.merged(weights) if model.adapters else weights
+
+
 def _with_experts_joined(model: Model, weights: dict[str, WeightData]) -> dict[str, WeightData]:
     """Gate and up stay together if they came so: for some architectures llama.cpp reads them in no other way."""
     written = dict(weights)
-    for name, whole in with_scales_folded(model.stored.joined_experts).items():
+    for name, whole in with_scales_folded(_merged(model, model.stored.joined_experts)).items():
         gate, _ = (written.pop(name.replace("gate_up", part), None) for part in ("gate", "up"))
         if gate:
             written[name] = converted(whole, gate.type.dtype, model.encoder.convert)
@@ -71,7 +75,8 @@ def _with_experts_joined(model: Model, weights: dict[str, WeightData]) -> dict[s
 
 def _spare_the_source(model: Model, path: str | os.PathLike[str]) -> None:
     """However the model was named: by its folder, by another shard or by its hub name."""
-    for source in {tensor.source.name for tensor in model.file.tensors.values() if isinstance(tensor, FileTensor)}:
+    tensors = (tensor for file in model.files for tensor in file.tensors.values())
+    for source in {tensor.source.name for tensor in tensors if isinstance(tensor, FileTensor)}:
         with suppress(OSError):
             if os.path.samefile(source, os.path.expanduser(path)):
                 raise OptionError(f"{path} is the model itself, which would be lost. Choose another name.")
