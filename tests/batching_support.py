@@ -38,11 +38,11 @@ def drive(batcher, done):
 class Client:
     """One request, submitted as a server would, and all that its listener heard."""
 
-    def __init__(self, llm, prompt, top_logprobs=None, scores_prompt=False, reuses_prefix=True, **sampling):
+    def __init__(self, llm, prompt, top_logprobs=None, scores_prompt=False, reuses_prefix=True, lora=None, **sampling):
         self.batcher, self.events = batcher_of(llm), []
         vars(self.batcher._thread.stepper).setdefault("step", _Gate(self.batcher))
         resolved = sampling_for(llm, {"ignore_eos": True, **sampling})
-        request = Request(prompt, resolved, True, top_logprobs, scores_prompt, reuses_prefix)
+        request = Request(prompt, resolved, True, top_logprobs, scores_prompt, reuses_prefix, lora=lora)
         self.handle = self.batcher.submit(request, self.hear)
 
     def hear(self, event):
