@@ -10,7 +10,7 @@ from typing import Any
 
 from ..backends.devices import parse_devices
 from ..backends.remote.launch import Launch, current_launch
-from ..errors import DoesNotFitError, OptionError, SeamlineError, SeamlineWarning, UnsupportedError
+from ..errors import DoesNotFitError, ModelFileError, OptionError, SeamlineError, SeamlineWarning, UnsupportedError
 from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
@@ -98,7 +98,11 @@ def describe(
     file = open_model(model, download=download, before_download=check_headers)
     if base := base_of(file):
         options = _with_adapter(options, os.fsdecode(model), file)
-        file = open_model(base, download=download, before_download=check_headers)
+        try:
+            file = open_model(base, download=download, before_download=check_headers)
+        except ModelFileError as error:  # it is often a path on the machine that trained it
+            remedy = "Or name the model, and give the adapter with --lora."
+            raise ModelFileError(f"{model} is an adapter for {base}. {error} {remedy}") from None
         if base_of(file):
             raise OptionError(
                 f"The base of {model} is {base}, another adapter. Name their model, and both with --lora."

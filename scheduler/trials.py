@@ -195,7 +195,8 @@ class Trials:
                     f"The override_tensor pattern {pattern!r} matches no tensor. They have names like {examples}."
                 )
             pins |= dict.fromkeys(matches, placement)
-        return pins
+        adapters = {key: pins[matrix] for key in keys if (matrix := key.partition(".lora_")[0]) in pins}
+        return adapters | pins
 
     def _device_named(self, spelling: str) -> str:
         name = re.sub(r":?([0-9]+)$", r":\1", spelling.lower())
