@@ -77,7 +77,9 @@ def _timed(embed: Callable[[Sequence[str]], Vectors]) -> Embed:
 def _ours(model: str, threads: int, batch: int | None) -> Iterator[Engine]:
     for label in (None, "q8_0"):
         llm = seamline.load(model, devices="cpu", threads=threads, quantize=label, batch=batch)
-        yield Engine(f"Seamline {label or 'f32'}", {"defaults" if batch is None else f"batch {batch}": _timed(llm.embed)})
+        yield Engine(
+            f"Seamline {label or 'f32'}", {"defaults" if batch is None else f"batch {batch}": _timed(llm.embed)}
+        )
 
 
 def _sentence_transformers(model: str, threads: int) -> Iterator[Engine]:

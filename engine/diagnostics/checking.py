@@ -11,9 +11,11 @@ from ...graph.alias import storage_of, weight_of
 from ...graph.node import Node
 from ...graph.ops import PAGE_CELLS, Cache, Transfer
 from ...graph.state_ops import Scan, State
+from ...graph.types import Sizes
 from ...passes.pipeline import run_passes
-from ...scheduler.runner import Runner
+from ...scheduler.runner import Arrays, Runner
 from ...scheduler.trials import DECODE, PREFILL
+from ..model import Model
 from ..session import Feed, Session
 
 MOST_TOKENS = 64
@@ -38,10 +40,11 @@ def check_nodes(session: Session, tokens: Sequence[int]) -> list[Comparison]:
     The reference is given the operands that the device really had, so an error does not spread to later nodes.
     """
     tokens = list(tokens[: min(MOST_TOKENS, session.batch, max(session.plan.context - 1, 1))])
-    checker = _Checker(session)
-    found = checker.run(PREFILL, session.loaded.runners[PREFILL], tokens)
+    checker = Checker(session.model)
+    session.cache.release(0, keep=False)
+    found = checker.compare(PREFILL, session.loaded.runners[PREFILL], *_step(session, tokens))
     if not found[-1].fault and len(tokens) < session.plan.context:
-        found += checker.run(DECODE, session.loaded.runners[DECODE], tokens[-1:])
+        found += checker.compare(DECODE, session.loaded.runners[DECODE], *_step(session, tokens[-1:]))
     elif found[-1].fault and (placed := found[-1].node.placement) and placed.parts > 1:
         found += _look_inside(session, tokens)
     session.cache.release(0, keep=False)
@@ -55,21 +58,27 @@ def _look_inside(session: Session, tokens: list[int]) -> list[Comparison]:
     unfused = run_passes(graph, replace(target, skip_passes=target.skip_passes | {"fuse"}))
     try:
         with session.loaded.extra_phase(unfused) as runner:
-            last = _Checker(session).run(f"{PREFILL}, unfused", runner, tokens)[-1]
+            session.cache.release(0, keep=False)
+            last = Checker(session.model).compare(f"{PREFILL}, unfused", runner, *_step(session, tokens))[-1]
     except DoesNotFitError:
         return []
     return [last] if last.fault else []
 
 
-class _Checker:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._caches: dict[str, Operand] = {}
-        session.cache.release(0, keep=False)
+def _step(session: Session, tokens: list[int]) -> tuple[Arrays, Sizes]:
+    prepared = session.prepare([Feed(0, tokens)], [len(tokens) - 1])
+    session.cache.append(0, tokens)
+    return prepared
 
-    def run(self, phase: str, runner: Runner, tokens: list[int]) -> list[Comparison]:
-        inputs, sizes = self._session.prepare([Feed(0, tokens)], [len(tokens) - 1])
-        self._session.cache.append(0, tokens)
+
+class Checker:
+    """It follows the caches, which must start empty."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._caches: dict[str, Operand] = {}
+
+    def compare(self, phase: str, runner: Runner, inputs: Arrays, sizes: Sizes) -> list[Comparison]:
         found: list[Comparison] = []
         expected: list[Array] = []
         for node, done in runner.trace(inputs, sizes):
@@ -111,7 +120,7 @@ class _Checker:
     def _operand(self, node: Node, runner: Runner) -> Operand:
         kind, origin = node.type, storage_of(node).node
         if weight := weight_of(node):
-            rows = self._session.model.all_weights[weight.key].rows(slice(None))
+            rows = self._model.all_weights[weight.key].rows(slice(None))
             return Stored(rows.reshape(*kind.bounds[:-1], -1), kind.dtype)
         if isinstance(origin.op, State):
             return self._caches.setdefault(origin.name, np.zeros(kind.bounds, np.float32))

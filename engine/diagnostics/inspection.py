@@ -23,7 +23,7 @@ def read_nodes(session: Session, tokens: Sequence[int], names: Sequence[str]) ->
     """Compiles the model again with these nodes as outputs, so that fusion does not hide them."""
     plan, size = session.plan, min(session.batch, OUTPUT_LIMIT)
     graph = session.model.planned_graph(plan, PREFILL, size).graph
-    wanted = {f"read {name}": _node_named(graph, name) for name in names}
+    wanted = {f"read {name}": node_named(graph, name) for name in names}
     target = plan.phases[DECODE].target
     phase = run_passes(Graph(graph.nodes, {**graph.outputs, **wanted}), target)
     phase.verify()
@@ -37,7 +37,7 @@ def read_nodes(session: Session, tokens: Sequence[int], names: Sequence[str]) ->
     return {name: _join(own, wanted[f"read {name}"]) for name, own in pieces.items()}
 
 
-def _node_named(graph: Graph, name: str) -> Node:
+def node_named(graph: Graph, name: str) -> Node:
     readable = {n.name: n for n in graph.nodes if len(n.types) == 1 and n.inputs and not is_cache(n)}
     if not isinstance(name, str) or name not in readable:
         close = difflib.get_close_matches(str(name), readable, 3)

@@ -13,6 +13,7 @@ from ...errors import NumericsError, OptionError, SeamlineError, UnsupportedErro
 from ...scheduler.plan import Plan
 from ...text import Tokenizer, recommended_sampling
 from ...text.chat.turn import checked_flag
+from ..diagnostics.checking import MOST_TOKENS, Comparison
 from ..forks import Turns
 from ..llm import LLM, _usable
 from .head import SCORES, UNIT_VECTORS, VECTORS
@@ -84,6 +85,18 @@ class EmbeddingLLM(LLM):
         pairs = self._reader.pairs(query, documents, checked_flag("truncate", truncate))
         scores, tokens = self._rows(pairs, SCORES, 1, progress, "Document {}".format)
         return scores[:, 0], tokens
+
+    def read(self, tokens: Sequence[int], *names: str) -> dict[str, NDArray[Any]]:
+        from .measuring import read_text_nodes
+
+        (text,) = self._reader.texts([tokens], None, False, lambda _: "The text")
+        return self._alone(lambda packer: read_text_nodes(packer, text, names))
+
+    def _check(self, text: str) -> list[Comparison]:
+        from .measuring import check_text
+
+        (read,) = self._reader.texts([text], None, True, lambda _: "The prompt")
+        return self._alone(lambda packer: check_text(packer, Text(read.ids[:MOST_TOKENS])))
 
     def close(self) -> None:
         """Free all memory and close the files. Calls under way end with an error."""

@@ -34,6 +34,7 @@ class Packer:
         self.embedded_tokens = rows_indexed_by(graph, "tokens") or 0
         self._types = rows_indexed_by(graph, TOKEN_TYPES) or 0
         self._most_texts, self.width = next(iter(graph.outputs.values())).type.bounds
+        self.outputs = list(graph.outputs)
         self.loaded = _load(model, plan)
 
     def steps(self, texts: Sequence[Text]) -> Iterator[slice]:
