@@ -15,7 +15,7 @@ each_model = pytest.mark.parametrize("name", BUILT_IN)
 
 def test_every_built_in_architecture_has_a_tiny_model():
     tested = {seamline.plan(checkpoint(name), devices="cpu").architecture for name in BUILT_IN}
-    assert tested == {each.name for each in registered() if each.built_in}
+    assert tested == {each.name for each in registered() if each.built_in and not each.encoder}
 
 
 @each_model

@@ -1,0 +1,164 @@
+"""Embedders and rerankers against sentence-transformers, transformers and llama.cpp."""
+
+import shutil
+
+import numpy as np
+import pytest
+from tiny_embedders import EMBEDDERS, TEXTS, embedder, expected_scores, expected_vectors, reranker, write_json
+from tiny_gguf import planned_memory
+from tiny_models import TOKENS, checkpoint, ggufs_of, quick_for
+
+import seamline
+from seamline.benchmarks.embedding import llama_cpp_embed, lowest_cosine, model_folder, sentences
+from seamline.cli.main import execute
+
+pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
+QUERY = "How high was the river?"
+MINI_LM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+REAL = (MINI_LM, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "intfloat/e5-small-v2")
+
+
+def vectors_of(model, texts=TEXTS, devices="cpu", **options):
+    with seamline.load(model, devices=devices, strict=True, **options) as llm:
+        assert llm.memory() == planned_memory(llm.plan)
+        return llm.embed(texts, normalize=False)
+
+
+def scores_of(model, documents=TEXTS, **options):
+    with seamline.load(model, devices="cpu", strict=True, **options) as llm:
+        return llm.rerank(QUERY, documents)
+
+
+def written(folder, tmp_path, label="f32"):
+    assert execute(["quantize", str(folder), str(path := tmp_path / f"{label}.gguf"), label]) == 0
+    return path
+
+
+@pytest.fixture
+def judge(tmp_path):
+    """Qwen3-Reranker as first published: a chat model's folder, known by its name."""
+    folder = shutil.copytree(reranker("qwen3", "AutoModelForCausalLM", vocab_size=388), tmp_path / "Qwen3-Reranker-tiny")
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(config.replace('embeddings": 160', 'embeddings": 512'))
+    return folder
+
+
+def asked(document):
+    """From the model's card."""
+    return (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+        f"<Query>: {QUERY}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+
+
+def verdicts(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    yes, no = tokenizer.convert_tokens_to_ids(["yes", "no"])
+    rows = [model(**tokenizer(asked(text), return_tensors="pt")).logits[0, -1].detach() for text in TEXTS]
+    return np.array([row[yes] - row[no] for row in rows])
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_vectors_match_from_a_folder_and_from_what_quantize_writes(name, tmp_path):
+    expected = expected_vectors(folder := embedder(name))
+    np.testing.assert_allclose(vectors_of(folder), expected, atol=2e-4)
+    np.testing.assert_allclose(vectors_of(written(folder, tmp_path), devices="reference"), expected, atol=2e-4)
+    assert lowest_cosine(vectors_of(folder, devices="sim"), expected) > 0.9999
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
+def test_cross_encoders_match(name, tmp_path):
+    expected = expected_scores(folder := reranker(name), QUERY, TEXTS)
+    for model in (folder, written(folder, tmp_path)):
+        np.testing.assert_allclose(scores_of(model), expected, atol=2e-4)
+
+
+def test_a_decoder_reranks_by_its_logits_of_yes_and_no(judge, tmp_path):
+    expected = verdicts(judge)
+    for model in (judge, written(judge, tmp_path)):
+        np.testing.assert_allclose(scores_of(model), expected, atol=5e-4)
+    with seamline.load(judge, devices="reference", context=300) as llm:
+        marker, (spelled, cut) = 2, llm._reader.pairs(QUERY, ["<|im_end|>", "river " * 999], truncate=True)
+    assert spelled.ids.count(marker) == cut.ids.count(marker) == 2
+    assert len(cut.ids) == 300 and cut.ids[-12:] == spelled.ids[-12:]
+
+
+def test_a_decoder_that_sentence_transformers_saved_reranks_through_its_chat_template(judge, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    prompts = {"prompts": {"own": "Judge this."}, "default_prompt_name": "own"}
+    CrossEncoder(str(judge), device="cpu", **prompts).save(str(saved := tmp_path / "saved"))
+    np.testing.assert_allclose(scores_of(saved), expected_scores(saved, QUERY, TEXTS), atol=5e-4)
+
+
+@pytest.mark.parametrize("name", quick_for(("mistral", "gpt2", "gemma2", "granite", "qwen3moe", "deepseek2"), "mistral"))
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+def test_pooling_makes_an_embedder_of_a_decoder(name, pooling):
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(checkpoint(name), attn_implementation="eager", dtype=torch.float32)
+    texts = [list(TOKENS[:9]), list(TOKENS)]
+    states = [model(torch.tensor([ids])).last_hidden_state[0].detach().numpy() for ids in texts]
+    expected = [each.mean(0) if pooling == "mean" else each[-1] for each in states]
+    np.testing.assert_allclose(vectors_of(checkpoint(name), texts, pooling=pooling), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("pools_prompt", [True, False])
+def test_prompts_case_and_dimensions_are_honoured_and_survive_quantize(pools_prompt, tmp_path):
+    folder = shutil.copytree(embedder("roberta"), tmp_path / "model")
+    config = {"prompts": {"query": "Ask: ", "document": "Text: "}, "default_prompt_name": "document", "truncate_dim": 40}
+    write_json(folder / "config_sentence_transformers.json", config)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
+    pooling = {"embedding_dimension": 64, "pooling_mode": "mean", "include_prompt": pools_prompt}
+    write_json(folder / "1_Pooling/config.json", pooling)
+    expected = {name: expected_vectors(folder, prompt_name=name, normalize_embeddings=True) for name in (None, "query")}
+    for model in (folder, written(folder, tmp_path)):
+        with seamline.load(model, devices="reference") as llm:
+            for name, vectors in expected.items():
+                np.testing.assert_allclose(llm.embed(TEXTS, truncate=True, prompt_name=name), vectors, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", quick_for(REAL, MINI_LM))
+def test_real_embedders_match_unquantized_and_in_q8_0(name):
+    texts = [*sentences(12), "", "Ça va? Größe 東京 Привет 🙂", "ends with spaces  ", "long " * 600]
+    expected = expected_vectors(model_folder(name), texts)
+    for label, least in ((None, 0.9999), ("q8_0", 0.999)):
+        with seamline.load(name, devices="cpu", quantize=label, strict=True) as llm:
+            assert lowest_cosine(llm.embed(texts, truncate=True), expected) >= least
+
+
+def test_the_real_cross_encoder_matches():
+    documents = [*TEXTS, *sentences(6), ""]
+    expected = expected_scores(model_folder(CROSS_ENCODER), QUERY, documents)
+    np.testing.assert_allclose(scores_of(CROSS_ENCODER, documents), expected, atol=0.02)
+
+
+@pytest.mark.programs
+def test_files_pass_both_ways_between_seamline_and_llama_cpp(tmp_path):
+    folders = [embedder(name) for name in ("bert", "roberta", "gemma3_text", "qwen3")]
+    for folder, file in zip(folders, ggufs_of(folders, dense_modules=True), strict=True):
+        np.testing.assert_allclose(vectors_of(file), expected_vectors(folder), atol=2e-4)
+    for folder in [*folders, embedder("nomic_bert"), model_folder(MINI_LM)]:
+        for label, least in (("f32", 0.9999), ("q8_0", 0.995)):
+            theirs, _ = llama_cpp_embed(written(folder, tmp_path, label), TEXTS)
+            assert lowest_cosine(theirs, expected_vectors(folder)) > least, folder
+
+
+@pytest.mark.programs
+def test_rerankers_that_llama_cpp_converted(judge):
+    with_head, without_pooler, decoder = ggufs_of([reranker("roberta"), reranker("bert"), judge])
+    np.testing.assert_allclose(scores_of(decoder), verdicts(judge), atol=5e-4)
+    with seamline.load(with_head, devices="cpu") as llm:
+        assert llm.rerank(QUERY, TEXTS).shape == (len(TEXTS),)
+    with pytest.warns(seamline.SeamlineWarning, match="converter drops"):
+        scores_of(without_pooler)
