@@ -1,5 +1,6 @@
 """Models named `owner/repo` or `owner/repo:QUANT`: which files they need, and when to ask the hub."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from ..errors import ModelFileError, SeamlineError, SeamlineWarning
 from .file_tensor import FileTensor
-from .folders import TOOL_TEMPLATE
+from .folders import TOOL_TEMPLATE, LocalFolder, read_json
 from .gguf_model import gguf_models, open_gguf
 from .hub_cache import MAY_ASK_THE_HUB, CachedRepository, HubUnreachableError, Listing, cache_only
 from .hub_names import MAIN, HubName, choose_gguf, exact_matches
@@ -23,7 +24,7 @@ from .safetensors_model import (
     open_safetensors,
     weights_entry,
 )
-from .sentence_modules import module_configs
+from .sentence_modules import MODULES, module_configs
 from .sources import AbsentFileError, MappedFile, Source
 
 Check = Callable[[ModelFile], None]
@@ -104,7 +105,7 @@ def open_hub_model(
             with suppress(AbsentFileError):
                 if remembered := cache.remembered(downloaded.commit):
                     return open_listed(remembered)
-                if _looks_whole(downloaded.files, name.tag):
+                if _looks_whole(downloaded.files, name.tag) and not _may_lack_modules(cache, downloaded, name.tag):
                     return open_listed(downloaded, lazy=False)  # a missing shard must show while it can be fetched
 
         from .hub_client import fetch_listing
@@ -166,6 +167,14 @@ def _looks_whole(files: Collection[str], tag: str | None) -> bool:
     if tag is not None:
         return bool(exact_matches(files, tag))
     return holds_checkpoint(files) and has_tokenizer(files)
+
+
+def _may_lack_modules(cache: CachedRepository, downloaded: Listing, tag: str | None) -> bool:
+    """transformers downloads an embedder without the files that say how it pools."""
+    if tag is not None or any("_Pooling/" in file for file in module_configs(downloaded.files)):
+        return False
+    config = read_json(LocalFolder(cache.path(downloaded.commit, "")), CONFIG) or {}
+    return MODULES in downloaded.files or bool(re.search(r"(?<!Head)Model'", str(config.get("architectures"))))
 
 
 def _presume_weights(downloaded: Listing) -> Listing:

@@ -507,7 +507,9 @@ def gguf_of(folder: Path, outtype: str = "f32") -> Path:
 
 def ggufs_of(folders: Iterable[Path], outtype: str = "f32", *, dense_modules: bool = False) -> Sequence[Path]:
     """The converter is slow to start, so its files are kept between runs, under their source's checksum."""
-    script = _CONVERT_EACH.replace('"f32"', f'"{outtype}"' + ', "--sentence-transformers-dense-modules"' * dense_modules)
+    script = _CONVERT_EACH.replace(
+        '"f32"', f'"{outtype}"' + ', "--sentence-transformers-dense-modules"' * dense_modules
+    )
     names = {folder: f"{llama_cpp.FOLDER}/tiny/{_checksum(folder, script)}.gguf" for folder in folders}
     with tempfile.TemporaryDirectory() as scratch:
         absent = [folder for folder, name in names.items() if not (cache_root() / name).exists()]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ...errors import GraphError, OptionError, SeamlineWarning, UnsupportedError
 from ...options import Options
 from ...scheduler.trials import DECODE
+from ..embedding.model import EmbeddingModel
 from ..llm import LLM
 from ..loading import Location, describe, load
 from ..model import Model
@@ -69,6 +70,11 @@ def _prepare(
     model: Location, against: Location | None, tokens: Sequence[int] | None, limit: float, options: Mapping[str, Any]
 ) -> tuple["_Check", Prompts]:
     described = describe(model, Options.from_keywords(options), download=True)
+    if isinstance(described, EmbeddingModel):
+        raise OptionError(
+            f"{model} is a model for {described.purpose}, and this check compares logits. "
+            "Compare its results with those of sentence-transformers instead."
+        )
     if described.file.container == "gguf" and against is None:
         raise OptionError(f"{model} is a GGUF file. Name the checkpoint that it was made from, with `against`.")
     oracle = Oracle(against or model)

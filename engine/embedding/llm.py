@@ -42,19 +42,6 @@ class EmbeddingLLM(LLM):
         sizes = plan.context, model.params.trained_context, packer.embedded_tokens
         self._reader = TextReader(model.recipe, partial(_usable, tokenizer), *sizes)
 
-    def embed(
-        self,
-        texts: Iterable[str | Sequence[int]],
-        dimensions: int | None = None,
-        normalize: bool = True,
-        truncate: bool = False,
-        prompt_name: str | None = None,
-    ) -> Floats:
-        return self._embed(texts, dimensions, normalize, truncate, prompt_name)[0]
-
-    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Floats:
-        return self._rerank(query, documents, truncate)[0]
-
     def _embed(
         self,
         texts: Iterable[str | Sequence[int]],

@@ -74,7 +74,7 @@ class TensorFinder:
         if own_rows is not None:
             self._require(len(weight.type.shape) == 2, name, "a matrix")
             weight = self._ordered(weight, lambda _, __: np.asarray(own_rows), name, -2)
-        if source.transpose:
+        if source.transpose(self._params, weight.type.bounds) if callable(source.transpose) else source.transpose:
             self._require(len(weight.type.shape) >= 2 and all(weight.type.shape), name, "a matrix, or a stack of them")
             weight = transposed(weight)
         outputs = -2 if len(weight.type.shape) > 1 else -1

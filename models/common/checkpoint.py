@@ -26,8 +26,8 @@ class Source:
     """
 
     name: str
-    transpose: bool = False
-    """Of a matrix, or of each matrix in a stack."""
+    transpose: bool | Callable[[Params, Sequence[int]], bool] = False
+    """Of a matrix, or of each matrix in a stack. A function decides by the stored shape."""
     add: float = 0.0
     half: int | None = None
     """0 or 1: only that half of each matrix's rows."""

@@ -42,7 +42,7 @@ def test_the_guide_lists_what_is_built_in():
     built_in = {}
     for each in (each for each in registered() if each.built_in):
         built_in.setdefault(each.name, set()).update(each.checkpoint.model_types)
-    assert {name: set(re.findall(r"`(\w+)`", kinds)) for name, kinds in listed} == built_in
+    assert {name: set(re.findall(r"`([\w-]+)`", kinds)) for name, kinds in listed} == built_in
 
 
 def test_plugin_files_hold_for_one_call(myarch, plugin):

@@ -37,7 +37,9 @@ def written(folder, tmp_path, label="f32"):
 @pytest.fixture
 def judge(tmp_path):
     """Qwen3-Reranker as first published: a chat model's folder, known by its name."""
-    folder = shutil.copytree(reranker("qwen3", "AutoModelForCausalLM", vocab_size=388), tmp_path / "Qwen3-Reranker-tiny")
+    folder = shutil.copytree(
+        reranker("qwen3", "AutoModelForCausalLM", vocab_size=388), tmp_path / "Qwen3-Reranker-tiny"
+    )
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -100,7 +102,9 @@ def test_a_decoder_that_sentence_transformers_saved_reranks_through_its_chat_tem
     np.testing.assert_allclose(scores_of(saved), expected_scores(saved, QUERY, TEXTS), atol=5e-4)
 
 
-@pytest.mark.parametrize("name", quick_for(("mistral", "gpt2", "gemma2", "granite", "qwen3moe", "deepseek2"), "mistral"))
+@pytest.mark.parametrize(
+    "name", quick_for(("mistral", "gpt2", "gemma2", "granite", "qwen3moe", "deepseek2"), "mistral")
+)
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_pooling_makes_an_embedder_of_a_decoder(name, pooling):
     import torch
@@ -116,7 +120,11 @@ def test_pooling_makes_an_embedder_of_a_decoder(name, pooling):
 @pytest.mark.parametrize("pools_prompt", [True, False])
 def test_prompts_case_and_dimensions_are_honoured_and_survive_quantize(pools_prompt, tmp_path):
     folder = shutil.copytree(embedder("roberta"), tmp_path / "model")
-    config = {"prompts": {"query": "Ask: ", "document": "Text: "}, "default_prompt_name": "document", "truncate_dim": 40}
+    config = {
+        "prompts": {"query": "Ask: ", "document": "Text: "},
+        "default_prompt_name": "document",
+        "truncate_dim": 40,
+    }
     write_json(folder / "config_sentence_transformers.json", config)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
     pooling = {"embedding_dimension": 64, "pooling_mode": "mean", "include_prompt": pools_prompt}

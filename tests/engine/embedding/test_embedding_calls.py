@@ -44,7 +44,9 @@ def test_steps_are_packed_without_padding(llm):
 def test_dimensions_cut_a_vector_before_it_is_normalised(llm):
     whole = llm.embed(TEXTS, normalize=False)
     np.testing.assert_array_equal(llm.embed(TEXTS, 10, normalize=False), whole[:, :10])
-    np.testing.assert_allclose(llm.embed(TEXTS, 10), whole[:, :10] / np.linalg.norm(whole[:, :10], axis=1)[:, None], 1e-5)
+    np.testing.assert_allclose(
+        llm.embed(TEXTS, 10), whole[:, :10] / np.linalg.norm(whole[:, :10], axis=1)[:, None], 1e-5
+    )
     assert llm.embed([]).shape == (0, 64) and llm.embed(iter([""])).dtype == np.float32
 
 
@@ -171,7 +173,13 @@ def test_the_plan_has_one_phase_no_cache_and_names_idle_options():
 def test_every_command_works_or_says_what_the_model_is_for(tmp_path, capsys):
     model, text = str(embedder("nomic_bert")), tmp_path / "text.txt"
     text.write_text("The river was high. " * 50)
-    for words in (["plan"], ["plan", "--html", str(tmp_path / "plan.html")], ["graph"], ["check"], ["bench", "--profile"]):
+    for words in (
+        ["plan"],
+        ["plan", "--html", str(tmp_path / "plan.html")],
+        ["graph"],
+        ["check"],
+        ["bench", "--profile"],
+    ):
         assert execute([words[0], model, *words[1:]]) == 0, capsys.readouterr().err
     capsys.readouterr()
     assert execute(["bench", model, "--json", "-r", "1"]) == 0
