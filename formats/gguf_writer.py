@@ -31,6 +31,8 @@ def file_type(label: str) -> int:
 
 def stored_value(value: Any, *, signed: bool = False) -> bytes:
     """A key's type and value, in the types that llama.cpp asks for: uint32, but int32 in arrays, and float32."""
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", GGUFValueType.ARRAY, GGUFValueType.UINT8, len(value)) + value
     items = value if isinstance(value, (list, tuple)) else [value]
     in_array = items is value
     kind = _type_of(items, signed or in_array)

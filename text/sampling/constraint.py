@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...errors import OptionError, UnsupportedError
 from ..grammars.numbers import DigitTokens, NumberLimit
-from ..tokenizer.bpe import TextEncoder
+from ..tokenizer.bpe import Encoder
 from ..tokenizer.vocabulary import Vocabulary
 from ..tool_calls.schemas import llguidance
 
@@ -64,7 +64,7 @@ class Constraint:
 class GrammarCompiler:
     """One tokenizer's grammars. It is safe to call from several threads."""
 
-    def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
+    def __init__(self, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self._vocabulary, self._encoder = vocabulary, encoder
         this = weakref.proxy(self)  # a cycle would keep the vocabulary until the next garbage collection
         self._compile = lru_cache(_KEPT_GRAMMARS)(lambda lark: this._new_matcher(lark))
@@ -119,7 +119,7 @@ class _Spelled:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
+    def __init__(self, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self.tokens = [vocabulary.token_bytes(token) for token in range(len(vocabulary.tokens))]
         self.eos_token_id = min(vocabulary.end_ids)
         special = {*filter(vocabulary.is_control, vocabulary.types), *vocabulary.end_ids}

@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
+from typing import Protocol
 
 from .windows import WordSplitter as WordSplitter
 from .windows import split_in_windows
@@ -77,8 +78,18 @@ def merge_in_strides(word: str, rank_of: PairRank) -> Iterator[list[str]]:
     yield symbols
 
 
-class TextEncoder:
+class Encoder(Protocol):
     """Encodes text that holds no markers."""
+
+    def encode(self, text: str, at_start: bool) -> list[int]: ...
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def runs(self, text: str, at_start: bool) -> Iterator[list[int]]: ...
+
+
+class TextEncoder:
+    """The encoder for BPE and SentencePiece."""
 
     def __init__(
         self,
@@ -100,6 +111,9 @@ class TextEncoder:
 
     def encode(self, text: str, at_start: bool) -> list[int]:
         return list(chain.from_iterable(self.runs(text, at_start)))
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self.encode(text, True) if text else [] for text in texts]
 
     def runs(self, text: str, at_start: bool) -> Iterator[list[int]]:
         """The ids, some at a time, so that a caller can stop or do something else between."""

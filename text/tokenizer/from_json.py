@@ -1,20 +1,20 @@
 """A tokenizer from `tokenizer.json` and the files beside it."""
 
-import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...errors import ModelFileError, SeamlineWarning, UnsupportedError
-from ...formats.folders import TOOL_TEMPLATE
+from ...errors import ModelFileError, UnsupportedError
 from ...formats.model_file import ModelFile
-from . import words
-from .bpe import TextEncoder, WordSplitter, rank_by_merges
+from . import subwords, words
+from .bpe import Encoder, TextEncoder, rank_by_merges
+from .framing import Framing
 from .markers import Markers, Stripping
-from .side_files import read_json
+from .side_files import chat_templates, read_json
 from .tiktoken_file import tiktoken_description
 from .tokenizer import Tokenizer
 from .vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types, text_ids
+from .wordpiece_file import configured_normalizer, wordpiece_description
 from .words import Step
 
 MAX_TOKENS = 1 << 22
@@ -26,36 +26,29 @@ _REMEDY = "Pass another tokenizer with --tokenizer."
 class JsonTokenizer:
     """What the files say, checked."""
 
+    model: Mapping[str, Any]
+    """As in the file, with its `type`."""
     vocabulary: Vocabulary
     ids: dict[str, int]
-    """The tokens that merging may produce."""
+    """The tokens that text may become."""
     merges: list[str]
+    scores: list[float]
+    """Unigram's, for every id."""
     normalizers: list[Step]
     pre_tokenizers: list[Step]
-    split: WordSplitter
     stripping: Stripping
-    whole_words: bool
-    byte_fallback: bool
-    unknown_id: int | None
+    encoder: Encoder
     templates: dict[str, str]
 
 
 def tokenizer_from_json(file: ModelFile) -> Tokenizer:
     stored = read_json_tokenizer(file)
-    encoder = TextEncoder(
-        stored.split if stored.vocabulary.byte_level else words.also_before_spaces(stored.split, stored.ids),
-        rank_by_merges(stored.merges),
-        stored.ids,
-        whole_words=stored.whole_words,
-        byte_fallback=stored.byte_fallback,
-        unknown_id=stored.unknown_id,
-    )
     markers = Markers(stored.vocabulary, stored.stripping)
-    return Tokenizer(file.name, stored.vocabulary, markers, encoder, stored.templates)
+    return Tokenizer(file.name, stored.vocabulary, markers, stored.encoder, stored.templates)
 
 
 def read_json_tokenizer(file: ModelFile) -> JsonTokenizer:
-    description = read_json(file, "tokenizer.json") or tiktoken_description(file)
+    description = read_json(file, "tokenizer.json") or tiktoken_description(file) or wordpiece_description(file)
     if not description:
         raise ModelFileError(
             f"{file.name} has no tokenizer.json. Write one with transformers' `save_pretrained`, "
@@ -63,7 +56,7 @@ def read_json_tokenizer(file: ModelFile) -> JsonTokenizer:
         )
     try:
         return _interpret(file, description)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         # Any value in these files can have any type. Using one wrongly is the check.
         fault = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModelFileError(
@@ -73,23 +66,31 @@ def read_json_tokenizer(file: ModelFile) -> JsonTokenizer:
 
 
 def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
-    model = description["model"]
-    normalizers = words.flatten(description.get("normalizer"))
+    model = {**description["model"], "type": _kind(description["model"])}
+    config = read_json(file, "special_tokens_map.json") | read_json(file, "tokenizer_config.json")
+    normalizers = [configured_normalizer(step, config) for step in words.flatten(description.get("normalizer"))]
     pre_tokenizers = words.flatten(description.get("pre_tokenizer"))
     byte_level = any(step["type"] == "ByteLevel" for step in normalizers + pre_tokenizers)
     _check_supported(file, model, byte_level, normalizers + pre_tokenizers)
-    config = read_json(file, "special_tokens_map.json") | read_json(file, "tokenizer_config.json")
 
+    is_bpe, is_unigram = model["type"] == "BPE", model["type"] == "Unigram"
+    vocab = {text: token for token, (text, _) in enumerate(model["vocab"])} if is_unigram else model["vocab"]
     added = {int(token): entry for token, entry in (config.get("added_tokens_decoder") or {}).items()}
     added = {entry["id"]: entry for entry in description.get("added_tokens") or ()} | added
-    ids = model["vocab"] | {entry["content"]: token for token, entry in added.items()}
-    tokens, stored_types = _token_list(model["vocab"], added)
+    ids = vocab | {entry["content"]: token for token, entry in added.items()}
+    tokens, stored_types = _token_list(vocab, added)
     if model.get("byte_fallback"):
         byte_ids = (ids.get(f"<0x{byte:02X}>") for byte in range(256))
         stored_types |= {token: TokenType.BYTE for token in byte_ids if token is not None}
 
-    leading = _leading_token(description.get("post_processor"), ids)
+    framing = Framing.described(words.flatten(description.get("post_processor")), len(tokens))
+    leading = next(iter(framing.before), None) if framing else None
     names = _named_tokens(config, ids)
+    unknown_id = model.get("unk_id") if is_unigram else ids.get(model.get("unk_token"))
+    if not is_bpe:
+        if type(unknown_id) is not int or not 0 <= unknown_id < len(tokens):
+            raise ValueError("it has no token for what is unknown")
+        names["unk_token"] = unknown_id
     configured_bos = next(_configured_ids(file, "bos_token_id", len(tokens)), None)
     bos_id = next((token for token in (leading, names.get("bos_token"), configured_bos) if token is not None), None)
     ends = list(_configured_ids(file, "eos_token_id", len(tokens)))
@@ -99,6 +100,8 @@ def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
     if "eos_token" in names:
         ends.append(names["eos_token"])
     asks_for_bos = config.get("add_bos_token")
+    adds_bos = bos_id is not None and (asks_for_bos if isinstance(asks_for_bos, bool) else leading is not None)
+    trailing = names.get("eos_token") if config.get("add_eos_token") else None
 
     types, end_ids = settle_types(tokens, ids, stored_types, ends)
     vocabulary = Vocabulary(
@@ -107,41 +110,81 @@ def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
         byte_level=byte_level,
         space_prefix=not byte_level and any(map(_prepends_space, normalizers + pre_tokenizers)),
         bos_id=bos_id,
-        adds_bos=bos_id is not None and (asks_for_bos if isinstance(asks_for_bos, bool) else leading is not None),
+        adds_bos=adds_bos,
         end_ids=end_ids,
         names=names,
+        framing=framing or Framing.around(bos_id if adds_bos else None, trailing),
         suppressed=frozenset(_configured_ids(file, "suppress_tokens", len(tokens))),
     )
+    plain = text_ids(vocab if is_bpe else ids, vocabulary)
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in (model["merges"] if is_bpe else ())]
+    scores = [float(score) for _, score in model["vocab"]] if is_unigram else []
+    scores += [0.0] * (len(tokens) - len(scores)) if is_unigram else []
+    encoder: Encoder
+    if is_bpe:
+        split = words.split_by_steps(normalizers, pre_tokenizers)
+        encoder = TextEncoder(
+            split if byte_level else words.also_before_spaces(split, plain),
+            rank_by_merges(merges),
+            plain,
+            whole_words=bool(model.get("ignore_merges")),
+            byte_fallback=bool(model.get("byte_fallback")),
+            unknown_id=unknown_id,
+        )
+    else:
+        if is_unigram:
+            native = subwords.unigram_model(vocabulary, scores, names["unk_token"], bool(model.get("byte_fallback")))
+        else:
+            prefix, longest_word = wordpiece_settings(model)
+            native = subwords.wordpiece_model(plain, names["unk_token"], prefix, longest_word)
+            spelled = [text if at in types else subwords.marking_starts(text, prefix) for at, text in enumerate(tokens)]
+            vocabulary = replace(vocabulary, tokens=spelled, space_prefix=True)
+        normalized = [each["content"] for each in added.values() if each.get("normalized") and each["content"] in plain]
+        encoder = subwords.SubwordEncoder(native, normalizers, pre_tokenizers, normalized)
     return JsonTokenizer(
+        model=model,
         vocabulary=vocabulary,
-        ids=text_ids(model["vocab"], vocabulary),
-        merges=[pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]],
+        ids=plain,
+        merges=merges,
+        scores=scores,
         normalizers=normalizers,
         pre_tokenizers=pre_tokenizers,
-        split=words.split_by_steps(normalizers, pre_tokenizers),
         stripping=Stripping(
             before=frozenset(token for token, entry in added.items() if entry.get("lstrip")),
             after=frozenset(token for token, entry in added.items() if entry.get("rstrip")),
         ),
-        whole_words=bool(model.get("ignore_merges")),
-        byte_fallback=bool(model.get("byte_fallback")),
-        unknown_id=ids.get(model.get("unk_token")),
-        templates=_templates(file, config),
+        encoder=encoder,
+        templates=chat_templates(file, config),
     )
 
 
+def wordpiece_settings(model: Mapping[str, Any]) -> tuple[str, int]:
+    """What marks the inside of a word, and how long a word may be."""
+    prefix = model.get("continuing_subword_prefix", subwords.INSIDE_WORD)
+    return prefix, model.get("max_input_chars_per_word", subwords.LONGEST_WORD)
+
+
+def _kind(model: Mapping[str, Any]) -> str:
+    """Early files leave it out."""
+    signs = {"merges": "BPE", "unk_id": "Unigram", "max_input_chars_per_word": "WordPiece"}
+    return model.get("type") or next((kind for key, kind in signs.items() if key in model), "unnamed")
+
+
 def _check_supported(file: ModelFile, model: Mapping[str, Any], byte_level: bool, steps: list[Step]) -> None:
-    kind = model.get("type") or ("BPE" if "merges" in model else "unnamed")  # early files leave it out
+    kind = model["type"]
     marks_spaces = any(step["type"] == "Metaspace" or step.get("content") == SPACE_MARK for step in steps)
-    if kind != "BPE":
+    if kind not in ("BPE", "WordPiece", "Unigram"):
         found = f"a {kind} tokenizer"
-    elif model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+    elif kind == "BPE" and (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
         found = "a BPE tokenizer that marks the inside or end of words"
-    elif not byte_level and not marks_spaces:
-        found = "a BPE tokenizer of another kind"
+    elif byte_level if kind == "WordPiece" else not byte_level and not marks_spaces:
+        found = f"a {kind} tokenizer of another kind"
     else:
         return
-    raise UnsupportedError(f"{file.name} has {found}; Seamline reads byte-level and SentencePiece-style BPE. {_REMEDY}")
+    raise UnsupportedError(
+        f"{file.name} has {found}; Seamline reads byte-level and SentencePiece-style BPE, WordPiece and Unigram. "
+        f"{_REMEDY}"
+    )
 
 
 def _token_list(
@@ -177,14 +220,6 @@ def _prepends_space(step: Step) -> bool:
     return bool(step["type"] == "Prepend")
 
 
-def _leading_token(post_processor: Step | None, ids: Mapping[str, int]) -> int | None:
-    """The token that the file puts before every text."""
-    for step in words.flatten(post_processor):
-        if step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]:
-            return ids.get(step["single"][0]["SpecialToken"]["id"])
-    return None
-
-
 def _named_tokens(config: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, int]:
     entries = {name: entry for name, entry in config.items() if name.endswith("_token")}
     texts = {name: entry.get("content") if isinstance(entry, dict) else entry for name, entry in entries.items()}
@@ -198,27 +233,3 @@ def _configured_ids(file: ModelFile, key: str, count: int) -> Iterator[int]:
         for token in value if isinstance(value, list) else [value]:
             if type(token) is int and 0 <= token < count:
                 yield token
-
-
-def _templates(file: ModelFile, config: Mapping[str, Any]) -> dict[str, str]:
-    """Templates by variant name. Trouble with them must not keep the model from completing text."""
-    templates: dict[str, str] = {}
-    try:
-        source = file.read_text("chat_template.jinja")
-        if not source or not source.strip():
-            source = read_json(file, "chat_template.json").get("chat_template") or config.get("chat_template")
-        templates |= {"default": source} if source and isinstance(source, str) else _named_templates(source or [])
-        if (tool_use := file.read_text(TOOL_TEMPLATE)) and tool_use.strip():
-            templates["tool_use"] = tool_use
-    except ModelFileError as error:
-        lacking = "chat template for tools" if templates else "chat template"
-        warnings.warn(f"{error} Until then, the model has no {lacking}.", SeamlineWarning, stacklevel=2)
-    return templates
-
-
-def _named_templates(entries: Any) -> dict[str, str]:
-    if isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries):
-        entries = {str(entry.get("name")): entry.get("template") for entry in entries}
-    if not isinstance(entries, dict) or not all(isinstance(source, str) for source in entries.values()):
-        raise ModelFileError("The stored chat_template is neither text nor a list of named templates. Correct it.")
-    return entries

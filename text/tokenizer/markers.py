@@ -73,6 +73,10 @@ class Markers:
                 yield token
             position, previous = end, token
 
+    def may_cut(self, text: str) -> bool:
+        """Whether plain text may hold a marker."""
+        return bool(self._user_defined.ids and self._find(text, False, ()))
+
     def beginning(self, text: str, length: int) -> str:
         """Less the white space at its end, if a marker further on might swallow that."""
         return text[:length].rstrip(self._stripping.characters) if self._stripping.before else text[:length]

@@ -1,5 +1,6 @@
 """The `tokenizer.*` keys of a GGUF, from the tokenizer files of a safetensors model."""
 
+import base64
 import os
 import re
 from collections.abc import Mapping
@@ -8,9 +9,9 @@ from typing import Any
 from ...errors import ModelFileError, UnsupportedError
 from ...formats.model_file import ModelFile
 from ..chat.template import ChatTemplate
-from . import pre_tokenizers
+from . import pre_tokenizers, subwords
 from .from_gguf import NAMED_TOKEN_KEYS, PREFIX, TEMPLATE_KEY
-from .from_json import JsonTokenizer, read_json_tokenizer
+from .from_json import JsonTokenizer, read_json_tokenizer, wordpiece_settings
 from .vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types
 from .words import Step
 
@@ -28,9 +29,15 @@ def gguf_tokenizer_metadata(file: ModelFile, vocab_size: int) -> dict[str, Any]:
         return {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
     stored = read_json_tokenizer(file)
     vocabulary = stored.vocabulary
-    keys = _token_keys(file, vocabulary, vocab_size)
     try:
-        keys |= _byte_level_keys(stored) if vocabulary.byte_level else _sentencepiece_keys(stored, vocab_size)
+        keys = _token_keys(file, vocabulary, vocab_size)
+        match stored.model["type"]:
+            case "WordPiece":
+                keys |= _wordpiece_keys(stored)
+            case "Unigram":
+                keys |= _unigram_keys(stored, vocab_size)
+            case _:
+                keys |= _byte_level_keys(stored) if vocabulary.byte_level else _sentencepiece_keys(stored, vocab_size)
     except _InexpressibleError as part:
         raise UnsupportedError(
             f"The tokenizer of {file.name} cannot be written as GGUF, which cannot express {part}. "
@@ -65,11 +72,23 @@ def _token_keys(file: ModelFile, vocabulary: Vocabulary, vocab_size: int) -> dic
     ids = {NAMED_TOKEN_KEYS[name]: token for name, token in vocabulary.names.items() if name in NAMED_TOKEN_KEYS}
     if vocabulary.bos_id is not None:
         ids["bos_token_id"] = vocabulary.bos_id
+    framing = vocabulary.framing
+    flags: dict[str, Any] = {}
+    if framing.after:
+        if len(framing.before) > 1 or len(framing.after) > 1:
+            raise _InexpressibleError("more than one token on either side of a text")
+        ids["eos_token_id"] = framing.after[0]
+        flags = {"add_eos_token": True, "add_sep_token": len(framing.between) > 1}
+        if framing.between:
+            ids["seperator_token_id"] = framing.between[-1]
+    if isinstance(type_count := file.metadata.get("type_vocab_size"), int):
+        flags |= {"token_type_count": type_count}
     ids |= _end_keys(vocabulary, ids.get("eos_token_id"))
     return {
         "tokens": tokens + [f"[PAD{token}]" for token in padding],
         "token_type": types + [int(TokenType.UNUSED)] * len(padding),
         "add_bos_token": vocabulary.adds_bos,
+        **flags,
         **({"suppress_tokens": sorted(vocabulary.suppressed)} if vocabulary.suppressed else {}),
         **{key: token for key, token in ids.items() if token < vocab_size},
     }
@@ -101,7 +120,7 @@ def _byte_level_keys(stored: JsonTokenizer) -> dict[str, Any]:
         raise _InexpressibleError(f"its pre-tokenizer, which splits by {' and then '.join(patterns) or 'nothing'}")
     # Where no name has both the patterns and the flag, llama.cpp's converter also goes by the patterns.
     # Of equals the first counts, which more releases of llama.cpp know.
-    best = max(alike, key=lambda entry: entry.whole_words == stored.whole_words)
+    best = max(alike, key=lambda entry: entry.whole_words == bool(stored.model.get("ignore_merges")))
     keys: dict[str, Any] = {"model": "gpt2", "pre": best.names.split()[0], "merges": stored.merges}
     return keys | ({"normalizer.nfc": True} if stored.normalizers else {})
 
@@ -123,7 +142,7 @@ def _patterns(step: Step) -> list[str]:
 
 
 def _sentencepiece_keys(stored: JsonTokenizer, vocab_size: int) -> dict[str, Any]:
-    if not stored.byte_fallback:
+    if not stored.model.get("byte_fallback"):
         raise _InexpressibleError("SentencePiece without byte tokens")
     for step in stored.normalizers + stored.pre_tokenizers:
         match step:
@@ -148,3 +167,53 @@ def _scores(stored: JsonTokenizer, vocab_size: int) -> list[float]:
     products = dict.fromkeys(merge.replace(" ", "") for merge in stored.merges)
     ranks = {stored.ids[text]: rank for rank, text in enumerate(products) if text in stored.ids}
     return [-float(ranks.get(token, len(products))) for token in range(vocab_size)]
+
+
+def _wordpiece_keys(stored: JsonTokenizer) -> dict[str, Any]:
+    steps = stored.normalizers + stored.pre_tokenizers
+    flags = stored.normalizers[0] if stored.normalizers else {}
+    lowercase, strip_accents = bool(flags.get("lowercase")), flags.get("strip_accents")
+    if tuple(steps) != subwords.bert_steps(lowercase, strip_accents):
+        raise _InexpressibleError(f"WordPiece with steps other than BERT's: {steps}")
+    if wordpiece_settings(stored.model)[1] != subwords.LONGEST_WORD:
+        raise _InexpressibleError("its max_input_chars_per_word")
+    if not (stored.vocabulary.framing.before and stored.vocabulary.framing.after):
+        raise _InexpressibleError("WordPiece without a token on each side of a text")
+    return {
+        "model": "bert",
+        "pre": "default",
+        "add_eos_token": False,  # the separator ends a text
+        "add_sep_token": True,
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    }
+
+
+def _unigram_keys(stored: JsonTokenizer, vocab_size: int) -> dict[str, Any]:
+    if stored.model.get("byte_fallback"):
+        raise _InexpressibleError("Unigram with byte tokens")
+    keys = {
+        "model": "t5",
+        "pre": "default",
+        "scores": (stored.scores + [0.0] * vocab_size)[:vocab_size],
+        "add_eos_token": bool(stored.vocabulary.framing.after),
+        "add_space_prefix": stored.vocabulary.space_prefix,
+        "remove_extra_whitespaces": False,
+    }
+    for step in stored.normalizers + stored.pre_tokenizers:
+        match step:
+            case {"type": "Precompiled", "precompiled_charsmap": charsmap}:
+                keys["precompiled_charsmap"] = base64.b64decode(charsmap)
+            case {"type": "NFC"}:
+                keys["normalizer.nfc"] = True
+            case {"type": "WhitespaceSplit" | "Strip"} | {
+                "type": "Replace",
+                "pattern": {"Regex": " {2,}"},
+                "content": " " | "▁",
+            }:
+                keys["remove_extra_whitespaces"] = True
+            case {"type": "Metaspace", "replacement": "▁"}:
+                pass
+            case _:
+                raise _InexpressibleError(f"its step {step}")
+    return keys

@@ -3,7 +3,7 @@
 import codecs
 import reprlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain, islice
 from numbers import Integral
@@ -16,7 +16,9 @@ from ..chat.quoting import Quoting, strings_of
 from ..chat.template import ChatTemplate, Messages, Tools, check_conversation, check_size
 from ..sampling.constraint import GrammarCompiler
 from ..tool_calls.tools import read_toolbox
-from .bpe import TextEncoder
+from .bpe import Encoder
+from .framing import Framed
+from .inputs import Input, encode_inputs
 from .markers import Markers
 from .vocabulary import Vocabulary
 
@@ -35,7 +37,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. Get one from `seamline.load_tokenizer` or `llm.tokenizer`."""
 
     def __init__(
-        self, name: str, vocabulary: Vocabulary, markers: Markers, encoder: TextEncoder, templates: Mapping[str, str]
+        self, name: str, vocabulary: Vocabulary, markers: Markers, encoder: Encoder, templates: Mapping[str, str]
     ) -> None:
         self._name = name
         self._vocabulary = vocabulary
@@ -172,6 +174,18 @@ class Tokenizer:
             raise context_full(length, context)
         return ids
 
+    def _encode_inputs(
+        self, inputs: Sequence[Input], limit: int | None, *, truncate: bool = True, special: bool = False
+    ) -> list[Framed]:
+        """Texts or pairs, in the model's own framing. One over `limit` is cut, or raises ContextFullError."""
+
+        def encode_short(texts: list[str]) -> dict[str, list[int]]:
+            plain = [] if special else [text for text in texts if not self._markers.may_cut(_checked_text(text))]
+            return dict(zip(plain, self._encoder.encode_all(plain), strict=True))
+
+        runs = partial(self._runs, add_bos=False, special=special)
+        return encode_inputs(inputs, limit, truncate, self._vocabulary.framing, encode_short, runs)
+
     def _first_ids(self, text: str, count: int, special: bool = False, plain_at: Collection[int] = ()) -> list[int]:
         """The ids of a prompt. If it has more than `count`, only one more than that."""
         length = _first_look(count)
@@ -207,20 +221,9 @@ class Tokenizer:
 
     def _runs(self, text: str, add_bos: bool, special: bool, plain_at: Collection[int] = ()) -> Iterator[list[int]]:
         """The ids, some at a time."""
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise OptionError(
-                f"The text has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Encode it in parts."
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise OptionError(
-                f"The text holds the lone surrogate {text[error.start]!a}, which is no character. "
-                "Check that it was read with the right encoding."
-            ) from None
         bos = [self.bos_id] if add_bos and self.bos_id is not None else []
         at_start = True
-        for part in self._markers.cut(text, special, plain_at):
+        for part in self._markers.cut(_checked_text(text), special, plain_at):
             for run in filter(None, [[part]] if isinstance(part, int) else self._encoder.runs(part, at_start)):
                 yield bos + run if at_start and run[:1] != bos else run
                 at_start = False
@@ -248,6 +251,21 @@ class Tokenizer:
                 "Complete text with it (--raw, or `generate`), or pass a template with --chat-template-file."
             )
         return self._templates["default"]
+
+
+def _checked_text(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise OptionError(
+            f"The text has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Encode it in parts."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise OptionError(
+            f"The text holds the lone surrogate {text[error.start]!a}, which is no character. "
+            "Check that it was read with the right encoding."
+        ) from None
+    return text
 
 
 def context_full(tokens: object, context: int) -> ContextFullError:

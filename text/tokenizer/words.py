@@ -1,8 +1,10 @@
 """Cutting text into words: the units that are merged, and cached, on their own."""
 
+import base64
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -28,8 +30,10 @@ def flatten(step: Step | None) -> list[Step]:
     return [leaf for child in children for leaf in flatten(child)]
 
 
-def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> WordSplitter:
-    """Run the steps in the `tokenizers` package. Raises ValueError if it refuses them."""
+def pipelines(
+    normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]
+) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
+    """The steps in the `tokenizers` package, for a text's start and for the rest. Raises ValueError if it refuses."""
     if prod(map(_growth, [*normalizers, *pre_tokenizers])) > MAX_GROWTH:
         raise ValueError(f"its steps could make a text more than {MAX_GROWTH:,} times as long")
     # The package sees one stretch of text at a time, and would take each for the first.
@@ -37,20 +41,18 @@ def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) 
         {**step, "prepend_scheme": "never"} if step.get("prepend_scheme") == "first" else step
         for step in pre_tokenizers
     ]
-    first, later = _pipeline(normalizers, pre_tokenizers), _pipeline(normalizers, later_steps)
+    return _pipeline(normalizers, pre_tokenizers), _pipeline(normalizers, later_steps)
+
+
+def split_by_steps(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> WordSplitter:
+    first, later = pipelines(normalizers, pre_tokenizers)
 
     def split(text: str, at_start: bool) -> list[str]:
         pipeline = first if at_start else later
-        try:
+        with refusal_as(given_up):
             if normalizers:
                 text = pipeline.normalizer.normalize_str(text)
             return [word for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizers else [text]
-        except BaseException as error:
-            if not _is_the_packages(error):
-                raise
-            raise OptionError(
-                f"The tokenizer's pattern gave up on this text ({error}). Shorten its longest runs of one character."
-            ) from None
 
     return split
 
@@ -93,18 +95,35 @@ def _pipeline(normalizers: Sequence[Step], pre_tokenizers: Sequence[Step]) -> to
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
         "model": {"type": "BPE", "vocab": {}, "merges": []},
     }
-    try:
+    with refusal_as(ValueError):
+        for step in normalizers:
+            if step["type"] == "Precompiled":
+                _check_charsmap(base64.b64decode(step["precompiled_charsmap"]))
         pipeline: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    except BaseException as error:
-        if not _is_the_packages(error):
-            raise
-        raise ValueError(error) from None
     return pipeline
 
 
-def _is_the_packages(error: BaseException) -> bool:
-    """It raises Exception itself, unlike a signal handler. Rust's panics cannot be imported."""
-    return type(error) is Exception or type(error).__name__ == "PanicException"
+def _check_charsmap(charsmap: bytes) -> None:
+    """It begins with the size of its trie, which the package would allocate unchecked."""
+    if not 0 < int.from_bytes(charsmap[:4], "little") <= len(charsmap) - 4:
+        raise ValueError("its precompiled_charsmap is cut short")
+
+
+@contextmanager
+def refusal_as(error_of: Callable[[BaseException], Exception]) -> Iterator[None]:
+    """The package raises Exception itself, unlike a signal handler. Rust's panics cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise error_of(error) from None
+
+
+def given_up(error: BaseException) -> OptionError:
+    return OptionError(
+        f"The tokenizer's pattern gave up on this text ({error}). Shorten its longest runs of one character."
+    )
 
 
 def _growth(step: Step) -> int:

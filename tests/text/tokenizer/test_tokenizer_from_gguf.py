@@ -160,7 +160,7 @@ def test_doubtful_files_work_with_a_warning():
     ("keys", "error", "fault"),
     [
         ({"pre": "novel"}, UnsupportedError, "'novel'.*qwen2"),
-        ({"model": "bert"}, UnsupportedError, "'bert'"),
+        ({"model": "rwkv"}, UnsupportedError, "'rwkv'"),
         ({"model": None}, ModelFileError, "no tokenizer"),
         ({"tokens": []}, ModelFileError, "tokens is empty"),
         ({"tokens": [1]}, ModelFileError, "tokens is not a list of str"),

@@ -140,8 +140,8 @@ def test_byte_order_marks_and_crlf_change_nothing(llama_2, tmp_path):
 def test_unusable_files_point_to_the_option(llama_2):
     with pytest.raises(ModelFileError, match=r"no tokenizer\.json.*--tokenizer"):
         read_tokenizer(folder_file({}))
-    with pytest.raises(UnsupportedError, match=r"WordPiece.*--tokenizer"):
-        read_tokenizer(from_files({"model": {"type": "WordPiece"}}))
+    with pytest.raises(UnsupportedError, match=r"WordLevel.*--tokenizer"):
+        read_tokenizer(from_files({"model": {"type": "WordLevel"}}))
     with pytest.raises(ModelFileError, match=r"token ids must be.*--tokenizer"):
         read_tokenizer(from_files(llama_2 | {"added_tokens": [{"id": 2**40, "content": "x"}]}))
 
