@@ -28,6 +28,7 @@ def bench(
 ) -> None:
     """Measure tokens per second in prefill and decode, summed over the --parallel sequences."""
     from ..engine.loading import open_session
+    from ..engine.profiling.embedder_speed import bench_embedder, names_an_embedder
     from ..engine.profiling.model_profile import profile_session, unprofiled_speeds
     from ..engine.profiling.profile import check_trace_path
     from ..engine.profiling.random_work import cells_needed
@@ -35,17 +36,22 @@ def bench(
 
     if not prompt and not generate:
         raise OptionError("-p and -n are both 0, so there is nothing to measure. Raise one of them.")
-    if options.context is None:
-        options = replace(options, context=cells_needed(prompt, generate, depth, options.parallel))
     if trace is not None:
         check_trace_path(trace)
-    session = open_session(model, options)
-    work = (session, prompt, generate, depth, repeats)
-    try:
-        profiled = profile_session(*work) if profile or trace is not None else None
-        speeds = unprofiled_speeds(profiled) if profiled else measure_speed(*work)
-    finally:
-        session.loaded.close()
+    profile = profile or trace is not None
+    if names_an_embedder(model, options):
+        profiled, speeds = bench_embedder(model, options, prompt, depth, repeats, profile=profile)
+        generate = 0
+    else:
+        if options.context is None:
+            options = replace(options, context=cells_needed(prompt, generate, depth, options.parallel))
+        session = open_session(model, options)
+        work = (session, prompt, generate, depth, repeats)
+        try:
+            profiled = profile_session(*work) if profile else None
+            speeds = unprofiled_speeds(profiled) if profiled else measure_speed(*work)
+        finally:
+            session.loaded.close()
     if profiled and trace is not None:
         profiled.write_trace(trace)
         notice(f"Wrote {trace}. Open it at https://ui.perfetto.dev.")

@@ -63,7 +63,7 @@ def score_text(model: str, text: str, options: Options, against: str | None, mos
         chunks = _chunks(llm, text)[:most_chunks]
         baseline = loaded.enter_context(load(against, **vars(options) | _WITHOUT_LOSS)) if against else None
         if baseline and (
-            baseline._session.vocab_size != llm._session.vocab_size or _chunks(baseline, text)[:most_chunks] != chunks
+            _chunks(baseline, text)[:most_chunks] != chunks or baseline._session.vocab_size != llm._session.vocab_size
         ):
             raise OptionError(
                 f"{model} and {against} have different vocabularies, so their predictions cannot be compared. "
@@ -79,6 +79,7 @@ def score_text(model: str, text: str, options: Options, against: str | None, mos
 
 def _chunks(llm: LLM, text: str) -> list[list[int]]:
     """A ragged end is dropped, unless it is all there is."""
+    llm._checked([0])  # an embedder says here what it is for
     tokenizer = llm.tokenizer
     ids = tokenizer.encode(text, add_bos=tokenizer.adds_bos)
     length = min(llm.plan.context, len(ids))

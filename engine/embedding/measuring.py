@@ -1,6 +1,5 @@
-"""`seamline bench`, `profile`, `check` and `read` for an embedder."""
+"""`profile`, `check` and `read` for an embedder."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,26 +14,16 @@ from ..diagnostics.checking import Checker, Comparison
 from ..diagnostics.inspection import node_named
 from ..profiling.op_timing import Profiler
 from ..profiling.profile import Profile
-from ..profiling.speed import Speeds
 from .packing import Packer, Text
-
-
-def embedding_speed(packer: Packer, prompt: int, repeats: int) -> Speeds:
-    work, runs = _random_work(packer, prompt), []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        work()
-        runs.append(prompt / (time.perf_counter() - start))
-    return Speeds(runs[1:], [])
 
 
 def embedding_profile(packer: Packer, prompt: int, repeats: int) -> Profile:
     profiler = Profiler(packer.loaded)
-    profiler.measure(PREFILL, _random_work(packer, prompt), lambda: None, repeats, prompt)
+    profiler.measure(PREFILL, random_work(packer, prompt), lambda: None, repeats, prompt)
     return profiler.finish()
 
 
-def _random_work(packer: Packer, tokens: int) -> Callable[[], object]:
+def random_work(packer: Packer, tokens: int) -> Callable[[], object]:
     """In texts as long as the context allows."""
     if not tokens:
         raise OptionError(f"A model for {packer.model.purpose} has only prefill to measure. Raise the prompt (-p).")

@@ -1,3 +1,4 @@
+import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from huggingface_hub import HfApi, constants, hf_hub_download
 from model_file_samples import CONFIG, assert_holds, finish, write_checkpoint, write_gguf
 from safetensors import safe_open
+from tiny_embedders import embedder
 from tiny_gguf import LLAMA, write_tiny
 
 import seamline
@@ -250,3 +252,14 @@ def test_the_real_smollm2_has_the_bf16_weights_that_safetensors_reads():
             values = expected.get_tensor(key)
             assert (tensor.type.dtype.name, tensor.type.shape) == ("bf16", values.shape)
             assert np.array_equal(tensor.data(), values.view(torch.uint8).numpy())
+
+
+def test_an_embedder_that_transformers_downloaded_gets_its_modules(hub, repo):
+    shutil.copytree(embedder("xlm-roberta"), repo, dirs_exist_ok=True)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        hf_hub_download(REPO, name)
+    for asks_the_hub in (True, False):
+        hub.requests.clear()
+        with seamline.load(REPO, devices="reference") as llm:
+            assert llm.embed([[9]]).shape == (1, 32)
+        assert bool(hub.requests) == asks_the_hub

@@ -30,7 +30,8 @@ def scores_of(model, documents=TEXTS, **options):
 
 
 def written(folder, tmp_path, label="f32"):
-    assert execute(["quantize", str(folder), str(path := tmp_path / f"{label}.gguf"), label]) == 0
+    path = tmp_path / f"{label}.gguf"
+    assert execute(["quantize", str(folder), str(path), label]) == 0
     return path
 
 

@@ -190,6 +190,6 @@ def test_every_command_works_or_says_what_the_model_is_for(tmp_path, capsys):
 
 
 def test_nodes_can_be_read_and_profiled(llm):
-    normed = llm.read(IDS[2], "blk.1.layer_norm_1")["blk.1.layer_norm_1"]
+    normed = llm.read(IDS[2], "blk.1.layer_output_norm")["blk.1.layer_output_norm"]
     np.testing.assert_allclose(normed.mean(0), llm.embed(IDS[2:3], normalize=False)[0], atol=1e-5)
     assert list(seamline.profile(llm, prompt=40, repeats=1).to_dict()["phases"]) == ["prefill"]
