@@ -35,6 +35,7 @@ TEXT_FILES = (
     TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
@@ -188,7 +189,7 @@ def _presume_weights(downloaded: Listing) -> Listing:
 def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder], ModelFile]:
     """Settles which files are the model."""
     if name.tag is None and (not gguf_models(folder.files) or holds_checkpoint(folder.files)):
-        for file in TEXT_FILES:
+        for file in (*TEXT_FILES, *["vocab.txt"] * ("tokenizer.json" not in folder.files)):
             if file in folder.files:
                 folder.fetch(file)  # now, so that the model also works offline later
         for file in {TOOL_TEMPLATE}.intersection(folder.files).union(module_configs(folder.files)):

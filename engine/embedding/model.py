@@ -127,6 +127,4 @@ class EmbeddingModel(Model):
             keys |= {RERANK_TEMPLATE: template, "tokenizer.chat_templates": list(names)}
         if self.architecture.encoder:
             keys[prefix + "attention.causal"] = False
-        if types := self.weights.get("token_types.weight"):
-            keys["tokenizer.ggml.token_type_count"] = types.type.bounds[0]
         return keys

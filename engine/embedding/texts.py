@@ -2,8 +2,9 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +16,24 @@ from .recipe import Recipe
 Naming = Callable[[int], str]
 """What a message calls the text at an index."""
 
+_COUNTED_BEYOND = 1 << 16
 _PLACES = re.compile(r"(\{query\}|\{document\})")
+
+
+@dataclass(frozen=True)
+class _Marked(Collection[int]):
+    """The places of the flags that are set. As a set, those of a long document would take gigabytes."""
+
+    flags: bytearray
+
+    def __contains__(self, place: object) -> bool:
+        return isinstance(place, int) and bool(self.flags[place])
+
+    def __iter__(self) -> Iterator[int]:
+        return compress(range(len(self.flags)), self.flags)
+
+    def __len__(self) -> int:
+        return self.flags.count(1)
 
 
 @dataclass(frozen=True)
@@ -63,22 +81,27 @@ class TextReader:
         return text.lower() if self.recipe.lower_case else text
 
     def _encoded(self, inputs: Sequence[Any], truncate: bool) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
-        return self.tokenizer()._encode_inputs(inputs, self.context if truncate else None) if inputs else []
+        limit = self.context if truncate else self._counted
+        return self.tokenizer()._encode_inputs(inputs, limit) if inputs else []
+
+    @property
+    def _counted(self) -> int:
+        """A text that is too long is tokenized only so far, to refuse it quickly."""
+        return self.context + _COUNTED_BEYOND
 
     def _prompt_length(self, prompt: str) -> int:
         """With the tokens that open a text, but not the one that closes it."""
-        (ids, _), (framing, _) = self._encoded([self._cased(prompt), ""], False)
-        return len(ids) - bool(framing and ids and ids[-1] == framing[-1])
+        ((ids, _),) = self._encoded([self._cased(prompt)], False)
+        return len(ids) - bool(self.tokenizer()._vocabulary.framing.after)
 
     def _asked(self, template: str, query: str, document: str, truncate: bool) -> Text:
         """Only the template's own markers become control tokens. Truncation spares its end, which asks."""
-        tokenizer, parts, text, plain_at = self.tokenizer(), _PLACES.split(template), "", set[int]()
+        tokenizer, parts, text, plain = self.tokenizer(), _PLACES.split(template), "", bytearray()
         for index, part in enumerate(parts):
-            if index % 2:
-                part = query if part == "{query}" else document
-                plain_at.update(range(len(text), len(text) + len(part)))
+            part = {"{query}": query, "{document}": document}.get(part, part)
             text += part
-        ids = tokenizer._encode_prompt(text, True, None, plain_at)
+            plain += bytes([index % 2]) * len(part)
+        ids = tokenizer._first_ids(text, self.context if truncate else self._counted - 1, True, _Marked(plain))
         if truncate and len(ids) > self.context > len(end := tokenizer.encode(parts[-1], special=True)):
             ids = ids[: self.context - len(end)] + end
         return Text(ids)
@@ -105,9 +128,10 @@ class TextReader:
             if not ids:
                 raise OptionError(f"{name_of(index)} has no tokens. Leave it out.")
             if len(ids) > self.context:
+                count = f"{'at least ' * (len(ids) == self._counted)}{len(ids)}"
                 longer = ", or raise `context` (-c)" if len(ids) <= self.most_context else ""
                 raise ContextFullError(
-                    f"{name_of(index)} has {len(ids)} tokens, but the limit is {self.context}. "
+                    f"{name_of(index)} has {count} tokens, but the limit is {self.context}. "
                     f"Shorten it, or ask for `truncate`{longer}."
                 )
             if max(ids) >= self.vocabulary:
