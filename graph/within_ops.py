@@ -23,7 +23,7 @@ from .types import Symbol, TensorType
 class Within(Op):
     """Operands: something per token and head, keys or values, any others, the positions, and the lengths."""
 
-    takes_narrow = True
+    takes_narrow = rounds_activations = True
 
     def check(self, x: TensorType, held: TensorType, positions: TensorType, lengths: TensorType) -> None:
         by_head = all(each.dtype == F32 and len(each.shape) == 3 for each in (x, held))

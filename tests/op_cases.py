@@ -441,10 +441,12 @@ def _within_cases():
         "window-256": {"lengths": (5, 150), "heads": (3, 1), "size": 256, "window": 33},
         "causal-window-cap": {"lengths": (290, 6), "heads": (2, 1), "causal": True, "window": 9, "soft_cap": 5.0},
         "image-72": {"lengths": (421,), "heads": (2, 2), "size": 72},
+        "exact-64": {"lengths": (200, 30), "heads": (2, 2), "size": 64},
         "odd": {"lengths": short, "heads": (3, 3), "size": 13, "value_size": 5, "window": 1},
     }
     for variant, settings in variants.items():
-        yield Case(f"attention-within-{variant}", partial(within, **settings), runs="attention_within")
+        options = {"precision": "high"} if "exact" in variant else {}
+        yield Case(f"attention-within-{variant}", partial(within, **settings), EXACT, "attention_within", options)
         build = partial(within, **settings | {"lengths": (3, 41, 1)})
         yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ....graph import fused_ops, matmuls, ops, state_ops
+from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ....graph.alias import alias_of, weight_of
 from ....graph.node import Node, Precision
 from ...interface import Bindings
 from ..layout import PIECE_BYTES, has_layout
-from . import attention, matrices, rowwise, state, value_product
+from . import attention, matrices, rowwise, state, value_product, within
 from .call import Call, Context, DeclinedError, Operand, Work
 
 _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
@@ -23,6 +23,10 @@ _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
     fused_ops.Attention: attention.fused,
+    within_ops.ScoresWithin: within.unfused,
+    within_ops.MaskWithin: rowwise.mask,
+    within_ops.ValuesWithin: within.unfused,
+    within_ops.AttentionWithin: within.fused,
     state_ops.Convolve: state.convolve,
     state_ops.Recur: state.recur,
 }

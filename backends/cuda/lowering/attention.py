@@ -33,7 +33,7 @@ _WIDE = 256
 _WIDEST_REST = 128
 _WIDEST_HEAD = 1024
 _MOST_PARTS = 32
-_NO_WINDOW = 1 << 30
+NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class AttentionTile:
     dot: str
 
 
-def _heads(x: Operand) -> Heads:
+def heads_of(x: Operand) -> Heads:
     if fixed_width(x) > _WIDEST_HEAD or not isinstance(x.type.shape[-2], int):
         raise DeclinedError(f"it takes a fixed number of heads, of at most {_WIDEST_HEAD} values")
     if x.type.dtype.name not in ("f32", "f16", "q8_0", "q4_0"):
@@ -83,7 +83,7 @@ def _padded(size: int) -> int:
 def _part(cache: Operand, start: int, stop: int) -> Heads:
     if stop % (block := cache.type.dtype.block_values):
         raise DeclinedError(f"a latent of {stop} ends within one of {cache.type.dtype}'s blocks of {block}")
-    return replace(_heads(cache), size=stop - start, padded=_padded(stop - start), start=start)
+    return replace(heads_of(cache), size=stop - start, padded=_padded(stop - start), start=start)
 
 
 def _cache(cache: Operand) -> tuple[Pointer, Pointer | None]:
@@ -94,13 +94,13 @@ def _cache(cache: Operand) -> tuple[Pointer, Pointer | None]:
     return Pointer(cache.address, codes, "int8"), Pointer(cache.address + codes, scales, "float16")
 
 
-def _by_head(name: str, x: Operand) -> dict[str, Any]:
+def by_head(name: str, x: Operand) -> dict[str, Any]:
     if x.strides[2] != 1 and x.width > 1:
         raise DeclinedError("it takes heads whose values are neighbours")
     return {name: x.pointer, f"{name}_outer": x.strides[0], f"{name}_inner": x.strides[1]}
 
 
-def _slot(operands: str, code: str, slot: Slot | None) -> dict[str, Any]:
+def slot_arguments(operands: str, code: str, slot: Slot | None) -> dict[str, Any]:
     return {operands: slot and slot.operands, code: slot and slot.code}
 
 
@@ -129,11 +129,11 @@ def rotate_and_write(call: Call, context: Context) -> list[Work]:
         case other:
             raise DeclinedError(f"it has no kernel for {other.name}")
     queries, (positions, divisors) = call.results[-1] if q else None, (*rope, None, None)[:2]
-    arguments = _slot("q", "QX", q) | _slot("k", "KX", k) | _slot("v", "VX", v)
+    arguments = slot_arguments("q", "QX", q) | slot_arguments("k", "KX", k) | slot_arguments("v", "VX", v)
     arguments |= {"slots": optional(slots), "positions": optional(positions), "divisors": optional(divisors)}
     arguments["keys"], arguments["key_scales"] = _cache(keys) if keys else (None, None)
     arguments["values"], arguments["value_scales"] = _cache(values) if values else (None, None)
-    shapes = {"Q": queries and _heads(queries), "K": keys and _heads(keys), "V": values and _heads(values)}
+    shapes = {"Q": queries and heads_of(queries), "K": keys and heads_of(keys), "V": values and heads_of(values)}
     present = [shape for shape in shapes.values() if isinstance(shape, Heads)]
     height = context.row_tile(max(shape.padded for shape in present))[0]
     tokens = (slots or rope[0]).type.shape[0]
@@ -163,7 +163,7 @@ def _addressing(table: Operand, sequences: Operand, positions: Operand, ahead: O
 def fused(call: Call, context: Context) -> list[Work]:
     assert isinstance(call.op, fused_ops.Attention)
     (q, keys, table, sequences, positions, values, *others), (y,) = call.operands, call.results
-    key_heads, value_heads, heads = _heads(keys), _heads(values), _heads(q).heads
+    key_heads, value_heads, heads = heads_of(keys), heads_of(values), heads_of(q).heads
     latent, rest = call.op.latent, None
     if latent:
         key_heads = value_heads = _part(keys, 0, latent)
@@ -183,20 +183,20 @@ def fused(call: Call, context: Context) -> list[Work]:
         group,
         rows,
         cells,
-        call.op.window or _NO_WINDOW,
+        call.op.window or NO_WINDOW,
         call.op.scale,
         ("ieee" if widest > _WIDE else exact_dot(context)) if exact else "f16",  # TF32's parts need more memory
     )
     programs = tiles(tokens * tile.span, rows)
     sharing = min(ENOUGH_PROGRAMS // (programs * key_heads.heads), 2 if context.tall else _MOST_PARTS)
     parts = max(sharing, 1) if apart else 1
-    arguments = _by_head("q", q) | _addressing(table, sequences, positions, others.pop(0) if call.op.ahead else None)
+    arguments = by_head("q", q) | _addressing(table, sequences, positions, others.pop(0) if call.op.ahead else None)
     arguments |= {"y": y.dense, "totals": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)
     sinks = Formula(operand(0), (others.pop(0),), q.type.shape).slot if call.op.sinks else None
     modifier = Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot if call.op.modifier else None
-    arguments |= _slot("sinks", "SINKS", sinks) | _slot("others", "MODIFIER", modifier)
+    arguments |= slot_arguments("sinks", "SINKS", sinks) | slot_arguments("others", "MODIFIER", modifier)
     grid = (programs, key_heads.heads, parts)
     if parts == 1:
         return [Launch("attention.attention", grid, arguments, warps, stages)]
@@ -230,12 +230,12 @@ def _attention_tile(size: int, apart: bool, exact: bool, context: Context) -> tu
 def unfused(call: Call, context: Context) -> list[Work]:
     assert isinstance(call.op, ops.CacheRead)
     (x, cache, *addressing), (y,) = call.operands, call.results
-    held, heads, strides = _heads(cache), x.type.bounds[1], _by_head("x", x)
+    held, heads, strides = heads_of(cache), x.type.bounds[1], by_head("x", x)
     if isinstance(call.op, ops.Values) and call.op.latent:
         held = _part(cache, 0, call.op.latent)
     arguments = {"x": x.pointer, "outer": strides["x_outer"], "inner": strides["x_inner"], **_addressing(*addressing)}
     arguments["cache"], arguments["scales"] = _cache(cache)
     arguments |= {"width": Count(call.op.columns) if isinstance(call.op, ops.Scores) else None}
     arguments |= {"y": y.dense, "y_stride": y.width, "C": held, "GROUP": heads // held.heads}
-    arguments |= {"WINDOW": call.op.window or _NO_WINDOW, "CELLS": 128 if context.tall else max(4096 // held.padded, 4)}
+    arguments |= {"WINDOW": call.op.window or NO_WINDOW, "CELLS": 128 if context.tall else max(4096 // held.padded, 4)}
     return [Launch("attention.cache_product", (context.most(x.type.shape[0]), heads), arguments)]
