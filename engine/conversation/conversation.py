@@ -39,8 +39,9 @@ class Conversation:
     def messages(self) -> list[Message]:
         return [*self.opening, *self._turns]
 
-    def ask(self, text: str) -> Turn:
-        return self._turn([*self._turns, {"role": "user", "content": text}])
+    def ask(self, content: str | list[dict[str, Any]]) -> Turn:
+        """A text, or OpenAI's parts, which is how images are attached."""
+        return self._turn([*self._turns, {"role": "user", "content": content}])
 
     def ask_again(self) -> Turn | None:
         """The last question, without what followed it. None if there is none."""

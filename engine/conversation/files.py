@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import OptionError, UnsupportedError
 from ...formats.atomic import replace_when_done
 from ...text.chat.messages import Message, plain_messages
-from ..text_files import read_text_file
+from ..text_files import MAX_BYTES, read_text_file
 
 FORMAT, VERSION = "seamline-conversation", 1
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -27,6 +27,11 @@ def save_conversation(path: str, messages: Sequence[Message], may_replace: bool 
         saved = {"format": FORMAT, "version": VERSION, "messages": messages}
         # Half of a surrogate pair becomes the escape that JSON has for it.
         partial.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+        if partial.stat().st_size > MAX_BYTES:
+            raise OptionError(
+                f"The conversation takes more than {MAX_BYTES >> 20} MiB with its images, so /load could not read it. "
+                "Start one with fewer or smaller images."
+            )
     return replaces
 
 
@@ -49,7 +54,7 @@ def load_conversation(path: str) -> list[Message]:
 
 def _check(messages: list[Any]) -> None:
     if messages:
-        plain_messages(messages)
+        plain_messages(messages, [])
     for index, message in enumerate(messages):
         if message["role"] not in _ROLES:  # a template might pass over it
             role = reprlib.repr(message["role"])

@@ -127,11 +127,26 @@ class Abilities:
         """An assistant's, with its arguments and what it lacks as the template takes them."""
         return self._probes.fitted(message)
 
+    def shaped(self, messages: list[Message]) -> list[Message]:
+        return self._probes.shaped(messages)
+
+    def prints_image_parts(self, role: str, marker: str) -> bool:
+        """Whether it turns a part of a user's message, or of a tool's result, into `marker`."""
+        parts = [{"type": "image"}, {"type": "text", "text": "probe_caption"}]
+        if role == "user":
+            printed = self._probes.printed([QUESTION | {"content": parts}])
+        else:
+            printed = self._after_call({"role": role, **_RESULT, "content": parts})
+        return marker in printed and "probe_caption" in printed
+
+    def _after_call(self, result: Message) -> str:
+        calling = self.fitted({"tool_calls": [CALL]} if self.prints_calls else _ANSWER)
+        return self._probes.printed([QUESTION, calling, result], TOOLS)
+
     @cached_property
     def result_role(self) -> str | None:
-        calling = self.fitted({"tool_calls": [CALL]} if self.prints_calls else _ANSWER)
         for role in ("tool", "tool_response"):
-            if "probe_result" in self._probes.printed([QUESTION, calling, {"role": role, **_RESULT}], TOOLS):
+            if "probe_result" in self._after_call({"role": role, **_RESULT}):
                 return role
         return None
 

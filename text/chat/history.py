@@ -10,7 +10,7 @@ from ..tool_calls.call_forms import HERMES, CallForm
 from .abilities import Abilities
 from .form_inference import call_id
 from .layout_inference import with_thought
-from .messages import Message
+from .messages import Message, without_images
 from .quoting import Quoted
 from .template import Tools
 
@@ -42,7 +42,8 @@ def fit_history(messages: list[Message], abilities: Abilities) -> list[Message]:
 
 def fit_fields(messages: list[Message], abilities: Abilities) -> list[Message]:
     """The assistant's text and thinking, where the template looks for them. After this, content may not be text."""
-    return [_with_own_fields(each, abilities) if each["role"] == "assistant" else each for each in messages]
+    fitted = [_with_own_fields(each, abilities) if each["role"] == "assistant" else each for each in messages]
+    return abilities.shaped(fitted)
 
 
 def fit_system(messages: list[Message], abilities: Abilities) -> list[Message]:
@@ -183,5 +184,5 @@ def _with_results_from_the_user(messages: list[Message]) -> list[Message]:
             fitted.append({"role": "user", "content": "\n\n".join(texts)})
         else:
             fitted += turns
-        question = next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), question)
+        question = next((without_images(t["content"]) for t in reversed(turns) if t["role"] == "user"), question)
     return fitted

@@ -49,6 +49,11 @@ def _with_text_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     return {**call, "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
+def _in_parts(message: Mapping[str, Any]) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else dict(message)
+
+
 CALL = call({"probe_string": VALUE})
 TOOLS = [tool(TOOL, {"probe_string": "string", "probe_second": "string"}), tool(OTHER_TOOL, {})]
 """Some templates cannot describe every type."""
@@ -64,6 +69,18 @@ class Probes:
 
     def printed(self, messages: Messages, tools: Tools | None = None, **variables: Any) -> str:
         """Empty if the template fails. One that runs into its limits is not asked again and again."""
+        return self._printed_as_given(self.shaped(messages), tools, **variables)
+
+    def shaped(self, messages: Messages) -> list[Message]:
+        """With each text as a list of one part, if the template prints only such, as some for images do."""
+        return [_in_parts(message) if self._wants_parts else dict(message) for message in messages]
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        printed = self._printed_as_given
+        return USER not in printed([QUESTION], None) and USER in printed([_in_parts(QUESTION)], None)
+
+    def _printed_as_given(self, messages: Messages, tools: Tools | None, **variables: Any) -> str:
         key = repr((messages, bool(tools), variables))
         if key not in self._printed and self._seconds_lost < _SECONDS_FOR_FAILURES:
             start = time.thread_time()

@@ -40,6 +40,16 @@ class Quoted(str):
         )
         return text
 
+    @classmethod
+    def pieces(cls, text: str, separator: str) -> list[str]:
+        """What `split` gives. What is trusted stays so."""
+        pieces, start = [cls(piece) for piece in text.split(separator)], 0
+        trusted = text.trusted if isinstance(text, Quoted) else frozenset()
+        for piece in pieces:
+            piece.trusted = frozenset(at - start for at in trusted if 0 <= at - start < len(piece))
+            start += len(piece) + len(separator)
+        return list(pieces)
+
 
 class Quoting:
     def __init__(self, control: Spellings) -> None:

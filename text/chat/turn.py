@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import dropwhile
 from typing import Any
 
@@ -23,7 +22,8 @@ from ..tool_calls.tools import Toolbox, is_strict, read_toolbox, response_schema
 from .abilities import Abilities
 from .continuation import Continuation, read_continuation
 from .history import fit_fields, fit_history, fit_interruptions, fit_system, with_instructions
-from .messages import Message, plain_messages
+from .images import PlacedRows, Vision, check_count, encode_with_images, fit_images
+from .messages import ImagePart, Message, plain_messages, without_images
 from .template import Messages, Tools
 from .thinking import budget_for, checked_budget, with_thinking
 
@@ -51,6 +51,7 @@ class ChatTurn:
     reply: ReplyFormat
     text: Callable[[], str]
     """The prompt as the template prints it."""
+    images: PlacedRows = ()
 
     def parser(self, streams_calls: bool = False) -> ReplyParser:
         """A fresh one. The reply's text must go through it."""
@@ -79,6 +80,7 @@ def prepare_turn(
     reasoning_effort: object = None,
     reasoning_budget: object = None,
     context: int | None = None,
+    vision: Vision | None = None,
 ) -> ChatTurn:
     """The keywords take OpenAI's JSON values. Whatever is wrong with them is refused here, a schema included.
 
@@ -93,14 +95,27 @@ def prepare_turn(
     abilities = tokenizer._abilities(template, variables)
     special = checked_flag("parse_special", parse_special)
 
-    def encode(conversation: list[Message], tools: Tools | None, cut: Callable[[str], str] = str) -> list[int]:
-        return tokenizer._encode_conversation(
-            template, fit_fields(conversation, abilities), tools, variables, special=special, context=context, cut=cut
+    images: list[ImagePart] = []
+
+    def fitted(conversation: list[Message]) -> list[Message]:
+        shown = fit_images(conversation, abilities, vision.marker) if vision and images else conversation
+        return fit_fields(shown, abilities)
+
+    def encode(
+        conversation: list[Message], tools: Tools | None = None, cut: Callable[[str], str] = str
+    ) -> tuple[list[int], PlacedRows]:
+        marker = vision.marker if vision and images else None
+        text, plain_at = tokenizer._render_conversation(
+            template, fitted(conversation), tools, variables, special=special, context=context, cut=cut, marker=marker
         )
+        if vision and images:
+            return encode_with_images(tokenizer, text, plain_at, images, vision, context)
+        return tokenizer._encode_prompt(text, True, context, plain_at), ()
 
     if context is not None:
-        _try_endings(messages, abilities, partial(encode, tools=None), context)
-    plain = plain_messages(messages)
+        _try_endings(messages, abilities, encode, context)
+    plain = plain_messages(messages, images if vision else None)
+    check_count(images)
     continued = read_continuation(continue_final_message, plain[-1], abilities)
     if continued:
         plain[-1] = continued.message
@@ -121,7 +136,7 @@ def prepare_turn(
             toolbox = replace(toolbox, parallel=False)  # such a model tends to repeat its call for ever
     if offered and not (abilities.form and abilities.offers_tools):
         conversation, offered = with_instructions(conversation, offered, abilities), None
-    prompt = encode(conversation, offered, continued.cut if continued else str)
+    prompt, placed = encode(conversation, offered, continued.cut if continued else str)
 
     reply = _reply_format(tokenizer, abilities, toolbox, prompt)
     if continued:
@@ -130,10 +145,10 @@ def prepare_turn(
     sampling = replace(sampling, lark=lark, shown_tokens=tuple(reply.control_ids.values()), think_tags=reply.think_tags)
 
     def text() -> str:
-        whole = template.render(fit_fields(conversation, abilities), offered, tokenizer._named_tokens | variables)
+        whole = template.render(fitted(conversation), offered, tokenizer._named_tokens | variables)
         return continued.cut(whole) if continued else whole
 
-    return ChatTurn(prompt, replace(sampling, thinking_budget=budget_for(reply, budget)), reply, text)
+    return ChatTurn(prompt, replace(sampling, thinking_budget=budget_for(reply, budget)), reply, text, placed)
 
 
 def _try_endings(
@@ -148,7 +163,9 @@ def _try_endings(
         from_user = list(dropwhile(lambda m: not isinstance(m, Mapping) or m.get("role") != "user", ending))
         try:
             with suppress(OptionError, UnsupportedError):  # a fault is told of the whole, by its right index
-                encode(fit_system(fit_history(plain_messages(from_user or ending), abilities), abilities))
+                plain = plain_messages(from_user or ending, [])
+                texts = [message | {"content": without_images(message["content"])} for message in plain]
+                encode(fit_system(fit_history(texts, abilities), abilities))
         except ContextFullError:
             raise context_full(f"at least {context + 1}", context) from None
         count *= 3

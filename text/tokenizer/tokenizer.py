@@ -19,7 +19,7 @@ from ..tool_calls.tools import read_toolbox
 from .bpe import Encoder
 from .framing import Framed
 from .inputs import Input, encode_inputs
-from .markers import Markers
+from .markers import Markers, Spellings
 from .vocabulary import Vocabulary
 
 MAX_TEXT_CHARACTERS = 1 << 26
@@ -46,7 +46,7 @@ class Tokenizer:
         self._templates = {variant: ChatTemplate(source, name) for variant, source in templates.items()}
         self._grammars = GrammarCompiler(vocabulary, encoder)
         self._probed: dict[tuple[ChatTemplate, str], Abilities] = {}
-        self._quoting = cache(partial(Quoting, markers.control))  # raw completion should not wait for it
+        self._quoting = cache(partial(_quoting, markers.control))  # raw completion should not wait for it
         self._named_tokens = {name: vocabulary.tokens[token] for name, token in vocabulary.names.items()}
 
     @property
@@ -99,7 +99,8 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, tools: Tools | None = None, template: str | None = None) -> list[int]:
         """The prompt as ids. Only the template's own markers become control tokens; what messages say stays text."""
-        return self._encode_conversation(*self._as_given(messages, tools, template), tools, {})
+        text, plain_at = self._render_conversation(*self._as_given(messages, tools, template), tools, {})
+        return self._encode_prompt(text, True, None, plain_at)
 
     def parse_reply(self, text: str, tools: Tools | None = None, template: str | None = None) -> dict[str, Any]:
         """What a model wrote, as an assistant's message in OpenAI's shape. Markers are known by their spelling."""
@@ -131,7 +132,7 @@ class Tokenizer:
             )
         return template, [with_plain_calls(message, index) for index, message in enumerate(messages)]
 
-    def _encode_conversation(
+    def _render_conversation(
         self,
         template: ChatTemplate,
         messages: Messages,
@@ -141,8 +142,9 @@ class Tokenizer:
         special: bool = False,
         context: int | None = None,
         cut: Callable[[str], str] = str,
-    ) -> list[int]:
-        """`cut` shortens what the template prints."""
+        marker: str | None = None,
+    ) -> tuple[str, Collection[int]]:
+        """The prompt, shortened by `cut`, and where the messages spell a control token or the `marker` of images."""
 
         def render(data: Any) -> str:
             return cut(template.render(data[0], data[1], self._named_tokens | data[2]))
@@ -155,10 +157,11 @@ class Tokenizer:
             is_long = characters > max(_ALWAYS_COUNTED, _first_look(context or 0))
             if context and is_long and len(self._first_ids(render(data), 2 * context, special=True)) > 2 * context:
                 raise context_full(f"at least {context + 1}", context)
-            text, plain_at = (render(data), ()) if special else self._quoting().render(render, data, template.source)
+            if special and marker is None:
+                return render(data), ()
+            return self._quoting(special, marker).render(render, data, template.source)
         except RecursionError:
             raise OptionError("The messages or tools are nested too deeply, or contain themselves.") from None
-        return self._encode_prompt(text, True, context, plain_at)
 
     def _encode_prompt(
         self, text: str, special: bool, context: int | None, plain_at: Collection[int] = ()
@@ -219,10 +222,11 @@ class Tokenizer:
         last = self.vocab_size - 1
         raise OptionError(f"{reprlib.repr(token)} is not a token id; those of {self._name} run from 0 to {last}.")
 
-    def _runs(self, text: str, add_bos: bool, special: bool, plain_at: Collection[int] = ()) -> Iterator[list[int]]:
+    def _runs(
+        self, text: str, add_bos: bool, special: bool, plain_at: Collection[int] = (), at_start: bool = True
+    ) -> Iterator[list[int]]:
         """The ids, some at a time."""
         bos = [self.bos_id] if add_bos and self.bos_id is not None else []
-        at_start = True
         for part in self._markers.cut(_checked_text(text), special, plain_at):
             for run in filter(None, [[part]] if isinstance(part, int) else self._encoder.runs(part, at_start)):
                 yield bos + run if at_start and run[:1] != bos else run
@@ -251,6 +255,10 @@ class Tokenizer:
                 "Complete text with it (--raw, or `generate`), or pass a template with --chat-template-file."
             )
         return self._templates["default"]
+
+
+def _quoting(control: Spellings, special: bool, marker: str | None) -> Quoting:
+    return Quoting(Spellings({**({} if special else control.ids), marker: -1}) if marker else control)
 
 
 def _checked_text(text: str) -> str:
