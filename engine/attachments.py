@@ -6,7 +6,7 @@ snapshots and the disk tell such requests apart without knowing why.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -26,7 +26,8 @@ class ImageRows(Protocol):
     def grid(self) -> tuple[int, int]: ...
     @property
     def digest(self) -> bytes: ...
-    def inputs(self) -> tuple[Mapping[str, NDArray[Any]], Mapping[str, int]]: ...
+    @property
+    def inputs(self) -> Callable[[], tuple[Mapping[str, NDArray[Any]], Mapping[str, int]]]: ...
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..errors import OptionError, SeamlineError, UnsupportedError
 from ..scheduler.plan import Plan
 from ..text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
+from ..text.chat.images import Vision
 from ..text.chat.turn import checked_flag
 from .batching.batcher import Batcher
 from .batching.events import ReplyEvent
@@ -56,6 +57,15 @@ class LLM:
     @property
     def _adapters(self) -> "Adapters | None":
         return self._session.model.adapters
+
+    @property
+    def _vision(self) -> Vision | None:
+        """For one turn."""
+        if not (projector := self._session.model.projector):
+            return None
+        from .images.turn_images import TurnImages
+
+        return TurnImages(projector)
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Reply:
         """Continue a text or a list of token ids. No chat template is applied.
@@ -205,8 +215,17 @@ class LLM:
         plain = given.plain
         of_turn = {name: plain[name] for name in TURN_KEYWORDS if plain.get(name) is not None}
         sampling = sampling_for(self, {name: plain[name] for name in plain if name not in TURN_KEYWORDS})
-        turn = prepare_turn(self.tokenizer, messages, given.applied_to(sampling), context=self.plan.context, **of_turn)
-        request = Request(turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs, lora=given.lora)
+        turn = prepare_turn(
+            self.tokenizer,
+            messages,
+            given.applied_to(sampling),
+            context=self.plan.context,
+            vision=self._vision,
+            **of_turn,
+        )
+        request = Request(
+            turn.prompt, turn.sampling, turn.reply.is_begun, given.top_logprobs, images=turn.images, lora=given.lora
+        )
         is_asked = thinking == "as asked" and of_turn.keys() - {"parse_special", "continue_final_message"}
         if is_asked or thinking == "events" or turn.sampling.lark is not None or turn.reply.has_unprinted_marks:
             return Call(request, turn.parser(streams_calls=thinking == "events"), model=given.model)
