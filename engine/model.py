@@ -89,7 +89,8 @@ class Model:
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
         if self.draft:
             self.draft.most_drafted = self.most_drafted
-        self.adapters, self.projector = self._adapters(), self._projector()
+        self.adapters = self._adapters()
+        self.projector = self._projector()
 
     @property
     def purpose(self) -> str:
