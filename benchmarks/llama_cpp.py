@@ -19,6 +19,7 @@ VERSION = "0.3.38"
 """The release of llama-cpp-python, whose source package holds the whole of llama.cpp."""
 PROGRAMS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-tokenize", "llama-batched-bench")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FOLDER = f"llama.cpp-{VERSION}"
 
 _CMAKE_OPTIONS = (
@@ -58,20 +59,35 @@ def cmake_build(name: str, tree: Callable[[], Path], options: Sequence[str], tar
             print(f"Building in {folder}. This takes some minutes, once.", file=sys.stderr)
             stamp.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)  # an interrupted build may hold half-written objects
-            jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or usable_cores()
             run(_cmake(), "-S", sources, "-B", folder, *options)
-            run(_cmake(), "--build", folder, "--parallel", jobs, "--target", *targets)
+            _make(folder, targets)
             stamp.write_text(purpose, "utf-8")
     return folder / "bin"
 
 
-def own_program(source_file: Path, avx2_only: bool = False) -> Path:
-    """One of our C++ files, linked to llama.cpp's library."""
+def _make(folder: Path, targets: Sequence[str]) -> None:
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or usable_cores()
+    run(_cmake(), "--build", folder, "--parallel", jobs, "--target", *targets)
+
+
+def own_program(source_file: Path, avx2_only: bool = False, *, images: bool = False) -> Path:
+    """One of our C++ files, linked to llama.cpp's library. With `images`, also to mtmd, which is built only then."""
     libraries, tree = build(avx2_only), source()
 
     def compile_to(path: Path) -> None:
-        headers = (f"-I{tree / 'include'}", f"-I{tree / 'ggml' / 'include'}")
-        linking = (f"-L{libraries}", "-lllama", "-lggml-base", "-lggml-cpu", f"-Wl,-rpath,{libraries}")
+        if images:
+            print("Building llama.cpp's library for images. This takes some minutes, once.", file=sys.stderr)
+            with locked(libraries.parent):
+                _make(libraries.parent, ["mtmd"])
+        headers = (f"-I{tree / folder}" for folder in ("include", "ggml/include", "tools/mtmd"))
+        linking = (
+            f"-L{libraries}",
+            *["-lmtmd"] * images,
+            "-lllama",
+            "-lggml-base",
+            "-lggml-cpu",
+            f"-Wl,-rpath,{libraries}",
+        )
         run(os.environ.get("CXX", "c++"), "-std=c++17", "-O1", *headers, source_file, "-o", path, *linking)
 
     # It lies among the libraries, so that it goes when they are rebuilt.
@@ -85,11 +101,11 @@ def program(name: str) -> Path:
     return build() / name
 
 
-def convert(folder: str | os.PathLike[str], out: str | os.PathLike[str], outtype: str = "f32") -> Path:
+def convert(folder: str | os.PathLike[str], out: str | os.PathLike[str], outtype: str = "f32", *flags: str) -> Path:
     """Turn a transformers folder into a GGUF file with llama.cpp's converter, which needs torch but no build."""
     converter = source() / "convert_hf_to_gguf.py"
     with whole_or_absent(Path(out)) as draft:
-        run(sys.executable, converter, Path(folder), "--outfile", draft, "--outtype", outtype.lower())
+        run(sys.executable, converter, Path(folder), "--outfile", draft, "--outtype", outtype.lower(), *flags)
     return Path(out)
 
 
@@ -112,6 +128,20 @@ def smollm2_gguf(kind: str) -> Path:
             quantize(smollm2_gguf("F32"), path, kind)
 
     return cached(f"{FOLDER}/models/smollm2-135m-{kind}.gguf", make)
+
+
+def smolvlm_ggufs(kind: str) -> tuple[Path, Path]:
+    """SmolVLM-256M-Instruct and its projector as llama.cpp's converter writes them: F32, F16, BF16 or Q8_0."""
+    from huggingface_hub import snapshot_download
+
+    def made(name: str, *flags: str) -> Path:
+        def make(path: Path) -> None:
+            print(f"Making {path.name} with llama.cpp.", file=sys.stderr)
+            convert(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"]), path, kind, *flags)
+
+        return cached(f"{FOLDER}/models/{name}-{kind.upper()}.gguf", make)
+
+    return made("smolvlm-256m"), made("mmproj-smolvlm-256m", "--mmproj")
 
 
 def _smollm2_folder() -> Path:

@@ -8,11 +8,18 @@ from ..graph import Builder, Node
 from . import Names, Params, Settings, Source, Step, Weights, architecture, qwen3moe, qwen3vl
 
 EACH, STACKS = "layers.{layer}.mlp.experts.{expert}", "layers.{layer}.mlp.experts"
-NAMES: Names = {  # its stacks have the inputs first
+
+
+def stack(name: str, width_axis: int, half: int | None = None) -> Source:
+    """The published ones have the inputs first, and those that transformers saves the outputs."""
+    return Source(f"{STACKS}.{name}", transpose=lambda p, shape: p.width not in shape[width_axis:][:1], half=half)
+
+
+NAMES: Names = {
     **qwen3moe.NAMES,
-    "blk.{layer}.ffn_gate_exps": [Source(f"{STACKS}.gate_up_proj", transpose=True, half=0), f"{EACH}.gate_proj"],
-    "blk.{layer}.ffn_up_exps": [Source(f"{STACKS}.gate_up_proj", transpose=True, half=1), f"{EACH}.up_proj"],
-    "blk.{layer}.ffn_down_exps": [Source(f"{STACKS}.down_proj", transpose=True), f"{EACH}.down_proj"],
+    "blk.{layer}.ffn_gate_exps": [stack("gate_up_proj", -1, half=0), f"{EACH}.gate_proj"],
+    "blk.{layer}.ffn_up_exps": [stack("gate_up_proj", -1, half=1), f"{EACH}.up_proj"],
+    "blk.{layer}.ffn_down_exps": [stack("down_proj", -2), f"{EACH}.down_proj"],
 }
 
 

@@ -184,6 +184,22 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
     },
+    "qwen3vl": {
+        "model_type": "qwen3_vl",
+        "text_config": {**_WIDE_HEADS, "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5]}},
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "deepstack_visual_indexes": [0]},
+    },
+    "qwen3vlmoe": {
+        "model_type": "qwen3_vl_moe",
+        "text_config": {
+            **_WIDE_HEADS,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5]},
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 96,
+        },
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "deepstack_visual_indexes": [0]},
+    },
     "qwen35": {**_DELTA_RULE, "model_type": "qwen3_5_text", "tie_word_embeddings": True},
     "qwen35moe": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_5_moe_text"},
     "qwen3next": {**_DELTA_RULE, **_SHARED_EXPERT, "model_type": "qwen3_next"},

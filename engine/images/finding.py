@@ -11,7 +11,7 @@ from ...formats.hub_names import quant_label
 from ...formats.ollama.store import SCHEME, projector_blob
 from ...options import Options
 
-_PROJECTOR = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
+PROJECTOR_NAME = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
 _PREFERRED = ("Q8_0", "F16", "BF16", "F32")
 
 
@@ -34,11 +34,10 @@ def open_projector(
         return file, opened(options.mmproj)
     if options.mmproj:
         return file, file if file.container == "safetensors" else opened(_own_projector(file))
-    on_hub = [name for name in _beside(file) if not os.path.isabs(name)] if options.mmproj is None else []
-    if not on_hub:
+    if options.mmproj is False or not (name := hub_projector(file)):
         return file, None
     try:
-        projector = opened(_best(on_hub, file))
+        projector = opened(name)
     except SeamlineError as error:
         return replace(file, notes=(*file.notes, f"the repository's projector is left out: {error}")), None
     return file, replace(
@@ -46,8 +45,14 @@ def open_projector(
     )
 
 
+def hub_projector(file: ModelFile) -> str | None:
+    """The name of the one in the repository of a hub GGUF."""
+    names = [name for name in _beside(file) if not os.path.isabs(name)]
+    return _best(names, file) if names else None
+
+
 def _beside(file: ModelFile) -> list[str]:
-    return [name for name in file.neighbours() if _PROJECTOR.search(name)]
+    return [name for name in file.neighbours() if PROJECTOR_NAME.search(name)]
 
 
 def _own_projector(file: ModelFile) -> str:
@@ -68,12 +73,19 @@ def _own_projector(file: ModelFile) -> str:
 def _best(names: list[str], file: ModelFile) -> str:
     """A folder may hold several models' projectors, and each in several types."""
 
-    def words(name: str) -> set[str]:
-        return set(re.findall(r"[a-z0-9]+", name.replace(quant_label(name), "").lower())) - {"mmproj", "gguf"}
-
     def rank(name: str) -> tuple[int, int, int, str]:
-        own, label = words(re.split(r"[:/\\]", name)[-1]), quant_label(re.split(r"[:/\\]", name)[-1]).upper()
-        return len(own - models - {"model"}), -len(own & models), [*_PREFERRED, label].index(label), name
+        base = re.split(r"[:/\\]", name)[-1].upper()
+        own, label = _words(base) - {"MMPROJ", "MODEL", "GGUF"}, quant_label(base)
+        return (
+            len(own - models - _words(label)),
+            -len(own & models - _words(label)),
+            [*_PREFERRED, label].index(label),
+            name,
+        )
 
-    models = set(re.findall(r"[a-z0-9]+", file.name.lower()))
+    models = _words(file.name)
     return min(names, key=rank)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+", name.upper()))

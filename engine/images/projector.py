@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from ...backends.interface import WeightData
-from ...errors import GraphError, ModelFileError, UnsupportedError
+from ...errors import GraphError, ModelFileError, OptionError, UnsupportedError
 from ...formats import ModelFile
 from ...formats.mixes import Mix
 from ...graph import Builder
 from ...graph.dtypes import DTYPES
 from ...graph.node import Graph
 from ...graph.ops import Weight
-from ...models.vision.params import MOST_PATCHES, by_channel
+from ...models.vision.params import MOST_PATCHES, MOST_TOKENS, by_channel
 from ...models.vision.patches import COLUMNS, PATCHES, PIXELS, ROWS, Grid, Patches, View
 from ...models.vision.vit import TOWER_KEY, TowerWeights
 from ..weights.leftovers import _listed
@@ -59,13 +59,15 @@ class Projector:
     def __init__(self, file: ModelFile, model: "Model") -> None:
         stored = read_tower(file)
         self.file, self._tower, self._params = file, stored.tower, stored.params
+        if asked := model.options.image_max_tokens:
+            self._params = self._params.with_values(**{MOST_TOKENS: asked})
         self.marker = self._tower.marker
         self._check_model(model)
         self.most_rows = self._tower.most_rows(self._params)
         if (patches := self.most_rows * self._params.merge**2) > MOST_PATCHES:
-            raise UnsupportedError(
-                f"{file.name} asks for {patches:,} patches of a picture at once, and the limit is {MOST_PATCHES:,}. "
-                "Use a version of it for smaller pictures."
+            raise (OptionError if asked else UnsupportedError)(
+                f"{file.name} would take {patches:,} patches of a picture at once, and the limit is {MOST_PATCHES:,}. "
+                f"If it takes pictures of any size, set image_max_tokens to {MOST_PATCHES // self._params.merge**2} or less."
             )
         self.weights = self._build(stored.weights, model)
         self.row_width = self._graph.outputs["rows"].type.bounds[-1]
@@ -81,12 +83,12 @@ class Projector:
             raise self._unused(unread)
         files = [(each.size, each.stat.st_mtime_ns, each.name) for each in file.mapped_files()]
         self._identity = repr((files, model.options.quantize, reading, sorted(p.values.items()))).encode()
-        views = sum(isinstance(part, View) for part in reading[-1])
+        most = sum(isinstance(part, View) for part in reading[-1]) * self.most_rows
+        if asked and asked < most:
+            raise OptionError(f"image_max_tokens is {asked}, but a picture takes {most} with {file.name}. Raise it.")
         self.notes = (
             *(() if file is model.file else file.notes),
-            f"images go through the {self._tower.kind} tower of {file.name}: "
-            f"a picture takes up to {views * self.most_rows} tokens",
-            *self._tower.notes(p),
+            f"images go through the {self._tower.kind} tower of {file.name}: a picture takes up to {most} tokens",
         )
 
     def graph(self) -> Graph:
@@ -140,7 +142,7 @@ class Projector:
                     f"Seamline cannot read {weight.type.dtype} weights, such as {name} of {self.file.name}. "
                     "Use a version of the projector in another type, such as Q8_0 or f16."
                 )
-            if model.options.quantize and self.file.container == "safetensors" and not _KEPT_AS_STORED.match(name):
+            if model.options.quantize and not weight.type.dtype.quantized and not _KEPT_AS_STORED.match(name):
                 dtype = Mix(model.options.quantize, p.layers, tied=False).type_of(name, weight.type)
                 weights[name] = converted(weight, dtype, model.encoder.convert)
         w, patches = (

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from ...formats.hub_names import MAIN, HubName, exact_matches, parse_hub_name
 from ...formats.ollama.store import SCHEME
 from ...formats.safetensors_model import INDEX, weights_entry
 from ...options import Options
+from ..images.finding import PROJECTOR_NAME, open_projector
 from ..model import Model
 from .listing import LocalModel, file_names, hub_models, scan_hub_cache
 
@@ -51,14 +53,24 @@ def pull(name: str) -> ModelFile:
         except SeamlineError as error:
             warnings.warn(f"It will not run as it is. {error}", SeamlineWarning, stacklevel=2)
 
-    return open_hub_model(hub_name, download=True, before_download=warn_if_unusable, refresh=True)
+    file = open_hub_model(hub_name, download=True, before_download=warn_if_unusable, refresh=True)
+    _fetch_projector(file, Options())
+    return file
 
 
 def fetch(model: str | None, options: Options) -> None:
     """Download whatever `load` would, and refuse what is not there."""
     for name, has_weights in ((model, True), (options.draft_model, True), (options.tokenizer, False)):
         if name:
-            open_model(name, download=has_weights).close()
+            with closing(open_model(name, download=has_weights)) as file:
+                if name == model:
+                    _fetch_projector(file, options)
+
+
+def _fetch_projector(file: ModelFile, options: Options) -> None:
+    _, projector = open_projector(file, options, download=True, check=lambda it: Model(file, options, None, (), it))
+    if projector and projector is not file:
+        projector.close()
 
 
 def plan_removal(name: str) -> Removal:
@@ -84,6 +96,8 @@ def plan_removal(name: str) -> Removal:
         for revision in revisions:
             index = [INDEX] if weights_entry(file_names(revision)) == INDEX else []
             paths |= {revision.snapshot_path / name for name in (*index, *TEXT_FILES, TOOL_TEMPLATE)}
+    if {model.id for model in hub_models(cache)} == {models[0].id}:  # no other model is left to use them
+        paths |= {path for path in everything if PROJECTOR_NAME.search(path.name)}
     chosen = sorted(paths & everything.keys())
     whole_repository = cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
     return Removal(models[0].id, chosen, cache.delete_files(*(everything[path] for path in chosen)), whole_repository)

@@ -8,7 +8,7 @@ import numpy as np
 from ...graph import Builder, Node, Rotary
 from .. import Names, Params, Settings, Source, Weights, linear
 from ..common.checkpoint import Indices
-from .params import MERGE, TowerParams, tower_settings
+from .params import MERGE, MOST_TOKENS, TowerParams, tower_settings
 from .patches import Patches, View
 from .registry import Tower
 from .vit import TowerWeights
@@ -40,7 +40,9 @@ def build(g: Builder, p: TowerParams, w: TowerWeights, patches: Patches) -> Node
     table = w["position_embd"]  # for columns, and then as many for lines
     size = table.type.bounds[0] // 2
     if most_rows(p) * p.merge > size:
-        p.refuse("image_max_pixels", f"so few that a side has at most the {size} patches that have a position")
+        p.refuse(
+            MOST_TOKENS if MOST_TOKENS in p else "image_max_pixels", f"so few that a side has at most {size} patches"
+        )
     across, down = patches.each("x", lambda grid: grid.x), patches.each("y", lambda grid: grid.y)
     positions = g.take_rows(table, across) + g.take_rows(table, patches.each("line", lambda grid: size + grid.y))
     x = linear(g, w, "patch_embd", 2 * patches.pixels - 1, p.width) + positions
@@ -76,7 +78,7 @@ def layer(g: Builder, p: TowerParams, w: Weights, patches: Patches, x: Node, pla
 
 
 def most_rows(p: TowerParams) -> int:
-    return p.integer("image_max_pixels", 280 * p.cell**2, lowest=p.cell**2) // p.cell**2
+    return p.integer(MOST_TOKENS, p.integer("image_max_pixels", 280 * p.cell**2, lowest=p.cell**2) // p.cell**2)
 
 
 def layout(p: TowerParams, height: int, width: int) -> list[str | View]:

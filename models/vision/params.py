@@ -11,6 +11,8 @@ FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 MOST_PATCHES, LONGEST_PATCH = 16384, 64
 """For one run of a tower, whatever a file asks for."""
 MERGE = "projector.scale_factor"
+MOST_TOKENS = "image_max_tokens"
+"""The option, which no file has."""
 
 
 @dataclass(frozen=True)

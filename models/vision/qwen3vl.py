@@ -16,12 +16,12 @@ from ...graph.dtypes import F32
 from .. import Names, Params, Settings, Source, layer_norm, linear
 from ..common.checkpoint import Indices
 from ..qwen3vl import deepstack_layers
-from .params import MERGE, TowerParams, tower_settings
+from .params import MERGE, MOST_TOKENS, TowerParams, tower_settings
 from .patches import Grid, Patches, View
 from .registry import Tower
 from .vit import TowerWeights, flat_filters, layer
 
-MOST_ROWS = 1024
+USUAL_ROWS = 1024
 """The published processors allow 16,384, for which the plan would set gigabytes aside."""
 DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
 IN_BLOCK = {
@@ -78,17 +78,17 @@ def learned_positions(g: Builder, p: TowerParams, w: TowerWeights, patches: Patc
     return map(share, range(4))
 
 
+def most_pixels(p: TowerParams) -> int:
+    own = min(p.integer("image_max_pixels", lowest=p.cell**2), USUAL_ROWS * p.cell**2)
+    return p.integer(MOST_TOKENS, 0, lowest=0) * p.cell**2 or own
+
+
 def most_rows(p: TowerParams) -> int:
-    return min(p.integer("image_max_pixels", lowest=p.cell**2) // p.cell**2, MOST_ROWS)
-
-
-def notes(p: TowerParams) -> list[str]:
-    pixels = most_rows(p) * p.cell**2
-    return [f"a picture of more than {pixels:,} pixels is scaled down to that"]
+    return most_pixels(p) // p.cell**2
 
 
 def layout(p: TowerParams, height: int, width: int) -> list[str | View]:
-    most = min(p.integer("image_max_pixels"), MOST_ROWS * p.cell**2)
+    most = most_pixels(p)
     least = min(p.integer("image_min_pixels"), most)
     down, across = round(height / p.cell), round(width / p.cell)
     if down * across * p.cell**2 < least:
@@ -158,5 +158,4 @@ TOWER = Tower(
     names=NAMES,
     settings=settings,
     gguf_names={"patch_embd_1": Source("patch_embd.weight.1", shape=flat_filters)},
-    notes=notes,
 )

@@ -38,7 +38,6 @@ class Tower:
     """From `config.json` and the image processor's config."""
     gguf_names: Names = field(default_factory=dict)
     """For the tensors that a GGUF holds in another form than `build` reads."""
-    notes: Callable[[TowerParams], Sequence[str]] = lambda p: ()
 
 
 @cache

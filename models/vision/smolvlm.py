@@ -1,11 +1,11 @@
 """SmolVLM and Idefics3: SigLIP on each tile of a picture and on the whole, with squares of patches joined into rows."""
 
-from math import ceil
+from math import ceil, isqrt
 from typing import Any
 
 from ...graph import Builder, Node
 from .. import Settings, linear
-from .params import MERGE, TowerParams, tower_settings
+from .params import MERGE, MOST_TOKENS, TowerParams, tower_settings
 from .patches import Patches, View
 from .registry import Tower
 from .vit import SIGLIP_NAMES, TowerWeights, siglip
@@ -29,6 +29,8 @@ def build(g: Builder, p: TowerParams, w: TowerWeights, patches: Patches) -> Node
 def layout(p: TowerParams, height: int, width: int) -> list[str | View]:
     tile = p.integer("image_size")
     longest = p.integer("preproc_image_size", tile, highest=min(LONGEST_SIDE, MOST_TILES_A_SIDE * tile))
+    if MOST_TOKENS in p:  # the whole picture takes as many as a tile
+        longest = min(longest, tile * isqrt(max(p.integer(MOST_TOKENS) // p.square_rows() - 1, 1)))
     ratio, wide = width / height, width >= height
 
     def across(side: int) -> int:
