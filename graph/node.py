@@ -88,6 +88,8 @@ class Precision:
     """The result, or a value inside a fused op, needs the range of f32. Otherwise f16 will do."""
     activation_bits: int = 8
     """The fewest bits that activations may be rounded to on their way into quantized weights."""
+    rounds_weights: bool = False
+    """Weights and activations may both be rounded to 16 bits, with a scale, whatever the weights' type."""
 
 
 @dataclass(frozen=True)

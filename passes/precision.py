@@ -4,6 +4,9 @@ Ranges flow forward: a norm, a softmax or a sigmoid bounds its result, and one p
 moderate. A value whose range fits f16 may be narrow as long as it stays on its way to a cache, attention or a matmul.
 Everything else needs the range of f32: attention scores, the residual stream and what is added to it, gated products,
 router logits, and outputs.
+
+A graph that attends within whole texts takes many tokens at every step, and has no decode whose bits it must match. So
+its products may round their weights too, which only pays for many tokens.
 """
 
 from functools import lru_cache
@@ -12,6 +15,7 @@ from ..graph.node import Graph, Node, Op, Precision
 from ..graph.ranges import UNBOUNDED, Range
 from ..graph.splits import does_work
 from ..graph.state_ops import Scan
+from ..graph.within_ops import Within
 from .target import Compilation
 
 _LARGEST_F16 = 65504
@@ -20,8 +24,11 @@ _LARGEST_F16 = 65504
 def mark_precision(graph: Graph, compilation: Compilation) -> Graph:
     narrow = _narrow(graph)
     bits = compilation.target.activation_bits
+    rounds_weights = bits <= 8 and any(isinstance(node.op, Within) for node in graph.nodes)
     marks = {
-        (wide, matmul): Precision(wide, bits if matmul else 8) for wide in (True, False) for matmul in (True, False)
+        (wide, matmul): Precision(wide, bits, rounds_weights) if matmul else Precision(wide)
+        for wide in (True, False)
+        for matmul in (True, False)
     }
     new: dict[Node, Node] = {}
     for node in graph.nodes:

@@ -54,7 +54,7 @@ class Rewrite:
             self.refusal = "its parts are on different devices"
             return None
         marks = [part.precision for part in parts if part.precision]
-        precision = Precision(any(m.wide for m in marks), max(m.activation_bits for m in marks)) if marks else None
+        precision = Precision(*map(max, zip(*(vars(mark).values() for mark in marks), strict=True))) if marks else None
         anchor, count = _anchor(parts), sum(part.placement.parts for part in parts if part.placement)
         reason = f"{anchor.reason.partition(_FUSED)[0]}{_FUSED}{count} nodes"
         placement = Placement(last.device, reason, anchor.fell_back, count)

@@ -31,7 +31,7 @@ QUANT_TYPES = [
     "iq4_xs",
     "mxfp4",
 ]
-EXACT, ROUNDED_CACHE, INT8 = 2e-5, 5e-3, 2.5e-2
+EXACT, INT16, ROUNDED_CACHE, INT8 = 2e-5, 1e-3, 5e-3, 2.5e-2
 
 
 def random_blocks(rng, dtype, shape):
@@ -449,6 +449,20 @@ def _within_cases():
         yield Case(f"attention-within-{variant}", partial(within, **settings), EXACT, "attention_within", options)
         build = partial(within, **settings | {"lengths": (3, 41, 1)})
         yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
+    for dtype, tokens, width in (("f32", 1, 264), ("f16", 277, 776), ("bf16", 13, 384), ("q8_0", 25, 416)):
+        build = partial(encoder_products, dtype=dtype, tokens=tokens, width=width)
+        yield Case(f"linear-in-an-encoder-{dtype}", build, max(_tolerance(dtype), INT16), "linear prologue epilogue")
+
+
+def encoder_products(m, dtype, tokens, width):
+    """Beside attention within texts, products may be in 16-bit integers. One column is far larger than the rest."""
+    g, attended = m.g, within(m, (tokens,), heads=(1, 1), size=8)
+    x = m.floats(attended.shape[0], width)
+    m.inputs[x.name][:, 3] *= 30
+    normed = g.rms_norm(x, m.weight(width, values=np.full(width, 0.1)), 1e-5)
+    gate, up = (g.linear(normed, m.weight(139, width, dtype=dtype), m.weight(139)) for _ in range(2))
+    beside = g.linear(normed, m.weight(20, width, dtype=dtype))
+    return attended, g.activation(gate, "gelu") * up, beside, g.linear(x * 1e25, m.weight(530, width, dtype=dtype))
 
 
 def _state_cases():

@@ -2,7 +2,7 @@
 
 from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ..tasks import Stage
-from . import attention, matrices, rowwise, scans
+from . import attention, matrices, panels, rowwise, scans
 from .call import Call, Context, DeclinedError
 
 _LOWERINGS = {
@@ -12,7 +12,7 @@ _LOWERINGS = {
     ops.Rope: rowwise.rope,
     ops.TopK: rowwise.top_k,
     ops.TakeRows: matrices.take_rows,
-    matmuls.Linear: matrices.linear,
+    matmuls.Linear: panels.linear,
     matmuls.ExpertLinear: matrices.linear,
     matmuls.Matmul: matrices.matmul_of_values,
     ops.WriteRows: attention.write_rows,

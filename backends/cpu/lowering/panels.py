@@ -1,0 +1,73 @@
+"""Products in 16-bit integers, where their mark allows them and they are faster."""
+
+from typing import cast
+
+from ....graph.dtypes import FLOATS, Q8_0
+from ....graph.expressions import operand
+from ....graph.matmuls import Linear
+from ....graph.ops import Map
+from ..isa import Isa
+from ..kernels.panel_product import (
+    MOST_TOGETHER,
+    PANEL,
+    ROW_BYTES,
+    UNIT_ROWS,
+    UNIT_TOKENS,
+    PanelProduct,
+    panel_matmul,
+    round_panels,
+)
+from ..layout import Layout
+from ..tasks import Count, Stage, Task
+from . import matrices
+from .call import Call, Context, Operand
+from .expressions import access, formula, source, walk
+
+_NARROWEST = 256
+
+
+def linear(call: Call, context: Context) -> list[Stage]:
+    op = cast(Linear, call.op)
+    xs, projections, _ = op.unpack(call.operands)
+    prologue = op.prologue or operand(0)
+    kind = Map(prologue).infer(*(x.type for x in xs))
+    suits = (
+        call.precision.rounds_weights
+        and len(kind.shape) == 2
+        and all(
+            _pays(matrix, context.isa) and matrix.type.dtype == each.matrices[0].type.dtype
+            for each in projections
+            for matrix in each.matrices
+        )
+    )
+    if not suits:
+        return matrices.linear(call, context)
+    tokens, width = kind.shape[0], kind.bounds[1]
+    stride = Count(tokens, per=MOST_TOGETHER).bound * MOST_TOGETHER * ROW_BYTES
+    x, rows = (context.scratch(-(-width // PANEL) * stride), stride, tokens, width), walk(kind.shape, xs)
+    rounding = round_panels(prologue=formula(prologue, [access(each) for each in xs], len(rows.axes)))
+    arguments: dict[str, object] = {"extent": rows.extent, "out": x, "operands": rows.sources}
+    preparation, tasks = Task(rounding, arguments, [Count(tokens)], 4 * kind.nbytes), []
+    for projection, (weights, affine, others), out in zip(op.projections, projections, call.results, strict=True):
+        layout, rows = Layout(weights[0].type.dtype, context.isa.lanes), walk(out.type.shape, others)
+        epilogue = formula(projection.from_products, [*map(access, (*affine, *others))], len(rows.axes), len(weights))
+        row_tiles = min(max(-(-out.width // UNIT_ROWS), 2 * context.threads), layout.bands(out.width))
+        arguments = {
+            "x": x,
+            "weights": (weights[0].address, weights[-1].address, out.width, row_tiles),
+            "result": out.matrix(),
+            "extent": rows.extent,
+            "others": [*(source(each, each.strides[:-1]) for each in affine), *rows.sources],
+        }
+        kernel = panel_matmul(product=PanelProduct(layout, len(weights), epilogue))
+        units = [Count(tokens, per=UNIT_TOKENS), Count(row_tiles)]
+        tasks.append(Task(kernel, arguments, units, len(weights) * out.type.nbytes * width // 4))
+    return [[preparation], tasks]
+
+
+def _pays(matrix: Operand, isa: Isa) -> bool:
+    """Without VNNI, 512-bit vectors have no port to spare for the sums; and whole bytes need their signs moved."""
+    dtype, plain_avx2 = matrix.type.dtype, isa.dot == "maddubs" and isa.lanes == 8
+    faster = (plain_avx2 or isa.dot == "vnni") if dtype in FLOATS else plain_avx2 and dtype == Q8_0
+    shape = matrix.type.bounds
+    return faster and matrix.form == "bands" and len(shape) == 2 and shape[1] >= _NARROWEST and shape[1] % 8 == 0
