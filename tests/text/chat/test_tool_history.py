@@ -149,7 +149,7 @@ def test_parts_are_joined_and_template_keywords_arrive():
     assert prompt("qwen", user(parts)) == prompt("qwen", user("a\nb"))
     silent = prompt("qwen", user("a"), chat_template_kwargs={"enable_thinking": False})
     assert silent == prompt("qwen", user("a")) + "<think>\n\n</think>\n\n"
-    with pytest.raises(UnsupportedError, match=r"content\[0\] is of type 'image_url'"):
+    with pytest.raises(UnsupportedError, match=r"content\[0\] is an image_url.*--vision or --mmproj"):
         prompt("qwen", user([{"type": "image_url", "image_url": {}}]))
 
 
