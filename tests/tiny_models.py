@@ -401,12 +401,25 @@ def _checkpoint(config_text: str, fresh: bool, dtype: str) -> Path:
     folder = Path(tempfile.mkdtemp(dir=_scratch().name)) / "tiny"
     model.save_pretrained(folder, save_original_format=not fresh)
     if not fresh:
+        with_tensors_as_published(folder, model.config.model_type)
         published = {"architectures": [type(model).__name__], **json.loads(config_text)}
         (folder / "config.json").write_text(json.dumps(published), "utf-8")
     if getattr(model.config, "mtp_num_hidden_layers", 0) or getattr(model.config, "num_nextn_predict_layers", 0):
         add_mtp_block(folder, model.config)
     write_tokenizer(folder)
     return folder
+
+
+def with_tensors_as_published(folder: Path, model_type: str) -> None:
+    """Where transformers saves them otherwise, and the converter knows only the published form."""
+    from safetensors.torch import load_file, save_file
+
+    if model_type in ("qwen3_vl_moe", "gemma3"):
+        tensors = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): each.mT.contiguous() if ".experts." in name else each.clone()
+            for name, each in load_file(folder / "model.safetensors").items()
+        }
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def add_mtp_block(folder: Path, config: Any) -> None:

@@ -64,7 +64,7 @@ def _qwen(model_type, text, deepstack):
     sections = [6, 5, 5] if deepstack else [2, 1, 1]
     vision = {"hidden_size": 64, "intermediate_size": 112, "depth": 3, "num_heads": 2, "patch_size": 4}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 36, "spatial_merge_size": 2}
-    text = _text(text, rms_norm_eps=1e-6, rope_parameters=rope | {"mrope_section": sections}, mtp_num_hidden_layers=0)
+    text = _text(text, rms_norm_eps=1e-6, rope_parameters=rope | {"mrope_section": sections})
     return {
         "model_type": model_type,
         "text_config": {key: value for key, value in text.items() if key not in ("rope_theta", "rope_scaling")},
@@ -90,7 +90,7 @@ def _gemma4(text, **vision):
 CONFIGS = {
     "smolvlm": {
         "model_type": "idefics3",
-        "text_config": _text("llama", tie_word_embeddings=False, rope_scaling=None),
+        "text_config": _text("llama", tie_word_embeddings=False, rope_scaling=None, architectures=["VLlama3ForCausalLM"]),
         "vision_config": _VIT | {"image_size": 24},
         "scale_factor": 2,
         "image_token_id": IDS["<image>"],
@@ -162,6 +162,9 @@ def seeing_checkpoint(name):
         elif "vision_tower" in key and key.endswith("q_norm.weight"):  # its attention has no scale
             tensor /= 3
     model.save_pretrained(folder)
+    tiny_models.with_tensors_as_published(folder, config["model_type"])
+    if getattr(model.config.text_config, "mtp_num_hidden_layers", 0):  # the converter wants one
+        tiny_models.add_mtp_block(folder, model.config.text_config)
     published = {"architectures": [type(model).__name__], **config}
     (folder / "config.json").write_text(json.dumps(published), "utf-8")
 

@@ -48,7 +48,7 @@ def test_so_it_does_on_other_devices_in_several_steps(name, devices):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("name", quick_for([name for name in CONFIGS if name != "qwen3vlmoe"], "smolvlm"))
+@pytest.mark.parametrize("name", quick_for(CONFIGS, "smolvlm"))
 def test_llama_cpps_files_reply_as_in_transformers(name, tmp_path):
     folder = seeing_checkpoint(name)
     model, projector = seeing_ggufs(folder)

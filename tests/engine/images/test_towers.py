@@ -7,15 +7,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from tiny_models import quick_for
 from tiny_towers import (
-    CONFIGS,
     IDS,
     noise,
     oracle_of,
     processed,
     processor_of,
     seeing_checkpoint,
-    seeing_ggufs,
-    with_processors_limits,
 )
 
 import seamline
@@ -56,20 +53,6 @@ def test_rows_match_transformers(name, devices):
     folder, pictures = seeing_checkpoint(name), [noise(90, 41), noise(9, 14)]
     actual = rows_of(projector_of(folder), pictures, devices=devices)
     np.testing.assert_allclose(actual, expected_rows(folder, pictures), atol=5e-4 if devices == "reference" else 2e-2)
-
-
-@pytest.mark.programs
-@pytest.mark.parametrize("name", quick_for(TOWERS, "smolvlm"))
-def test_rows_from_llama_cpps_files_match_transformers(name, tmp_path):
-    folder, pictures = seeing_checkpoint(name), [noise(61, 40)]
-    model, converted = seeing_ggufs(folder)
-    projector = projector_of(model, with_processors_limits(folder, converted, tmp_path / "mmproj.gguf"))
-    # The converter writes Gemma 3's projection in f16.
-    np.testing.assert_allclose(
-        rows_of(projector, pictures, devices="reference"),
-        expected_rows(folder, pictures),
-        atol=2e-2 if name == "gemma3" else 5e-4,
-    )
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "qwen3vl"])
