@@ -104,14 +104,17 @@ def with_sign_of(values: Value, signs: Value) -> Value:
     return select(signs < 0, -values, values)
 
 
-def settled(vector: Value) -> Value:
-    """The same vector, hidden from LLVM, which would regroup a chain of integer sums until the registers spill."""
+def settled(vector: Value, *, in_order: bool = False) -> Value:
+    """The same vector, hidden from LLVM, which would regroup a chain of integer sums until the registers spill.
+
+    Where not one register is spare, `in_order` also keeps it from moving later loads up.
+    """
     isa, bits = target(), len(vector) * vector.element.bits
     if isa.portable or bits > (512 if "avx512f" in isa.features else 32 * min(isa.lanes, 8)):
         return vector
     signature = ir.FunctionType(vector.llvm.type, [vector.llvm.type])
     constraint = "=w,0" if isa.architecture == ARM else "=v,0"
-    return vector.like(current().builder.asm(signature, "", constraint, [vector.llvm], side_effect=False))
+    return vector.like(current().builder.asm(signature, "", constraint, [vector.llvm], side_effect=in_order))
 
 
 def _x86(name_256: str, name_512: str, result: Element, *operands: Value) -> Value:

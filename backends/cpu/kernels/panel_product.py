@@ -146,6 +146,7 @@ def panel_matmul(
                     panel.multiply(rows, tokens, count, sums + (which * _SUMS + row - start), first > 0, following)
         for token in loop(tokens):
             own, index = sums + token * _SUMS_STRIDE, top + token
+            (result.row(index + 4) + start).prefetch(4 * UNIT_ROWS)
             slot = Row(epilogue, sources, extent.indices(index, epilogue.axes))
             for offset, mask in vector_loop(minimum(end, weights.rows) - start, SLAB):
                 products = [(own + (offset + n * _SUMS)).load(SLAB) for n in range(product.matrices)]
@@ -216,7 +217,7 @@ class _Panel:
                     for row, running in zip(own, dots, strict=True):
                         codes = row.view(i32)[pair].broadcast(lanes).view(i16)
                         for dot, weight in zip(running, weights, strict=True):
-                            dot.value = settled(add_short_pairs(dot.value, weight, codes))
+                            dot.value = settled(add_short_pairs(dot.value, weight, codes), in_order=True)
             for adding in both_ways(adds):
                 for n, (row, running) in enumerate(zip(own, dots, strict=True)):
                     for dot, at in zip(running, vectors, strict=True):

@@ -106,6 +106,19 @@ def attend_within(
                 tile.attend(*own, *shared, scale if shape.modifier else scale * _LOG2_E, token - first, length)
 
 
+def _fetching(shape: WithinShape, k: Heads, v: Heads, start: Value) -> Callable[[], None]:
+    """Each call asks for one more key and value of a block. They lie too far apart for the processor to guess."""
+    position = Variable(start)
+
+    def fetch() -> None:
+        with when(position.value < start + shape.block):
+            k.at(position.value, i64(0)).prefetch(4 * shape.key_size)
+            v.at(position.value, i64(0)).prefetch(4 * shape.value_size)
+            position.value += 1
+
+    return fetch
+
+
 def _padded(size: int) -> int:
     """An odd number of cache lines, so that rows do not crowd into a few sets."""
     return (-(-size // 16) | 1) * 16
@@ -138,12 +151,13 @@ class _Tile:
             block_end = minimum(block + shape.block, end)
             keys = self._gathered(k, shape.key_size, self._keys, block, block_end)
             values = self._gathered(v, shape.value_size, self._values, block, block_end)
+            fetch = _fetching(shape, k, v, block_end)
             for top, state in self._strips(first, stop):
                 earliest, latest = (shape.seen(at, length) for at in (top, minimum(top + self._width, stop) - 1))
                 span = maximum(earliest[0], block), minimum(latest[1], block_end)
                 scores = self._scores + -span[0] * self._width  # indexed by position
                 with when(span[0] < span[1]):
-                    self._score(state, keys, scores, span)
+                    self._score(state, keys, scores, span, fetch)
                     if shape.causal or shape.window:
                         with when((span[0] < latest[0]) | (span[1] > earliest[1])):
                             self._mask(scores, span, top, length)
@@ -181,13 +195,15 @@ class _Tile:
         """A copy that is indexed by position. A head's rows lie too far apart to stay in the cache."""
         rows = into + -start * _padded(size)
         for position in loop(start, stop):
-            x.at(position + 8, i64(0)).prefetch(4 * size)
             rows[position * _padded(size)] = x.at(position, i64(0)).load(size)
         return rows
 
-    def _score(self, state: Pointer, keys: Pointer, scores: Pointer, span: tuple[Value, Value]) -> None:
+    def _score(
+        self, state: Pointer, keys: Pointer, scores: Pointer, span: tuple[Value, Value], fetch: Callable[[], None]
+    ) -> None:
         """The rows that fill up the last turn are never read."""
         for top in loop(*span, self._height):
+            fetch()
             own, stride = keys + top * self._key_stride, self._key_stride
             sums = self._products(state, (0, self._shape.key_size), lambda n, dim: (own + dim)[n * stride])  # noqa: B023
             for offset, score in sums:
@@ -196,24 +212,35 @@ class _Tile:
                 (scores + top * self._width)[offset] = score
 
     def _mask(self, scores: Pointer, span: tuple[Value, Value], top: Value, length: Value) -> None:
-        positions = minimum(i32(range(self._width)) + top.to(i32), (length - 1).to(i32))
-        start, stop = self._shape.seen(positions, length.to(i32))
-        for position in loop(*span):
-            row, seen = scores + position * self._width, (start <= position.to(i32)) & (stop > position.to(i32))
-            row.store(select(seen, row.load(self._width), -math.inf))
+        for at in loop(0, self._width, self._lanes):
+            positions = minimum(i32(range(self._lanes)) + (top + at).to(i32), (length - 1).to(i32))
+            start, stop = self._shape.seen(positions, length.to(i32))
+            for position in loop(*span):
+                row, seen = (
+                    scores + (position * self._width + at),
+                    (start <= position.to(i32)) & (stop > position.to(i32)),
+                )
+                row.store(select(seen, row.load(self._lanes), -math.inf))
 
     def _exponentiate(self, state: Pointer, scores: Pointer, span: tuple[Value, Value]) -> Pointer:
         """Turn scores into weights. Gives the factors by which earlier results shrink."""
-        before, factors = (state + self._peaks).load(self._width), stack(f32, self._width)
-        largest = Variable(before)
+        lanes, factors = self._lanes, stack(f32, self._width)
+        peaks, sums = (
+            {at: Variable((state + row + at).load(lanes)) for at in self._vectors} for row in (self._peaks, self._sums)
+        )
+        for position, _ in unrolled(*span, 2):
+            for at, peak in peaks.items():
+                peak.value = maximum(peak.value, (scores + position * self._width + at).load(lanes))
+        for at, peak in peaks.items():
+            factors[at] = factor = exp2_negative((state + self._peaks + at).load(lanes) - peak.value)
+            state[self._peaks + at], sums[at].value = peak.value, sums[at].value * factor
         for position in loop(*span):
-            largest.value = maximum(largest.value, (scores + position * self._width).load(self._width))
-        state[self._peaks], factors[0] = largest.value, exp2_negative(before - largest.value)
-        running = Variable((state + self._sums).load(self._width) * factors.load(self._width))
-        for position in loop(*span):
-            weights = exp2_negative((scores + position * self._width).load(self._width) - largest.value)
-            scores[position * self._width], running.value = weights, running.value + weights
-        state[self._sums] = running.value
+            for at, running in sums.items():
+                row = scores + position * self._width + at
+                row[0] = weights = exp2_negative(row.load(lanes) - (state + self._peaks + at).load(lanes))
+                running.value += weights
+        for at, running in sums.items():
+            state[self._sums + at] = running.value
         return factors
 
     def _weigh(
