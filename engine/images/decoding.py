@@ -5,7 +5,7 @@ import io
 import os
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,7 +32,8 @@ def decode_image(url: str) -> "Image":
     image = _opened(_bytes_of(url), "The image")
     with _as_damage("The image"):
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with suppress(Exception):  # viewers show a picture whose EXIF is damaged
+            ImageOps.exif_transpose(image, in_place=True)
         return _on_white(_in_8_bits(image))
 
 

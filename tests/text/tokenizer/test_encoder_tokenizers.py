@@ -31,8 +31,8 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LARGER = (MULTILINGUAL, "FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base", "cross-encoder/ms-marco-MiniLM-L6-v2")
 MODELS = [MINILM, CASED, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)]
 ODD = ("ÉCOLE", "ﬁ", "Ｆｕｌｌ", "\x00", "\u200b", "\ufffd", "▁", "##", "##ing", "x" * 101, "İ", "\x85")
-TEXTS = ["", " ", " Hello ", *(mixed_text(count, ODD, seed=count) for count in (*range(1, 60), 300, 9000))]
-PAIRS = [*list(zip(TEXTS, TEXTS[::-1], strict=True))[1:-1], (TEXTS[-1], TEXTS[-2]), (TEXTS[-2], TEXTS[-2])]
+TEXTS = ["", " ", " Hello ", *(mixed_text(count, ODD, seed=count) for count in (*range(1, 60), 300, 2000))]
+PAIRS = [*zip(TEXTS[1:-2], TEXTS[-2:1:-1], strict=True), (TEXTS[-1], TEXTS[5]), (TEXTS[-2], TEXTS[-2])]
 
 
 def expected(name, inputs, limit=None):

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.programs
 RARE_FRAGMENTS = (*"`/~。，\u200d", "1234567", "カナ", "[\u200c", "IMGIMGABZ", "<sentinel:1>", " " * 9)
 WITH_VECTORS = (
     "llama-bpe qwen2 qwen35 refact starcoder gpt-2 llama-spm phi-3 deepseek-coder deepseek-llm falcon mpt command-r "
-    "gemma-4"
+    "gemma-4 bert-bge"
 )
 PHI_3_MARKERS = ("<|user|>", "<|assistant|>", "<|end|>", "<|endoftext|>", "<s>", "</s>", "<unk>")
 
@@ -52,6 +52,9 @@ def llama_tokenize(path, text, special=True):
 def write_vocabulary(path, metadata):
     writer = gguf.GGUFWriter(path, "llama")
     for key, value in metadata.items():
+        if isinstance(value, bytes):
+            writer.add_array(key, value)
+            continue
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     writer.write_header_to_file()
@@ -222,3 +225,18 @@ def test_real_templates_render_as_in_transformers():
                 assert ours.encode_chat(messages, offered, template) == theirs.encode(expected), path.name
                 compared += 1
     assert compared > 100
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_llama_cpp_frames_an_encoders_text_as_transformers_does_from_our_keys(name, tmp_path):
+    theirs = transformers_tokenizer(name)
+    keys = gguf_tokenizer_metadata(open_model(name, download=False), len(theirs))
+    text = mixed_text(500, ("ÉCOLE", "ﬁ", "Ｆｕｌｌ"))
+    assert llama_tokenize(write_vocabulary(tmp_path / "ours.gguf", keys), text) == theirs(text)["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["bert-bge", "nomic-bert-moe"])
+def test_an_encoders_vocabulary_frames_a_text_as_in_llama_cpp(name):
+    path, text = vocabulary_path(name), mixed_text(500, ("ÉCOLE", "ﬁ", "Ｆｕｌｌ", "[SEP]", "</s>"))
+    ((ids, _),) = read_tokenizer(open_model(path))._encode_inputs([text], None)
+    assert ids == llama_tokenize(path, text, special=False)
