@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from launching import torchrun
 from rank_script import observe
+from tiny_adapters import random_adapter
 from tiny_gguf import EXPERTS, HYBRID, LLAMA, WINDOWED, relative_error, some_tokens, write_tiny
 from tiny_models import checkpoint
 
@@ -63,6 +64,7 @@ def launched(tmp_path_factory):
             "experts": case(experts, "rank0/sim,rank1/sim/no-attention", tensor_split="1,1", cpu_moe=3),
             "checkpoint": case(checkpoint("granitemoe"), "cpu", tensor_split="1,1", quantize="q8_0"),
             "gpt2": case(checkpoint("gpt2"), "cpu", tensor_split="1,1", context=128),
+            "adapted": case(dense, "cpu", tensor_split="1,1", lora=[[str(random_adapter(dense, folder / "a")), 0.5]]),
             "idle": case(dense, "cpu"),
         },
         3: {
@@ -120,6 +122,13 @@ def test_checkpoints_with_experts_or_learned_positions_give_the_very_logits_too(
     expected, replies = alone(each, **options)
     assert (layers(facts), facts["replies"]) == ({"rank0/cpu": 1, "rank1/cpu": 1}, replies)
     assert logits.tobytes() == expected.tobytes()
+
+
+def test_each_rank_applies_the_adapter_to_its_layers(launched):
+    each, logits, facts = launched["adapted"]
+    expected, replies = alone(each, lora=each["options"]["lora"])
+    assert (logits.tobytes(), facts["replies"]) == (expected.tobytes(), replies)
+    assert (len(layers(facts)), replies != alone(each)[1]) == (2, True)
 
 
 def test_a_step_passes_each_rank_once_though_their_layers_share_caches(launched):

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 import triton
 from op_cases import CASES
+from tiny_adapters import random_adapter
 from triton.backends.compiler import GPUTarget
 
 import seamline
@@ -45,6 +46,7 @@ SCENARIOS = {
     "gpt-oss": ("gpt-oss-20b-8l", "MXFP4", {"context": 4096}),
     "delta-rule": (replace(SHAPES["qwen3.5-4b"], layers=4), "Q4_K_M", {"context": 8192, "parallel": 4}),
     "mamba": (replace(SHAPES["granite-4.0-h-1b"], layers=6), "Q8_0", {"context": 8192, "parallel": 4}),
+    "adapted": (replace(SHAPES["llama-3.2-1b"], layers=1, vocab=1024), "Q4_K_M", {}),
     "granite": ("granite-1b-a400m", "F32", {"context": 4096}),
     **{mix: (replace(SHAPES["llama-3.1-8b"], layers=2), mix, {}) for mix in ("Q1_0", "Q2_0", "NVFP4", "F8_E4M3")},
 }
@@ -96,6 +98,8 @@ def pretend(capability, hardware):
 def compile_scenario(name, folder, batches, kind=Op):
     model, mix, options = (SCENARIOS | WIDE_HEADS)[name]
     write_shape(model, mix, path := Path(folder, f"{name}.gguf"))
+    if name == "adapted":
+        options = {"lora": [random_adapter(path, Path(folder, f"{rank}.gguf"), rank=rank) for rank in (16, 4)]}
     plan = seamline.plan(path, devices="cuda:0,cpu@64GiB", strict=True, **options)
     card = plan.trial.devices["cuda:0"]
     residence = Residence({"cuda:0": card} | plan.trial.devices, plan.trial.footprints)

@@ -124,6 +124,14 @@ def test_whole_hybrids_fit_the_card():
     check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], 90)
 
 
+@slow
+def test_adapters_compile_and_leave_int8_to_the_matrices_beside_them():
+    kernels = output_of("ahead_of_time.py", 90, "adapted:512")
+    matvecs = [kernel["constants"] for kernel in kernels if kernel["name"] == "matvec"]
+    assert {(bool(each["L0"]["bits"]), each["INT8"]) for each in matvecs} == {(True, True), (False, False)}
+    check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], 90)
+
+
 QUICK_CASES = "^(unrounded-(q4_k|iq4_xs)|linear-q4_k-71|attention-plain-few|heads-normed)$"
 ONE_OF_EACH_KIND = (
     "^(?!attention-(pairing|.*-few)|take_rows-q|linear-[a-z0-9_]+-(1|9|71)$)|^linear-(f32|bf16|q6_k|iq2_xs)-"

@@ -18,7 +18,7 @@ from ..hadamard_keys import has_transform
 from ..weight_data import Bytes, Derived, array_weights, scaled
 from .choice import as_f32, chosen_scales
 from .low_rank import Factors, LowRank, flipped, summed, values_of, worked_out
-from .matching import EMBEDDING, HEAD, Base, changes_for, in_terms_of, weight_for
+from .matching import EMBEDDING, HEAD, Base, Match, in_terms_of, match, weight_for
 
 
 class Adapters:
@@ -38,11 +38,11 @@ class Adapters:
         self._changes: dict[str, list[tuple[int, LowRank]]] = {}
         self._stems: dict[tuple[str, Use], str] = {}
         for number, file in enumerate(self.files):
-            changes, others = changes_for(file, model)
-            for name, change in changes:
+            found = match(file, model)
+            for name, change in found.changes:
                 self._changes.setdefault(name, []).append((number, change))
-            self.left_out += tuple(others)
-            self.notes += (*file.notes, _note(number, file, self.scales[number], changes, others))
+            self.left_out += tuple(found.left_out)
+            self.notes += (*file.notes, _note(number, file, self.scales[number], found))
         for name, owned in self._changes.items():
             self._add_weights(name, owned)
 
@@ -141,9 +141,8 @@ def _plus(weight: WeightData, change: LowRank) -> WeightData:
     return Derived(TensorType(F32, weight.type.shape), [weight], compute)
 
 
-def _note(
-    number: int, file: ModelFile, scale: float, changes: Sequence[tuple[str, LowRank]], others: Sequence[str]
-) -> str:
+def _note(number: int, file: ModelFile, scale: float, found: Match) -> str:
+    changes, others = found.changes, found.left_out
     ranks = sorted({change.rank for _, change in changes})
     shown = f"{ranks[0]} to {ranks[-1]}" if ranks[1:] else ranks[0]
     note = f"adapter {number} is {file.name}: rank {shown} on {len(dict(changes))} weights, at scale {scale:g}"

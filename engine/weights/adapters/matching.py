@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -11,8 +12,9 @@ from ....backends.interface import WeightData
 from ....errors import ModelFileError
 from ....formats import ModelFile
 from ....formats.diagnosis import quoted
+from ....models.common.checkpoint import Checkpoint
 from ....models.common.params import Params
-from ....models.common.registry import Architecture
+from ....models.common.registry import Architecture, registered
 from ..rope_order import in_adjacent_order
 from .copies import with_copy_checked
 from .gguf_tensors import gguf_changes
@@ -39,36 +41,61 @@ class Base(Protocol):
     stored_weights: dict[str, WeightData]
 
 
-def changes_for(file: ModelFile, model: Base) -> tuple[list[tuple[str, LowRank]], list[str]]:
-    """Each with the name of its weight. Also the tensors for parts that are no language model, such as a tower."""
-    checkpoint, params, copies, others = model.architecture.checkpoint, model.params, dict[str, str](), []
+@dataclass
+class Match:
+    changes: list[tuple[str, LowRank]] = field(default_factory=list)
+    """Each with the name of its weight."""
+    left_out: list[str] = field(default_factory=list)
+    """Tensors for parts that are no language model, such as a vision tower."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why each of these tensors does not fit."""
+
+
+def match(file: ModelFile, model: Base) -> Match:
     if file.container == "gguf":
         given = gguf_changes(file)
-        changes, unknown = renamed(given, checkpoint.gguf_names, params)
-        changes, unknown = changes | {name: given[name] for name in unknown}, []
+        changes, unchanged = renamed(given, model.architecture.checkpoint.gguf_names, model.params)
+        found = _fitted(changes | {name: given[name] for name in unchanged}, file, model, {})
     else:
-        in_full, copied = peft_changes(file, params.integer("expert_count", 0, lowest=0))
-        copies, given = {in_full[module].origin: name for module, name in copied.items()}, {}
-        for name, change in in_full.items():
-            if any(re.search(pattern, name) for pattern in checkpoint.ignored):
-                others.append(change.origin)
-            else:
-                given[next((name.removeprefix(p) for p in checkpoint.prefixes if name.startswith(p)), name)] = change
-        changes, unknown = renamed(given, checkpoint.names, params)
-    faults = {given[name].origin: "the model has no such matrix, or none of that size" for name in unknown}
-    matched = []
+        given, copies = peft_changes(file, model.params.integer("expert_count", 0, lowest=0))
+        # A GGUF does not say which of its architecture's kinds of checkpoint it came from.
+        own, others = model.architecture, registered() if model.file.container == "gguf" else []
+        kinds = [own, *(each for each in others if each.name == own.name and each is not own)]
+        tries = (_from_checkpoint(given, each.checkpoint, file, model, copies) for each in kinds)
+        found = min(tries, key=lambda each: len(each.faults))
+    _refuse_misfits(file, model, found)
+    return found
+
+
+def _from_checkpoint(
+    given: Mapping[str, LowRank], checkpoint: Checkpoint, file: ModelFile, model: Base, copies: Mapping[str, str]
+) -> Match:
+    others = [name for name in given if any(re.search(pattern, name) for pattern in checkpoint.ignored)]
+    own = {
+        next((name.removeprefix(prefix) for prefix in checkpoint.prefixes if name.startswith(prefix)), name): change
+        for name, change in given.items()
+        if name not in others
+    }
+    changes, unknown = renamed(own, checkpoint.names, model.params)
+    found = _fitted(changes, file, model, copies)
+    found.left_out += (given[name].origin for name in others)
+    found.faults |= {own[name].origin: "the model has no such matrix, or none of that size" for name in unknown}
+    return found
+
+
+def _fitted(changes: Mapping[str, LowRank], file: ModelFile, model: Base, copies: Mapping[str, str]) -> Match:
+    found = Match()
     for stem, change in changes.items():
-        for name, part in in_terms_of(model.stored_weights, f"{stem}.weight", change, params):
+        for name, part in in_terms_of(model.stored_weights, f"{stem}.weight", change, model.params):
             weight = weight_for(name, model.stored_weights)
             if weight is None:
-                faults[part.origin] = f"the model has no {name}"
-            elif part.shape not in (weight.type.shape, (1, *weight.type.shape)):
-                faults[part.origin] = f"it is for a matrix of {list(part.shape)}, and {name} is {weight.type}"
+                found.faults[part.origin] = f"the model has no {quoted(name)}"
+            elif part.shape != (1, *weight.type.shape)[-max(len(weight.type.shape), 2) :]:
+                found.faults[part.origin] = f"it is for a matrix of {list(part.shape)}, and {name} is {weight.type}"
             else:
                 part = with_copy_checked(part, file, copies[part.origin], weight) if part.origin in copies else part
-                matched.append((name, _in_rope_order(name, part, file, model)))
-    _refuse_misfits(file, model, faults, bool(matched))
-    return matched, others
+                found.changes.append((name, _in_rope_order(name, part, file, model)))
+    return found
 
 
 def weight_for(name: str, weights: Mapping[str, WeightData]) -> WeightData | None:
@@ -114,14 +141,15 @@ def _in_rope_order(name: str, change: LowRank, file: ModelFile, model: Base) -> 
     return change.rows(order if model.file.container == "gguf" else np.argsort(order))
 
 
-def _refuse_misfits(file: ModelFile, model: Base, faults: Mapping[str, str], any_fits: bool) -> None:
+def _refuse_misfits(file: ModelFile, model: Base, found: Match) -> None:
+    faults = found.faults
     stated = file.metadata.get("general.architecture") if file.container == "gguf" else None
     if faults:
         first = min(faults, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), name))
         why = f"its tensor {first[:200]!r} does not fit, as {faults[first]}"
     elif stated not in (None, model.architecture.name):
         why = f"it is for the architecture {quoted(stated)}, not {model.architecture.name}"
-    elif not any_fits:
+    elif not found.changes:
         why = "it changes none of the language model's weights"
     else:
         return

@@ -18,7 +18,7 @@ _WRAPPED, _COPY = ".base_layer", ".base_layer.weight"
 
 
 def peft_changes(file: ModelFile, experts: int) -> tuple[dict[str, LowRank], dict[str, str]]:
-    """By the name of a module, or of a bare parameter: its change, and the tensor with a copy of its own weight."""
+    """The change of each module or bare parameter, and by a change's origin any tensor that copies its weight."""
     config, changes, copies = read_config(file), dict[str, LowRank](), dict[str, str]()
     for name in file.tensors:
         match = _FACTOR.fullmatch(name)
@@ -38,7 +38,7 @@ def peft_changes(file: ModelFile, experts: int) -> tuple[dict[str, LowRank], dic
             )
     if stray := [name for module, name in copies.items() if module not in changes]:
         raise UnsupportedError(f"{file.name} replaces a weight with {quoted(stray[0])}. {MERGE_IT}")
-    return changes, copies
+    return changes, {changes[module].origin: name for module, name in copies.items()}
 
 
 def _parameter(config: PeftConfig, wrapper: str) -> str | None:

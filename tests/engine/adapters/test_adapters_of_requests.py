@@ -44,7 +44,7 @@ def test_requests_with_different_adapters_share_steps(files):
 def test_a_prefix_serves_only_the_same_scales(files):
     model, first, second = files
     choices = [None, [], [first], [{"id": 0, "scale": 0.5}]]
-    with load(model, lora=[first, second], snapshots=16) as llm:
+    with load(model, lora=[first, second]) as llm:
         fresh = [ask(llm, PROMPT, lora=choice) for choice in choices]
         assert [cached for cached, *_ in fresh] == [0] * 4
         for respelled, (_, *reply) in zip([[second, first], [(first, -0.0)], first, (first, 0.5)], fresh, strict=True):
@@ -69,6 +69,7 @@ def test_the_disk_keeps_adapters_apart(files, tmp_path):
         assert again == reply
 
 
+@pytest.mark.slow
 def test_the_disk_knows_an_adapter_by_its_config_too(tmp_path):
     base, folder = checkpoint("llama"), tmp_path / "lora"
     folder.mkdir()

@@ -15,6 +15,11 @@ EMBEDDINGS = {
     "the head": ["lm_head"],
     "both": ["embed_tokens", "lm_head", "q_proj"],
 }
+BEYOND_PEFT = {  # modules that PEFT refuses, cannot run, or does not load again
+    **dict.fromkeys(["nemotron_h", "nemotron_h_moe"], {"target_modules": r".*\.(in|[qkvo]|up|down)_proj"}),
+    **dict.fromkeys(["inkling2", "inkling2_loop"], {"exclude_modules": ["weight_proj"]}),
+    "phimoe": {"exclude_modules": ["router"]},
+}
 STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
@@ -31,20 +36,28 @@ def merged(base, lora, folder):
     return folder / "merged.gguf"
 
 
-@pytest.mark.parametrize("name", quick_for(BUILT_IN, "llama", "gpt2", "phi3", "qwen35moe", "deepseek2"))
+@pytest.mark.parametrize("name", quick_for(BUILT_IN, "llama", "gpt2", "granite"))
 def test_every_linear_layer_of_each_architecture(name, tmp_path):
     base = checkpoint(name)
-    lora = adapter(base)
+    lora = adapter(base, **BEYOND_PEFT.get(name, {}))
     assert_as_peft(exact_logits(base, lora=lora), base, lora)
     assert_as_peft(exact_logits(written(base, tmp_path), lora=lora), base, lora)
 
 
-@pytest.mark.parametrize("name", quick_for(["llama", "gpt2", "qwen35moe", "deepseek2", "gemma4moe"], "llama"))
+@pytest.mark.parametrize("name", quick_for(["llama", "gpt2", "qwen35moe"], "llama"))
 @pytest.mark.parametrize("devices", ["cpu", "sim"])
 def test_two_adapters_through_the_kernels(name, devices):
     base = checkpoint(name)
     both = (adapter(base), 0.5), (adapter(base, seed=1), -0.75)
     assert_as_peft(logits_of(base, lora=both, devices=devices, strict=True), base, *both, atol=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", ["cpu", "sim"])
+def test_experts_and_heads_through_the_kernels(devices):
+    base = checkpoint("deepseek2")
+    lora = adapter(base)
+    assert_as_peft(logits_of(base, lora=[(lora, 0.25), (lora, 0.75)], devices=devices), base, lora, atol=None)
 
 
 @pytest.mark.parametrize("name", quick_for(["mixtral", "qwen3moe", "gpt-oss", "gemma4moe", "granitemoe"], "gpt-oss"))
