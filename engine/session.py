@@ -16,6 +16,7 @@ from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
 from ..models.common.step import (
+    AHEAD,
     IMAGE_ROW_COUNT,
     OUTPUT_ROWS,
     OUTPUTS,
@@ -156,11 +157,12 @@ class Session:
             sequences += [sequence] * len(fed)
         inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "sequences": sequences, OUTPUT_ROWS: rows}
         sizes, longest = {TOKENS: len(tokens), OUTPUTS: len(rows)}, max(start + len(fed) for _, start, fed in spans)
+        self.attached.add(spans, inputs, sizes)
+        ahead = int(inputs[AHEAD].max()) if self.attached.reads_images_whole else 0
         for pool, (slots, table, visible) in zip(self.cache.pools, self._names, strict=True):
             inputs[slots] = [slot for each, start, fed in spans for slot in pool.slots(each, start, start + len(fed))]
             inputs[table] = pool.table
-            sizes[visible] = min(longest, pool.window or longest)
-        self.attached.add(spans, inputs, sizes)
+            sizes[visible] = min(longest, (pool.window or longest) + ahead)
         return inputs, sizes
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Logits:

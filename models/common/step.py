@@ -154,7 +154,8 @@ class Step:
             values = g.write_rows(self._cache("values", window, v, limits.value_type), v, slots)
         elif limits.value_type != limits.key_type:
             self.note(f"cache_type_v has no effect: the values are a part of the keys, which are {limits.key_type}")
-        columns = Symbol(for_window("S", window), window or limits.context)
+        most_ahead = limits.tokens - 1 if limits.image_width else 0
+        columns = Symbol(for_window("S", window), min((window or limits.context) + most_ahead, limits.context))
         attend = partial(g.attend, keys=keys, values=values, addressing=addressing, columns=columns, window=window)
         if whole_images and limits.image_width:
             attend = partial(attend, ahead=g.input(AHEAD, [self._count], I32))
