@@ -451,7 +451,7 @@ def _within_cases():
         yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
     for dtype, tokens, width in (("f32", 1, 264), ("f16", 277, 776), ("bf16", 13, 384), ("q8_0", 25, 416)):
         build = partial(encoder_products, dtype=dtype, tokens=tokens, width=width)
-        yield Case(f"linear-in-an-encoder-{dtype}", build, max(_tolerance(dtype), INT16), "linear prologue epilogue")
+        yield Case(f"linear-in-an-encoder-{dtype}", build, INT16, "linear prologue epilogue")
 
 
 def encoder_products(m, dtype, tokens, width):

@@ -53,7 +53,7 @@ MOST_TOGETHER = 12
 _SUMS_STRIDE = UNIT_ROWS + 16
 _SUMS = UNIT_TOKENS * _SUMS_STRIDE
 _LENGTH = 32000.0
-_TURN = 8
+TURN = 8
 """The columns that go through one turn of the inner loop."""
 
 
@@ -210,9 +210,9 @@ class _Panel:
             dots = [[Variable(i32(0, lanes)) for _ in vectors] for _ in own]
             (following + ahead.value).prefetch(512)
             ahead.value = minimum(ahead.value + 512, band_bytes(self._layout, count))
-            for first in loop(0, count // 2, _TURN // 2):
-                (own[0] + together * ROW_BYTES + first * (4 * together)).prefetch(2 * _TURN * together)
-                for pair in (first + n for n in range(_TURN // 2)):
+            for first in loop(0, count // 2, TURN // 2):
+                (own[0] + together * ROW_BYTES + first * (4 * together)).prefetch(2 * TURN * together)
+                for pair in (first + n for n in range(TURN // 2)):
                     weights = [(self._codes + pair * self._rows + at).load(lanes).view(i16) for at in vectors]
                     for row, running in zip(own, dots, strict=True):
                         codes = row.view(i32)[pair].broadcast(lanes).view(i16)

@@ -1,5 +1,6 @@
 """Products in 16-bit integers, where their mark allows them and they are faster."""
 
+from dataclasses import replace
 from typing import cast
 
 from ....graph.dtypes import FLOATS, Q8_0
@@ -11,6 +12,7 @@ from ..kernels.panel_product import (
     MOST_TOGETHER,
     PANEL,
     ROW_BYTES,
+    TURN,
     UNIT_ROWS,
     UNIT_TOKENS,
     PanelProduct,
@@ -27,21 +29,22 @@ _NARROWEST = 256
 
 
 def linear(call: Call, context: Context) -> list[Stage]:
+    """An encoder has no decode to hurry, and bytes for activations would triple the error of q8_0 weights."""
+    if not call.precision.rounds_weights:
+        return matrices.linear(call, context)
+    weights = call.op.weight_matrices(call.operands)
+    dtypes = {each.type.dtype for each in weights}
+    if len(dtypes) == 1 and len(call.results[0].type.shape) == 2 and all(_pays(each, context.isa) for each in weights):
+        return _in_panels(call, context)
+    wide = call._replace(precision=replace(call.precision, activation_bits=16))
+    return matrices.linear(wide if dtypes == {Q8_0} else call, context)
+
+
+def _in_panels(call: Call, context: Context) -> list[Stage]:
     op = cast(Linear, call.op)
     xs, projections, _ = op.unpack(call.operands)
     prologue = op.prologue or operand(0)
     kind = Map(prologue).infer(*(x.type for x in xs))
-    suits = (
-        call.precision.rounds_weights
-        and len(kind.shape) == 2
-        and all(
-            _pays(matrix, context.isa) and matrix.type.dtype == each.matrices[0].type.dtype
-            for each in projections
-            for matrix in each.matrices
-        )
-    )
-    if not suits:
-        return matrices.linear(call, context)
     tokens, width = kind.shape[0], kind.bounds[1]
     stride = Count(tokens, per=MOST_TOGETHER).bound * MOST_TOGETHER * ROW_BYTES
     x, rows = (context.scratch(-(-width // PANEL) * stride), stride, tokens, width), walk(kind.shape, xs)
@@ -66,8 +69,8 @@ def linear(call: Call, context: Context) -> list[Stage]:
 
 
 def _pays(matrix: Operand, isa: Isa) -> bool:
-    """Without VNNI, 512-bit vectors have no port to spare for the sums; and whole bytes need their signs moved."""
-    dtype, plain_avx2 = matrix.type.dtype, isa.dot == "maddubs" and isa.lanes == 8
-    faster = (plain_avx2 or isa.dot == "vnni") if dtype in FLOATS else plain_avx2 and dtype == Q8_0
-    shape = matrix.type.bounds
-    return faster and matrix.form == "bands" and len(shape) == 2 and shape[1] >= _NARROWEST and shape[1] % 8 == 0
+    """Without VNNI, 512-bit vectors have no port to spare for the sums, and so are no faster than floats."""
+    dtype, shape = matrix.type.dtype, matrix.type.bounds
+    beats_floats = isa.dot == "vnni" or (isa.dot == "maddubs" and isa.lanes == 8)
+    faster = beats_floats if dtype in FLOATS else dtype == Q8_0 and isa.dot in ("vnni", "maddubs")
+    return faster and matrix.form == "bands" and len(shape) == 2 and shape[1] >= _NARROWEST and shape[1] % TURN == 0
