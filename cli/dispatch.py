@@ -10,6 +10,7 @@ from ..errors import SeamlineError
 from .bench import bench
 from .check import check
 from .devices import devices
+from .embed import embed
 from .graph import graph
 from .llama_cpp.command_line import Parameter, translate
 from .main import INTERRUPTED
@@ -22,7 +23,7 @@ from .ranks import Command, for_this_rank
 from .run import run
 from .serve import serve
 
-_COMMANDS = (run, plan, graph, check, bench, perplexity, quantize, serve, pull, list_models, rm, devices)
+_COMMANDS = (run, embed, plan, graph, check, bench, perplexity, quantize, serve, pull, list_models, rm, devices)
 _PIPE_CLOSED, _MISUSED = 141, 2
 _NO_THREAD = "can't start new thread"
 

@@ -2,8 +2,9 @@
 
 import inspect
 import json
+import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any
@@ -12,7 +13,8 @@ import typer
 
 from ..errors import OptionError
 from ..options import DEFAULT_BATCH, Options
-from ..server.settings import IDLE_SECONDS, KEY_VARIABLE, PARALLEL, Settings
+from ..server.settings import BODY_MIB, BODY_MIB_WITH_IMAGES, IDLE_SECONDS, KEY_VARIABLE, PARALLEL, Settings
+from .llama_cpp.rows import SCALE
 from .llama_cpp.table import spellings_of
 from .output import notice
 
@@ -20,12 +22,26 @@ ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, owner/repo or owner/repo:Q4_K_M.")
 ]
 
+LORA_SPELLINGS = ("--lora", "--lora-scaled")
+LORA_HELP = "A LoRA adapter's file, folder or hub name; after --lora-scaled, as FILE:SCALE. Repeatable."
+
 _OWN_SPELLINGS: dict[str, tuple[str, ...]] = {
     "quantize": ("--quantize", "--isq"),
     "kv_offload": ("--kv-offload/--no-kv-offload", "-kvo/-nkvo"),
     "cuda_graphs": ("--cuda-graphs/--no-cuda-graphs",),
     "ui": ("--ui/--no-ui", "--webui/--no-webui"),
+    "batch_cap": ("--batch-size", "-b"),
+    "lora": LORA_SPELLINGS,
+    "vision": ("--vision/--no-mmproj",),
 }
+_FOR_OPTIONS: dict[str, tuple[Any, str]] = {
+    "lora": (list[str], LORA_HELP),
+    "mmproj": (str, "A vision projector's file or hub name."),
+    "vision": (bool, "Read images with the model's own tower; or load none, even if its repository has one."),
+    "lora_init_without_apply": (bool, "Give every adapter the scale 0, so that only requests turn one on."),
+    "batch_cap": (int, "An upper limit on --batch."),
+}
+"""Flags that are not simply their options."""
 SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "The longest reply; -1 is no limit."),
     "temperature": (float, "0 is greedy."),
@@ -74,7 +90,7 @@ _SERVING: dict[str, tuple[Any, str]] = {
     "spm_infill": (bool, "In /infill, put the suffix before the prefix."),
     "ui": (bool, "Serve the chat page at /. It is on by default."),
     "max_queue": (int, f"Sequences that may wait, beyond those that run: {Settings.max_queue}."),
-    "max_body_mib": (int, f"The largest request: {Settings.max_body_mib}."),
+    "max_body_mib": (int, f"The largest request: {BODY_MIB}, or {BODY_MIB_WITH_IMAGES} if a model reads images."),
     "timeout": (int, f"Seconds to wait for a client to send or read: {Settings.timeout}."),
     "drain_timeout": (int, f"Seconds that open requests get after SIGTERM: {Settings.drain_timeout}."),
     "models_dir": (str, "Serve the models in this folder."),
@@ -94,7 +110,7 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     unless the command has a flag `serve` and that is off.
     """
     own = inspect.signature(command).parameters
-    groups = {"options": list(_option_flags()), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
+    groups = {"options": _option_flags(), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
     groups |= {"thinking": _flags(THINKING_FLAGS, "Thinking"), "serving": _flags(_SERVING, "Server")}
     groups = {name: flags for name, flags in groups.items() if name in own}
 
@@ -131,11 +147,9 @@ def _flag(name: str, kind: Any, help: str, panel: str, *spellings: str) -> inspe
     )
 
 
-def _option_flags() -> Iterator[inspect.Parameter]:
-    for option in fields(Options):
-        spellings = _OWN_SPELLINGS.get(option.name, ())
-        yield _flag(option.name, option.metadata["flag_type"], option.metadata["help"], "Model and devices", *spellings)
-    yield _flag("batch_cap", int, "An upper limit on --batch.", "Model and devices", "--batch-size", "-b")
+def _option_flags() -> list[inspect.Parameter]:
+    table = {option.name: (option.metadata["flag_type"], option.metadata["help"]) for option in fields(Options)}
+    return _flags(table | _FOR_OPTIONS, "Model and devices")
 
 
 def _flags(table: dict[str, tuple[Any, str]], panel: str) -> list[inspect.Parameter]:
@@ -146,7 +160,27 @@ def _options(values: dict[str, Any]) -> Options:
     cap = values.pop("batch_cap")
     if cap is not None and cap < (values["batch"] or DEFAULT_BATCH):
         values["batch"] = cap
+    is_off = values.pop("lora_init_without_apply")
+    values["lora"] = [(path, 0.0 if is_off else scale) for path, scale in scaled_adapters(values["lora"] or ())]
+    values["mmproj"] = projector_of(values["mmproj"], values.pop("vision"))
     return Options(**values)
+
+
+def scaled_adapters(given: Sequence[str]) -> list[tuple[str, float]]:
+    """Each is FILE:SCALE, or several with commas between. `translate` has put --lora in that form."""
+    adapters = []
+    for text in given:
+        found = re.findall(f"(.+?):({SCALE})(?:,|$)", text, re.DOTALL)
+        if not found or ",".join(map(":".join, found)) != text:
+            raise OptionError(f"{text!r} is no adapter with a scale. Write --lora FILE, or --lora-scaled FILE:0.5.")
+        adapters += [(path, float(scale)) for path, scale in found]
+    return adapters
+
+
+def projector_of(mmproj: str | bool | None, vision: bool | None) -> str | bool | None:
+    if mmproj and vision is False:
+        raise OptionError("--mmproj names a projector, and --no-mmproj forbids one. Use one of them.")
+    return vision if mmproj is None else mmproj
 
 
 def sampling_keywords(values: dict[str, Any]) -> dict[str, Any]:

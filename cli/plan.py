@@ -7,10 +7,10 @@ import typer
 
 from ..errors import OptionError
 from ..options import Options
-from ..server.settings import PARALLEL
+from ..server.settings import PARALLEL, public_name
 from .flags import ModelArgument, shared_flags
 from .output import notice, printable, result
-from .serve import public_name, server_settings
+from .serve import server_settings
 
 
 @shared_flags

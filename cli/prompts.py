@@ -7,7 +7,9 @@ import select
 import stat
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from ..engine.text_files import read_text, read_text_file
 from ..errors import OptionError
@@ -47,6 +49,18 @@ def given_prompt(argument: str | None, flag: str | None, file: str | None, escap
 
 def file_text(path: str, flag: str) -> str:
     return read_text_file(path, flag).removesuffix("\n")  # editors and `echo` add it
+
+
+def image_part(path: str) -> dict[str, Any]:
+    """A file that is no image is refused now, before a model loads or a question is typed."""
+    from ..engine.images.decoding import image_url_of
+
+    return {"type": "image_url", "image_url": {"url": image_url_of(path)}}
+
+
+def with_images(images: Sequence[dict[str, Any]], text: str) -> str | list[dict[str, Any]]:
+    """A message's content. Models are trained with the images first."""
+    return [*images, {"type": "text", "text": text}] if images else text
 
 
 def unescape(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ import typer
 from ..errors import OptionError
 from ..options import Options
 from .flags import ModelArgument, shared_flags
-from .llama_cpp.table import spellings_of
+from .llama_cpp.table import listed_files, spellings_of
 from .output import notice
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def run(
     file: Annotated[str | None, _flag("--file", "Read the prompt from this file.")] = None,
     system: Annotated[str | None, _flag("--system-prompt", "The system message.")] = None,
     system_file: Annotated[str | None, _flag("--system-prompt-file", "Read the system message from this file.")] = None,
+    image: Annotated[list[str] | None, _flag("--image", "A picture to go before the prompt. Repeatable.")] = None,
     raw: Annotated[bool, _flag("--raw", "Continue the text, with no chat template.")] = False,
     converse: Annotated[bool, _flag("--conversation", "On a terminal, go on talking after the prompt.")] = False,
     single_turn: Annotated[bool, _flag("--single-turn", "End the conversation after one reply.")] = False,
@@ -49,8 +51,9 @@ def run(
     """Stream a reply to a prompt, or hold a conversation."""
     from ..engine.batching.generation import check_sampling
     from ..engine.conversation import Conversation
+    from ..engine.llm import batcher_of
     from ..engine.loading import load_for_text
-    from .prompts import file_text, given_prompt, on_a_terminal, unescape
+    from .prompts import file_text, given_prompt, image_part, on_a_terminal, unescape, with_images
     from .terminal import display, loop
 
     read: Callable[[str], str] = unescape if escape else str
@@ -67,6 +70,13 @@ def run(
         raise OptionError("--raw uses no chat template. Leave out the flags for thinking and templates, or --raw.")
     if raw and converse:
         raise OptionError("--raw continues one text, and holds no conversation. Leave out -cnv and -i, or --raw.")
+    if raw and image:
+        raise OptionError("--raw uses no chat template, which is what places an image. Leave out --image, or --raw.")
+    images = [image_part(path) for each in image or () for path in listed_files(each)]
+    if images and options.mmproj is False:
+        raise OptionError("--image needs a projector, and --no-mmproj forbids one. Use one of them.")
+    if images and options.mmproj is None:
+        options = replace(options, mmproj=True)
     text = given_prompt(text, prompt, file, escape)
     if raw and text is None:
         raise OptionError("--raw continues one text. Give it after the model, or with -p, -f or a pipe.")
@@ -75,13 +85,14 @@ def run(
     opening = [] if system is None else [{"role": "system", "content": read(system)}]
     keywords = sampling | thinking | ({"parse_special": True} if parse_special else {})
     with load_for_text(model, **vars(options)) as llm:
+        batcher_of(llm)  # an embedder refuses now, and not once a question has been typed
         for choice in llm.plan.choices:
             notice(f"note: {choice}")
         conversation = Conversation(llm, opening, keywords, as_events=display.is_terminal(sys.stdout))
         if text is None or (converse and on_a_terminal()):
-            loop.converse(conversation, text, read, single_turn, history)
+            loop.converse(conversation, text, read, single_turn, history, images)
             return
-        asked = text if raw else [*opening, {"role": "user", "content": text}]
+        asked = text if raw else [*opening, {"role": "user", "content": with_images(images, text)}]
         stream = conversation.begin(asked, keywords)
         if raw and not parse_special:  # only now is the text known to be short enough to search
             _note_marker(text, llm)

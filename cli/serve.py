@@ -10,7 +10,7 @@ import typer
 
 from ..errors import OptionError, SeamlineError, UnsupportedError, how_to_install
 from ..options import Options
-from ..server.settings import Entry, Settings, api_keys
+from ..server.settings import Entry, Settings, api_keys, public_name
 from .flags import shared_flags
 from .output import notice
 
@@ -68,11 +68,6 @@ def server_settings(flags: dict[str, Any]) -> Settings:
     return Settings(api_keys=api_keys(given.pop("api_key", ()), given.pop("api_key_file", None)), **given)
 
 
-def public_name(model: str) -> str:
-    """Others see it, so it holds no folders."""
-    return os.path.basename(os.path.abspath(model)) if os.path.exists(os.path.expanduser(model)) else model
-
-
 def _load(entry: Entry, pool: "Pool") -> None:
     from ..engine.loading import load_for_text as load
 
@@ -80,7 +75,7 @@ def _load(entry: Entry, pool: "Pool") -> None:
     pool.adopt(llm)
     for choice in llm.plan.choices:
         notice(f"note: {choice}")
-    if llm.tokenizer.chat_template is None:
+    if llm._purpose == "generation" and llm.tokenizer.chat_template is None:
         notice("note: this model has no chat template, so it only completes text. See --chat-template-file.")
 
 

@@ -17,10 +17,10 @@ from ..formats.hub_names import parse_hub_name, quant_label
 from ..formats.sources import Source
 from ..options import Options
 from ..scheduler.plan import FORMAT, Plan
+from .loading import _with_companions
 from .model import Model
 from .planning import plan_model
 from .plugins import read_plugins
-from .speculative.draft_plan import open_draft
 
 _MOST_MODELS = 100
 
@@ -78,6 +78,8 @@ def _folder(location: str) -> Folder:
 
 def _rows(folder: Folder, files: list[str], options: Options, devices: list[Backend]) -> Iterator[dict[str, Any]]:
     labels = [quant_label(file) for file in files]
+    start = f"{folder.path}{os.sep}" if isinstance(folder, LocalFolder) else f"{folder.name}:"
+    neighbours = [start + name for name in folder.files]
     for file, label in zip(files, labels, strict=True):
         row: dict[str, Any] = {"file": file, "quant": label if labels.count(label) == 1 else file}
         row |= dict.fromkeys(("size", "fits", "layers", "card_layers", "cpu_moe", "context", "longest_context"))
@@ -85,8 +87,8 @@ def _rows(folder: Folder, files: list[str], options: Options, devices: list[Back
         try:
             opened = open_gguf(sized := _Sized(folder), file, f"{folder.name}:{file}")
             row["size"] = sum(sized.sizes.values())
-            draft = open_draft(opened, options, download=False, before_download=lambda _: None)
-            row |= _planned(Model(opened, options, draft), devices)
+            opened = replace(opened, neighbours=neighbours.copy)
+            row |= _planned(_with_companions(opened, options, lambda _: None, download=False), devices)
         except SeamlineError as error:
             row["error"] = str(error)
         yield row

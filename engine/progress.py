@@ -12,9 +12,9 @@ def byte_progress(label: str, total: int) -> AbstractContextManager[Callable[[in
 
 
 @contextmanager
-def count_progress(label: str, total: int, *, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
+def count_progress(label: str, total: int | None, *, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each amount done. Shown only on a terminal."""
-    if (in_bytes and total < _WORTH_A_BAR) or not (sys.stderr and sys.stderr.isatty()):
+    if (in_bytes and (total or 0) < _WORTH_A_BAR) or not (sys.stderr and sys.stderr.isatty()):
         yield lambda amount: None
         return
     from rich.console import Console

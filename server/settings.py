@@ -12,6 +12,7 @@ from ..options import Options
 
 PARALLEL = 4
 IDLE_SECONDS, MOST_IDLE_SECONDS = 300, 1 << 24
+BODY_MIB, BODY_MIB_WITH_IMAGES = 8, 32
 KEY_VARIABLE = "SEAMLINE_API_KEY"
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
 LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
@@ -19,6 +20,10 @@ LLAMA_KEY_VARIABLES = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", _KEY_FILE_VARIABLE)
 
 MOST_NESTING = 64
 MOST_CHOICES = 32
+MOST_TEXTS = 4096
+"""To embed or rank in one request, whose result is held whole."""
+MOST_QUERY_CHARACTERS = 1 << 23
+"""Of a query's copies, one for each document."""
 MOST_IGNORED = 16
 MOST_COUNTED = 1 << 17
 """The tokens of a prompt that is only counted or shown, unless twice the context is more."""
@@ -58,7 +63,7 @@ class Settings:
     spm_infill: bool = False
     ui: bool = True
     max_queue: int = 128
-    max_body_mib: int = 8
+    max_body_mib: int | None = None
     timeout: int = 60
     drain_timeout: int = 30
     models_dir: str | None = None
@@ -71,7 +76,7 @@ class Settings:
         for flag, value, lowest, highest in (
             ("--port", self.port, 0, 65535),
             ("--max-queue", self.max_queue, 0, 1 << 20),
-            ("--max-body-mib", self.max_body_mib, 1, 1024),
+            ("--max-body-mib", self.body_mib(False), 1, 1024),
             ("--timeout", self.timeout, 1, 1 << 24),
             ("--drain-timeout", self.drain_timeout, 0, 1 << 24),
             ("--idle-seconds", self.idle_seconds or 0, -1, MOST_IDLE_SECONDS),
@@ -96,6 +101,15 @@ class Settings:
                 rule = "it takes * or names such as host.docker.internal, with no scheme or port"
                 raise OptionError(f"--allowed-hosts has {host!r}; {rule}.")
         object.__setattr__(self, "allowed_hosts", tuple(hosts))
+
+    def body_mib(self, with_images: bool) -> int:
+        usual = BODY_MIB_WITH_IMAGES if with_images else BODY_MIB
+        return usual if self.max_body_mib is None else self.max_body_mib
+
+
+def public_name(model: str) -> str:
+    """Others see it, so it holds no folders."""
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(os.path.expanduser(model)) else model
 
 
 def api_keys(given: Sequence[str], file: str | None) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...errors import OptionError
 from ..output import notice
-from .rows import Exports, Idle, Means, Refused, Row, matches
+from .rows import SCALE, Exports, Idle, Means, Refused, Row, matches
 from .table import SAMPLER_FLAGS, SWEEP, rows_for
 from .variables import set_variables, unknown_variables
 
@@ -27,6 +27,7 @@ _RIVALS = (
     {"--model", "--hf-repo"},
     {"--model", "--hf-file"},
     {"rope_scale", "rope_freq_scale"},
+    {"mmproj", "vision"},
     {"raw", "chat_template_file"},
 )
 """One of a pair on the command line overrules a variable for the other."""
@@ -78,7 +79,10 @@ class _CommandLine:
             if equals and not row.takes and not isinstance(row.outcome, Refused):
                 raise OptionError(f"{flag} takes no value. Write it on its own.")
             self._given.add(flag)
-            self._apply(flag, row, value if equals else self._next_value(flag, row, waiting))
+            value = value if equals else self._next_value(flag, row, waiting)
+            if row.takes == "N:SCALE" and waiting and matches(SCALE, waiting[0]) and not matches(f".*:{SCALE}", value):
+                value += f":{waiting.popleft()}"
+            self._apply(flag, row, value)
 
     def read_variables(self) -> None:
         typed = set(self.settings)
@@ -125,7 +129,7 @@ class _CommandLine:
         raise OptionError(f"`seamline {self._command}` has no flag {flag}. {hint}")
 
     def _next_value(self, flag: str, row: Row, waiting: deque[str]) -> str:
-        if row.takes != "N":
+        if not row.takes.startswith("N"):
             return waiting.popleft() if waiting and row.may_take(waiting[0]) else ""
         # After `--alias $UNSET`, a key's flag that was taken for the value would leave the server open.
         forgotten = r"--api[-_]key.*" if row.target else r"--[a-z].*"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 PREFIX = "LLAMA_ARG_"
 TRUE, FALSE, AUTO = "on|enabled|true|1", "off|disabled|false|0", "auto|-1"
 _SWITCH = f"({TRUE}|{FALSE}|{AUTO})"
+SCALE = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _OPTIONAL = {"[on]": f"{_SWITCH}(,{_SWITCH})*", "[N]": r"[-+]?\d+"}
 
 
@@ -77,6 +78,7 @@ def read_rows(
     """Commas part the entries. Each has its spellings, then `N` if it needs a value, then its variables after `$`.
 
     `[N]` and `[on]` are a number and a switch that may be left out; a value that is left out is empty.
+    `N:SCALE` is a value whose scale may also be the next word.
     Without an outcome, the first spelling is a flag of ours, and the others are the same flag.
     """
     for entry in entries.split(","):

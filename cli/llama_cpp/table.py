@@ -39,6 +39,16 @@ def _cards(names: str) -> str:
     return ",".join(f"cuda:{index}" for index in re.findall(r"\d+", names))
 
 
+def listed_files(text: str) -> list[str]:
+    """Commas part them, unless a file has that very name."""
+    return [text] if os.path.exists(os.path.expanduser(text)) else text.split(",")
+
+
+def _at_full_scale(files: str) -> str:
+    """Both flags for adapters fill one list, since an adapter's id is its place on the command line."""
+    return ",".join(f"{file}:1" for file in listed_files(files))
+
+
 def _folder_unless_a_session(path: str) -> str | Idle:
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
@@ -107,8 +117,8 @@ _MODEL = [
     _refused("models come from files and from the Hugging Face hub. Download it and give its path, or use -hf",
         "-mu --model-url N $MODEL_URL, -dr --docker-repo N $DOCKER_REPO"),
     _refused("a model's shards lie in one folder. Give the first with -m", "--shard --ple N $SHARD"),
-    _refused("adapters are not applied. Merge it into the model, as llama-export-lora does",
-        "--lora --lora-scaled N, --lora-init-without-apply"),
+    _works("--lora N", {".*": _at_full_scale}),
+    _works("--lora-scaled N:SCALE, --lora-init-without-apply"),
     _refused("control vectors are not applied. Steer the model with -sys or --logit-bias",
         "--control-vector --control-vector-scaled --control-vector-layer-range N"),
     _refused("metadata is read from the file. Edit it with gguf-set-metadata, or use --rope-freq-base and its kin",
@@ -201,19 +211,26 @@ _REPLIES = [
         "--skip-chat-parsing $SKIP_CHAT_PARSING"),
     _idle("the server always parses chat replies", "--no-skip-chat-parsing $NO_SKIP_CHAT_PARSING"),
     _refused("control tokens are never printed. In Python, decode a reply's `tokens`", "-sp --special"),
-    _refused("only text is read. Leave it out to use the language model alone", """-mm --mmproj N $MMPROJ,
-        -mmu --mmproj-url N $MMPROJ_URL, --mmproj-auto $MMPROJ_AUTO, --image --audio --video --media-path N"""),
-    _idle("only text is read", """--no-mmproj --no-mmproj-auto $NO_MMPROJ_AUTO, -mmdev --mmproj-device N,
-        --mmproj-offload --no-mmproj-offload $MMPROJ_OFFLOAD $NO_MMPROJ_OFFLOAD, --video-fps N $VIDEO_FPS,
-        --image-min-tokens N $IMAGE_MIN_TOKENS, --image-max-tokens N $IMAGE_MAX_TOKENS,
-        --mtmd-batch-max-tokens N $MTMD_BATCH_MAX_TOKENS, --video-timestamp-interval N $VIDEO_TIMESTAMP_INTERVAL,
-        --video-ffmpeg-dir N $VIDEO_FFMPEG_DIR, --media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS"""),
+    _works("--mmproj -mm N $MMPROJ, --no-mmproj --no-mmproj-auto $NO_MMPROJ_AUTO"),
+    _works("--mmproj-auto $MMPROJ_AUTO", {"": None}, means="--vision"),
+    _refused("a projector is a file, or comes from the Hugging Face hub. Download it, and give it to --mmproj",
+        "-mmu --mmproj-url N $MMPROJ_URL"),
+    _refused("only text and images are read. Leave it out", "--audio --video N"),
+    _refused("a request never names a file. Send images as data: URLs", "--media-path N"),
+    _idle("the plan places the projector, and -ot pins its weights", """-mmdev --mmproj-device N,
+        --mmproj-offload --no-mmproj-offload $MMPROJ_OFFLOAD $NO_MMPROJ_OFFLOAD"""),
+    _idle("the projector decides the least that an image takes, and encodes one at a time",
+        "--image-min-tokens N $IMAGE_MIN_TOKENS, --mtmd-batch-max-tokens N $MTMD_BATCH_MAX_TOKENS"),
+    _works("--image-max-tokens N $IMAGE_MAX_TOKENS", _UNSET),
+    _idle("no video is read, and nothing is fetched", """--video-fps N $VIDEO_FPS,
+        --video-timestamp-interval N $VIDEO_TIMESTAMP_INTERVAL, --video-ffmpeg-dir N $VIDEO_FFMPEG_DIR,
+        --media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS"""),
 ]  # fmt: skip
 
 _RUN = [
     _works("""--prompt -p N, --file -f N, --system-prompt -sys N, --system-prompt-file -sysf N, --escape -e,
         --no-escape, --parse-special, --no-parse-special, --raw -no-cnv --no-conversation, --single-turn -st,
-        --conversation -cnv -i --interactive -if --interactive-first"""),
+        --conversation -cnv -i --interactive -if --interactive-first, --image N"""),
     _idle("stdout gets only the reply", "--no-display-prompt"),
     _works("--prompt-cache N", {".*": _folder_unless_a_session}),
     _idle("a prompt cache always keeps replies too", "--prompt-cache-all"),
@@ -270,12 +287,32 @@ _SERVE = [  # `server/settings.py` reads the variables that hold keys
         --mcp-servers-config N $MCP_SERVERS_CONFIG, --mcp-servers-json N $MCP_SERVERS_JSON"""),
     _refused("give each model its options in a TOML file, with --config", "--models-preset N $MODELS_PRESET"),
     _refused("sequences share all of the context. Set -c and -np", "--kv-unified-per-slot N $KV_UNIFIED_PER_SLOT"),
-    _refused("there are no embeddings or rankings. In Python, `LLM.read` gives hidden states", """
-        --embedding --embeddings $EMBEDDINGS, --rerank --reranking $RERANKING, --pooling N $POOLING,
-        --attention --embd-normalize --embd-output-format --embd-separator --cls-separator N"""),
+    _refused("a request's embd_normalize chooses that", "--embd-normalize N", {"2": _DEFAULT}),
     _refused("there are no presets. Name the model with -hf", """--embd-gemma-default --fim-qwen-1.5b-default
         --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec --fim-qwen-14b-spec --fim-qwen-30b-default
         --gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default --vision-gemma-12b-default"""),
+]  # fmt: skip
+
+_EMBED = [
+    _works("--file -f N"),
+    _works("--embd-normalize N", {
+        "2": None,
+        "-1": "",
+        ".*": Refused("a vector has the length 1, or with --no-normalize its own"),
+    }, means="--no-normalize"),
+    _refused("each line gets a JSON array. For a matrix, use -o FILE.npy", "--embd-output-format N"),
+    _refused("a text is a line. Send others to the server's /v1/embeddings or /v1/rerank",
+        "--embd-separator --cls-separator N"),
+    _refused("the model decides what a token attends to. Leave it out", "--attention N"),
+]  # fmt: skip
+
+_EMBEDDERS = [
+    _works("--pooling N $POOLING", {
+        "rank": Idle("a reranker is known by its file"),
+        "none": Refused("a text gets one vector. Use mean, cls or last; in Python, `LLM.read` gives each token's"),
+    }),
+    _idle("a model's file says what it is for, and --pooling makes an embedder of a chat model",
+        "--embedding --embeddings $EMBEDDINGS, --rerank --reranking $RERANKING"),
 ]  # fmt: skip
 
 _PERPLEXITY = [
@@ -327,12 +364,14 @@ _OTHER_PROGRAMS = [
 ROWS = [
     row
     for commands, lines in (
+        (("serve", "embed"), _EMBEDDERS),
         (("bench",), _BENCH),
         (("run",), _RUN),
         (("serve",), _SERVE),
         (("perplexity",), _PERPLEXITY),
+        (("embed",), _EMBED),
         (("run", "serve"), _SAMPLER + _REPLIES),
-        (("run", "serve", "plan", "graph", "check", "perplexity", "bench"), _MODEL),
+        (("run", "serve", "plan", "graph", "check", "perplexity", "bench", "embed"), _MODEL),
         ((), _OTHER_PROGRAMS),
     )
     for line in lines

@@ -58,6 +58,8 @@ def _id_of(public_name: str, source: str) -> str:
 
 
 def _is_usable(model: LocalModel) -> bool:
+    if model.kind == "adapter":  # it is served only if it is named, since it may need its base downloaded
+        return False
     if problem := model.problem or (not model.id.isprintable() and "its name is not printable text"):
         notice(f"warning: {model.id} is not served: {problem}")
     return not problem

@@ -2,25 +2,33 @@
 
 import json
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ...errors import OptionError
+from ...options import Options
 from ..output import notice, printable, result
+
+if TYPE_CHECKING:
+    from ...engine.local_models.listing import LocalModel
 
 HubArgument = Annotated[str, typer.Argument(metavar="NAME", help="owner/repo or owner/repo:Q4_K_M.")]
 
 
-def pull(name: HubArgument) -> None:
+def pull(
+    name: HubArgument,
+    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave out the repository's projector.")] = False,
+) -> None:
     """Download a model from the hub, or its newest version."""
     from ...engine.local_models import hub_changes
 
-    file = hub_changes.pull(name)
-    for note in file.notes:
-        notice(f"note: {note}")
-    result(printable(f"{file.name} is in the hub's cache ({_size(sum(each.size for each in file.mapped_files()))})."))
-    file.close()
+    for file in hub_changes.pull(name, Options(mmproj=False if no_mmproj else None)):
+        for note in file.notes:
+            notice(f"note: {note}")
+        size = _size(sum(each.size for each in file.mapped_files()))
+        result(printable(f"{file.name} is in the hub's cache ({size})."))
+        file.close()
 
 
 def list_models(
@@ -32,12 +40,12 @@ def list_models(
 
     models = [*([] if models_dir is None else folder_models(models_dir)), *all_models()]
     if as_json:
-        keys = ("id", "source", "place", "size", "problem")
+        keys = ("id", "source", "place", "size", "problem", "kind")
         result(json.dumps([{key: getattr(model, key) for key in keys} for model in models], indent=2))
     elif not models:
         notice("There are no models here. Download one with `seamline pull owner/repo`.")
     else:
-        rows = [(_one_line(each.id), _size(each.size), each.place, _one_line(each.problem or "")) for each in models]
+        rows = [(_one_line(each.id), _size(each.size), each.place, _remark(each)) for each in models]
         width = max(len(row[0]) for row in rows)
         for name, size, place, problem in [("ID", "SIZE", "PLACE", ""), *rows]:
             result(f"{name:{width}}  {size:>10}  {place:6}  {problem}".rstrip())
@@ -60,6 +68,10 @@ def rm(name: HubArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help=
             raise typer.Exit(1)
     removal.carry_out()
     result(printable(f"Removed {removal.name}, which freed {freed}."))
+
+
+def _remark(model: "LocalModel") -> str:
+    return _one_line(model.problem or ("a LoRA adapter" if model.kind == "adapter" else ""))
 
 
 def _one_line(text: str) -> str:

@@ -16,14 +16,14 @@ from ...engine.text_files import read_text_file
 from ...errors import OptionError, SeamlineError
 from ...options import LOOKUP, MTP, PATH_OPTIONS, Options
 from ...server.settings import MOST_IDLE_SECONDS, Entry
-from ..flags import SAMPLING_FLAGS, THINKING_FLAGS, sampling_keywords, thinking_keywords
+from ..flags import SAMPLING_FLAGS, THINKING_FLAGS, projector_of, sampling_keywords, scaled_adapters, thinking_keywords
 
 _OPTIONS = [option.name for option in fields(Options)]
 _TYPES = {name: kind for name, (kind, _) in (SAMPLING_FLAGS | THINKING_FLAGS).items()}
-_TYPES |= {"model": str, "idle_seconds": float}
+_TYPES |= {"model": str, "idle_seconds": float, "lora_scaled": list[str], "vision": bool}
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a text", list[str]: "a list of texts"}
 _PATHS = ("model", "json_schema_file", "grammar_file", *PATH_OPTIONS)
-_MAY_BE_NAMES = ("model", "tokenizer", "draft")
+_MAY_BE_NAMES = ("model", "tokenizer", "draft", "lora", "mmproj")
 _JSON_KEYS = ("json_schema", "chat_template_kwargs")
 
 
@@ -79,8 +79,21 @@ def _table(where: str, table: Any, folder: str) -> ModelTable:
             value = _typed(key, value) if key in _TYPES else value
         except ValueError as allowed:
             raise OptionError(f"{where}: {key} is {reprlib.repr(value)}; it must be {allowed}.") from None
-        values[key] = _located(key, value, folder) if key in _PATHS else value
-    return ModelTable(where, values)
+        values[key] = value
+    try:
+        _fold_flags(values)
+    except OptionError as error:
+        raise OptionError(f"{where}: {error}") from None
+    located = {key: _located(key, value, folder) for key, value in values.items() if key in _PATHS}
+    return ModelTable(where, values | located)
+
+
+def _fold_flags(values: dict[str, Any]) -> None:
+    """Into the options that they stand for."""
+    if "lora_scaled" in values:
+        values["lora"] = [*Options(lora=values.get("lora", ())).lora, *scaled_adapters(values.pop("lora_scaled"))]
+    if "vision" in values:
+        values["mmproj"] = projector_of(values.get("mmproj"), values.pop("vision"))
 
 
 def _hint(key: str, value: Any, known: Collection[str]) -> str:
@@ -114,7 +127,7 @@ def _typed(key: str, value: Any) -> Any:
 
 def _located(key: str, value: Any, folder: str) -> Any:
     """A relative path starts at the file's folder."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_located(key, item, folder) for item in value]
     if not isinstance(value, str) or not value or (key == "draft" and (value in (LOOKUP, MTP) or value.isdecimal())):
         return value

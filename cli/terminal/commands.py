@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...engine.chat_turn import SAMPLING_KEYWORDS
 from ...engine.conversation.conversation import Conversation, Turn
 from ...engine.conversation.files import load_conversation, save_conversation
-from ...errors import ContextFullError, OptionError
+from ...errors import ContextFullError, OptionError, UnsupportedError
 from ..output import notice
-from ..prompts import file_text
+from ..prompts import file_text, image_part, with_images
 from .display import counted
 
 SETTINGS = (*SAMPLING_KEYWORDS, "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
@@ -32,6 +32,8 @@ class Chat:
     unescape: Callable[[str], str]
     files: list[str] = field(default_factory=list)
     """The texts that will follow the next message."""
+    images: list[dict[str, Any]] = field(default_factory=list)
+    """The parts that will precede it."""
     _last_file: str = ""
 
     def take(self, typed: str) -> Turn | None:
@@ -48,22 +50,27 @@ class Chat:
             if close or not argument:
                 hint = f"Did you mean /{close[0]}?" if close else "/help lists them, and Ctrl-D ends the conversation."
                 raise OptionError(f"There is no command {name}. {hint} {_AS_A_MESSAGE}")
-        return self._ask(self.unescape(typed[1:] if typed.startswith(" /") else _unfenced(typed)))
+        return self.ask(self.unescape(typed[1:] if typed.startswith(" /") else _unfenced(typed)))
 
-    def _ask(self, text: str) -> Turn:
+    def ask(self, text: str) -> Turn:
         try:
-            turn = self.conversation.ask("\n\n".join([text, *self.files]))
-        except ContextFullError:
-            if self.files:  # or no later message would fit
+            turn = self.conversation.ask(with_images(self.images, "\n\n".join([text, *self.files])))
+        except (ContextFullError, OptionError, UnsupportedError) as error:  # no later message might get through
+            if self.files and isinstance(error, ContextFullError):
                 notice("note: the text from /read is let go.")
                 self.files.clear()
+            if self.images:
+                notice("note: the images are let go.")
             raise
+        finally:
+            self.images.clear()
         self.files.clear()
         return turn
 
     def clear(self, _: str) -> None:
         self.conversation.clear()
         self.files.clear()
+        self.images.clear()
         notice("The conversation is cleared.")
 
     def system(self, text: str) -> None:
@@ -94,6 +101,12 @@ class Chat:
     def read(self, path: str) -> None:
         self.files.append(file_text(_unquoted(path), "/read"))
         notice(f"The {counted(len(self.files[-1]), 'character')} of {path} will follow your next message.")
+
+    def image(self, path: str) -> None:
+        if self.conversation.llm._vision is None:
+            raise OptionError("No projector is loaded, so no image can be read. Start with --vision or --mmproj FILE.")
+        self.images.append(image_part(_unquoted(path)))
+        notice(f"{path} will go with your next message.")
 
     def save(self, path: str) -> None:
         messages = self.conversation.messages
@@ -141,6 +154,7 @@ COMMANDS = {
         Chat.set, "[NAME [VALUE]]", "Show or change a setting, as in /set top_k 20; default unsets.", SETTINGS
     ),
     "/read": Command(Chat.read, "FILE", "Add a file's text to your next message."),
+    "/image": Command(Chat.image, "FILE", "Add a picture to your next message."),
     "/save": Command(Chat.save, "FILE", "Write the conversation as JSON."),
     "/load": Command(Chat.load, "FILE", "Go on from a saved conversation, in place of this one."),
     "/retry": Command(Chat.retry, "", "Answer the last message again."),

@@ -1,8 +1,9 @@
 """A conversation: read, obey or answer, and read again."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from ...engine.conversation.conversation import Conversation, Turn
 from ...errors import ContextFullError, OptionError, UnsupportedError
@@ -12,14 +13,19 @@ from .display import is_dumb, is_terminal, show
 
 
 def converse(
-    conversation: Conversation, first: str | None, unescape: Callable[[str], str], single_turn: bool, history: bool
+    conversation: Conversation,
+    first: str | None,
+    unescape: Callable[[str], str],
+    single_turn: bool,
+    history: bool,
+    images: Sequence[dict[str, Any]] = (),
 ) -> None:
-    chat, read = Chat(conversation, unescape), None
+    chat, read = Chat(conversation, unescape, images=[*images]), None
     while True:
         try:
             if first:
                 text, first = first, None
-                turn: Turn | None = conversation.ask(text)
+                turn: Turn | None = chat.ask(text)
             else:
                 read = read or _reader(history)
                 turn = chat.take(text) if (text := read()).strip() else None

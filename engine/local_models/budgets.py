@@ -6,13 +6,13 @@ from typing import Any
 
 from ...backends.devices import open_devices
 from ...backends.interface import Backend, rank_of
-from ...errors import OptionError, UnsupportedError
+from ...errors import OptionError, SeamlineError, UnsupportedError
 from ...formats.hub_cache import cache_only
 from ...options import Options
 from ...scheduler.plan import Plan
 from ...text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
 from ..llm import LLM
-from ..loading import describe, needed_tokenizer, session_of
+from ..loading import describe, llm_of, needed_tokenizer
 from ..model import Model
 from ..planning import plan_model
 
@@ -32,7 +32,7 @@ class Planned:
     tokenizer: Tokenizer
 
     def load(self) -> LLM:
-        return LLM(session_of(self.model, self.plan), self.tokenizer)
+        return llm_of(self.model, self.plan, self.tokenizer)
 
     def sampling(self, keywords: Mapping[str, Any]) -> Sampling:
         return resolve_sampling(recommended_sampling(self.model.file), keywords)
@@ -84,15 +84,15 @@ class Budgets:
     def plan(self, source: str, options: Options, *, is_alone: bool = False) -> Planned:
         """From what is on this machine. The plan may not fit."""
         with cache_only():
-            model = describe(source, options, download=True)
-            tokenizer = needed_tokenizer(model.file, options)
+            model, choices = _described(source, options, is_alone)
+            tokenizer = needed_tokenizer(model.file, options := model.options)
         plan = plan_model(model, self._sharing_threads(options))
         if options.context is None and not is_alone and plan.fits and (context := self._modest_context(plan)):
             shorter = model.with_options(replace(options, context=context))
             if (modest := plan_model(shorter, self._sharing_threads(options))).fits:
                 choice = f"context lowered to {context} to leave room for other models; -c or `context` sets it"
                 model, plan = shorter, replace(modest, choices=[choice, *modest.choices])
-        return Planned(model, plan, tokenizer)
+        return Planned(model, replace(plan, choices=[*choices, *plan.choices]) if choices else plan, tokenizer)
 
     def close(self) -> None:
         for device in self._thread_owners.values():
@@ -116,6 +116,17 @@ class Budgets:
         excess = max((size * _CACHE_SHARE / self._room(name) for name, size in caches.items() if size), default=0)
         context = max(int(plan.context / max(excess, 1)) // _CONTEXT_STEP * _CONTEXT_STEP, _LEAST_SHARED_CONTEXT)
         return context if excess > 1 and context < plan.context else None
+
+
+def _described(source: str, options: Options, is_alone: bool) -> tuple[Model, list[str]]:
+    """--vision holds for all of a server's models, and some may have no tower."""
+    try:
+        return describe(source, options, download=True, finds_projector=True), []
+    except SeamlineError:
+        if is_alone or options.mmproj is not True:
+            raise
+    choice = "it reads no images, since it has no tower that runs; `seamline plan --vision` says why"
+    return describe(source, replace(options, mmproj=False), download=True), [choice]
 
 
 def need_of(plan: Plan) -> Bytes:

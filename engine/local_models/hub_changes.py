@@ -1,8 +1,9 @@
 """Adds a model to the hub's cache, or removes one."""
 
+import fnmatch
 import os
 import warnings
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,14 +14,19 @@ from ...formats.folders import TOOL_TEMPLATE
 from ...formats.hub_model import TEXT_FILES, open_hub_model
 from ...formats.hub_names import MAIN, HubName, exact_matches, parse_hub_name
 from ...formats.ollama.store import SCHEME
-from ...formats.safetensors_model import INDEX, weights_entry
+from ...formats.safetensors_model import ADAPTER_CONFIG, INDEX, weights_entry
+from ...formats.sentence_modules import module_configs
 from ...options import Options
 from ..images.finding import PROJECTOR_NAME, open_projector
+from ..loading import _with_companions
 from ..model import Model
+from ..weights.adapters.opening import base_of, is_adapter
 from .listing import LocalModel, file_names, hub_models, scan_hub_cache
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedRevisionInfo, DeleteCacheStrategy
+
+_MODULE_WEIGHTS = "[0-9]*_*/model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -43,34 +49,48 @@ class Removal:
             raise ModelFileError(f"{left[0]} could not be removed. Check the cache's permissions.")
 
 
-def pull(name: str) -> ModelFile:
-    """The hub's newest version of it, or with a warning what is cached if the hub cannot be reached."""
+def pull(name: str, options: Options) -> list[ModelFile]:
+    """The hub's newest version of it, or with a warning what is cached if the hub cannot be reached.
+
+    An adapter's base and a repository's projector follow it.
+    """
     hub_name = _hub_name(name, "Use `ollama pull`", "It can be run as it is")
 
     def warn_if_unusable(headers: ModelFile) -> None:
         try:
-            Model(headers, Options()).check()
+            if not is_adapter(headers):
+                _with_companions(headers, Options(mmproj=False), Model.check, download=False).check()
         except SeamlineError as error:
             warnings.warn(f"It will not run as it is. {error}", SeamlineWarning, stacklevel=2)
 
     file = open_hub_model(hub_name, download=True, before_download=warn_if_unusable, refresh=True)
-    _fetch_projector(file, Options())
-    return file
+    try:
+        return [file, *_companions(file, options)]
+    except SeamlineError as error:
+        warnings.warn(f"It will not run on its own. {error}", SeamlineWarning, stacklevel=2)
+        return [file]
 
 
 def fetch(model: str | None, options: Options) -> None:
     """Download whatever `load` would, and refuse what is not there."""
-    for name, has_weights in ((model, True), (options.draft_model, True), (options.tokenizer, False)):
-        if name:
-            with closing(open_model(name, download=has_weights)) as file:
-                if name == model:
-                    _fetch_projector(file, options)
+    for name in (options.draft_model, options.mmproj, *(path for path, _ in options.lora)):
+        if isinstance(name, str):
+            open_model(name).close()
+    if options.tokenizer:
+        open_model(options.tokenizer, download=False).close()
+    if model:
+        file = open_model(model)
+        with closing(file), suppress(SeamlineError):  # the first request for it will tell of the fault
+            for each in _companions(file, options):
+                each.close()
 
 
-def _fetch_projector(file: ModelFile, options: Options) -> None:
+def _companions(file: ModelFile, options: Options) -> list[ModelFile]:
+    """The files that `load` would open with it, though nobody named them."""
+    if base := base_of(file):
+        return [open_model(base)]
     _, projector = open_projector(file, options, download=True, check=lambda it: Model(file, options, None, (), it))
-    if projector and projector is not file:
-        projector.close()
+    return [projector] if projector and projector is not file else []
 
 
 def plan_removal(name: str) -> Removal:
@@ -95,7 +115,9 @@ def plan_removal(name: str) -> Removal:
     if models[0].id == repo.repo_id:  # a checkpoint
         for revision in revisions:
             index = [INDEX] if weights_entry(file_names(revision)) == INDEX else []
-            paths |= {revision.snapshot_path / name for name in (*index, *TEXT_FILES, TOOL_TEMPLATE)}
+            modules = [*module_configs(file_names(revision)), *fnmatch.filter(file_names(revision), _MODULE_WEIGHTS)]
+            names = (*index, *modules, *TEXT_FILES, "vocab.txt", TOOL_TEMPLATE, ADAPTER_CONFIG)
+            paths |= {revision.snapshot_path / name for name in names}
     if {model.id for model in hub_models(cache)} == {models[0].id}:  # no other model is left to use them
         paths |= {path for path in everything if PROJECTOR_NAME.search(path.name)}
     chosen = sorted(paths & everything.keys())

@@ -1,6 +1,7 @@
-"""Finds models by their files' names and sizes. Of a file's content it reads only the first four bytes."""
+"""Finds models by their files' names and sizes. Of a file's content it reads only the start."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -15,12 +16,16 @@ from ...formats.gguf_model import SHARD_NAME, gguf_models, shard_names
 from ...formats.hub_cache import CachedRepository
 from ...formats.hub_names import MAIN, shortest_name
 from ...formats.ollama.store import stored_models
-from ...formats.safetensors_model import INDEX, holds_checkpoint, weights_entry
+from ...formats.safetensors_model import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, holds_checkpoint, weights_entry
+from ...formats.sentence_modules import MODULES
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedRevisionInfo, HFCacheInfo
 
 Place = Literal["hub", "ollama", "folder"]
+Kind = Literal["model", "adapter"]
+_GGUF_TYPE = re.compile(rb"general\.(?:type|architecture)\x08\0\0\0.\0{7}(adapter|mmproj|clip)", re.DOTALL)
+"""Converters write these two keys first, so no vocabulary has to be parsed to find them."""
 _DEEPEST_FOLDER = 2
 """LM Studio keeps a model in publisher/repository."""
 
@@ -34,6 +39,7 @@ class LocalModel:
     files: Sequence[Path]
     """Those of its weights."""
     problem: str | None = None
+    kind: Kind = "model"
 
     @property
     def size(self) -> int:
@@ -59,7 +65,7 @@ def is_one_model(name: str) -> bool:
     if not name or not os.path.isdir(path):
         return True
     files = LocalFolder(path).files
-    return holds_checkpoint(files) or len(gguf_models(files)) == 1 or not folder_models(name)
+    return holds_checkpoint(files) or ADAPTER_CONFIG in files or len(gguf_models(files)) == 1 or not folder_models(name)
 
 
 def folder_models(folder: str) -> list[LocalModel]:
@@ -131,18 +137,30 @@ def _models_under(folder: Path, depth: int) -> Iterator[LocalModel]:
         return
     files = [entry.name for entry in entries if not os.path.isdir(entry)]
     yield from (model for _, model in _models_among(folder, files, "folder"))
-    for entry in filter(os.path.isdir, entries if depth else ()):
+    # The subfolders of an embedder are its layers.
+    for entry in filter(os.path.isdir, entries if depth and MODULES not in files else ()):
         yield from _models_under(entry, depth - 1)
 
 
 def _models_among(folder: Path, files: Collection[str], place: Place) -> Iterator[tuple[str | None, LocalModel]]:
-    """Each with its GGUF file, or with None for a checkpoint."""
-    if holds_checkpoint(files):
+    """Each with its GGUF file, or with None for a checkpoint. A projector is no model of its own."""
+    if ADAPTER_CONFIG in files:
+        weights = [folder / ADAPTER_FILE]
+        yield None, LocalModel(folder.name, str(folder), place, weights, _problem(weights, b""), "adapter")
+    elif holds_checkpoint(files):
         weights = [folder / name for name in _checkpoint_files(folder, files)]
         yield None, LocalModel(folder.name, str(folder), place, weights, _problem(weights, b""))
     for file in gguf_models(files):
         shards = [folder / name for name in shard_names(file)]
-        yield file, LocalModel(file_id(file), str(folder / file), place, shards, _problem(shards, b"GGUF"))
+        model = LocalModel(file_id(file), str(folder / file), place, shards, _problem(shards, b"GGUF"))
+        if (other := None if model.problem else _other_content(shards[0])) in (None, b"adapter"):
+            yield file, replace(model, kind="adapter") if other else model
+
+
+def _other_content(file: Path) -> bytes | None:
+    with suppress(OSError), file.open("rb") as opened:
+        return (found := _GGUF_TYPE.search(opened.read(1024))) and found[1]
+    return None
 
 
 def _checkpoint_files(folder: Path, files: Collection[str]) -> list[str]:

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from model_file_samples import assert_holds, write_checkpoint
+from tiny_adapters import adapter
+from tiny_embedders import embedder
 from tiny_gguf import write_tiny
+from tiny_models import checkpoint
 
 from seamline.cli.main import execute
 from seamline.engine.local_models.budgets import Budgets
@@ -136,6 +139,39 @@ def test_a_name_stays_loadable_when_a_newer_commit_loses_it_or_has_two(hub, repo
     assert "has no Q8_0" in command("pull", "owner/repo:Q8_0", status=1)
     with cache_only():
         assert commit_of(open_model("owner/repo:Q4_K_M")) == {"a"}
+
+
+def test_a_projector_goes_with_the_last_model_that_could_use_it(quants, command):
+    for name in ("owner/repo:Q4_K_M", "owner/repo:f16"):
+        command("pull", name)
+    hf_hub_download("owner/repo", "mmproj-f16.gguf")
+    assert [*listed(command)] == ["owner/repo:f16", "owner/repo:Q4_K_M"]
+    command("rm", "owner/repo:f16", "-y")
+    assert {file[2:] for file in cached()} == {"Tiny-1.5B.Q4_K_M.gguf", "mmproj-f16.gguf"}
+    command("rm", "owner/repo", "-y")
+    assert cached() == set()
+
+
+def test_an_embedder_is_one_model_with_its_layers(repo, command):
+    shutil.copytree(embedder("xlm-roberta"), repo, dirs_exist_ok=True)
+    command("pull", "owner/repo")
+    assert "2_Dense/model.safetensors" in {file[2:] for file in cached()}
+    assert [*listed(command, "--models-dir", repo.parent)] == ["repo", "owner/repo"]
+    command("rm", "owner/repo", "-y")
+    assert cached() == set()
+
+
+def test_pull_brings_an_adapters_base_and_rm_leaves_it(repo, command):
+    shutil.copytree(base := checkpoint("llama"), repo.with_name("base"))
+    shutil.copytree(adapter(base), repo, dirs_exist_ok=True)
+    config = json.loads((repo / "adapter_config.json").read_text()) | {"base_model_name_or_path": "owner/base"}
+    (repo / "adapter_config.json").write_text(json.dumps(config))
+    command("pull", "owner/repo")
+    kinds = {name: each["kind"] for name, each in listed(command).items()}
+    assert kinds == {"owner/base": "model", "owner/repo": "adapter"}
+    assert Budgets.of(Options()).plan("owner/repo", Options()).model.adapters
+    command("rm", "owner/repo", "-y")
+    assert [*listed(command)] == ["owner/base"] and cached() == set()
 
 
 @pytest.mark.parametrize("offline", [True, False])
