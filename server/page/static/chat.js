@@ -1,7 +1,9 @@
 // The open conversation: sending, stopping, editing and retrying.
 
 import * as api from "./api.js";
+import * as attachments from "./attachments.js";
 import { $, submitOnEnter, tell, update } from "./dom.js";
+import * as images from "./images.js";
 import { questionView, replyView } from "./messages.js";
 import * as store from "./store.js";
 
@@ -39,7 +41,10 @@ export function configure(fields) {
 export function remove(id) {
   const busy = runOf({ id });
   if (busy) running.get(busy).abort("deleted");
+  const shown = store.imagesOf(busy ?? store.load(id));
   store.remove(id);
+  store.dropUnusedImages(shown);
+  keepImages([...images.refused]); // there may be room now
   if (id === conversation.id) openNew();
 }
 
@@ -48,14 +53,20 @@ function save(each) {
   events.dispatchEvent(new Event("change"));
 }
 
+async function keepImages(ids) {
+  if (!ids.length) return;
+  await Promise.all(ids.map(images.keep));
+  events.dispatchEvent(new Event("change"));
+}
+
 function viewOf(message) {
   const index = () => conversation.messages.indexOf(message);
   const resend = (content, closeEditor) => {
     if (running.has(conversation)) return;
     closeEditor();
-    ask(index(), content);
+    ask(index(), { ...message, content });
   };
-  const retry = () => ask(index() - 1, conversation.messages[index() - 1].content);
+  const retry = () => ask(index() - 1, { ...conversation.messages[index() - 1] });
   if (!views.has(message)) {
     views.set(message, message.role === "user" ? questionView(message, resend) : replyView(message, retry, follow));
   }
@@ -75,20 +86,20 @@ function follow() {
   if (follows) $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
-function requestFor({ settings: { system, ...sampling }, messages }, model) {
-  const history = messages.map(({ role, content }) => ({ role, content }));
+async function requestFor({ system, ...sampling }, messages, model) {
+  const history = await Promise.all(messages.map(async each => ({ role: each.role, content: await images.contentOf(each) })));
   if (system) history.unshift({ role: "system", content: system });
   return { ...sampling, model, messages: history, reasoning_format: "deepseek", timings_per_token: true };
 }
 
 /** Puts a question at this index, in place of what was there, and streams the reply. */
-async function ask(index, content) {
+async function ask(index, { content, images: shown = [] }) {
   const original = conversation;
   if (index < original.messages.length - 2) conversation = store.create(structuredClone(original)); // keeps later turns
   const [asked, before, model] = [conversation, conversation.messages, $("model").value];
-  asked.messages = [...before.slice(0, index), { role: "user", content }];
+  asked.messages = [...before.slice(0, index), { role: "user", content, ...(shown.length && { images: shown }) }];
   asked.model = model;
-  const request = requestFor(asked, model);
+  const request = requestFor(asked.settings, asked.messages, model);
   const reply = { role: "assistant", content: "", reasoning_content: "", model, finish_reason: "unfinished" };
   asked.messages.push(reply);
   const stopper = new AbortController();
@@ -98,10 +109,11 @@ async function ask(index, content) {
   $("announcement").textContent = "";
   $("prompt").focus();
   if (index === before.length) save(asked); // an earlier reply is written over only once the new one has begun
+  keepImages(shown);
 
   let failure = null;
   try {
-    await stream(request, reply, asked, stopper.signal);
+    await stream(await request, reply, asked, stopper.signal);
   } catch (error) {
     if (stopper.signal.aborted) reply.finish_reason = "stopped";
     else failure = error.message;
@@ -116,6 +128,7 @@ async function ask(index, content) {
     // Nothing came: the conversation is as it was, and the user's text goes back to the box.
     asked.messages = before;
     if (before[index]?.content !== content) setDraft([content, $("prompt").value].filter(Boolean).join("\n\n"));
+    if (!replaces) attachments.putBack(shown);
     if (asked !== original || !before.length) store.remove(asked.id);
     else save(asked);
     if (conversation === asked) conversation = original;
@@ -148,10 +161,11 @@ function setDraft(text) {
 }
 
 function send() {
-  const text = $("prompt").value;
-  if (running.has(conversation) || !text.trim()) return;
+  if (attachments.isReading) return attachments.ready.then(hasAll => hasAll && send());
+  const content = $("prompt").value;
+  if (running.has(conversation) || !(content.trim() || attachments.count())) return;
   setDraft("");
-  ask(conversation.messages.length, text);
+  ask(conversation.messages.length, { content, images: attachments.take() });
 }
 
 const stop = () => running.get(conversation)?.abort();

@@ -10,7 +10,11 @@ import * as store from "./store.js";
 
 const POLL_EVERY = 2000;
 const tabs = [$("chat-tab"), $("plan-tab")];
+const OTHER_USES = { embedding: "embeddings, at /v1/embeddings", reranking: "reranking, at /v1/rerank" };
 let models = [];
+
+/** The server knows a model's purpose once it has planned it. */
+const mayChat = model => !OTHER_USES[model.purpose];
 
 /** Without its owner where that is clear, since a phone shows only the start. */
 function label({ id, status }) {
@@ -22,9 +26,13 @@ function label({ id, status }) {
 function drawModels() {
   update($("model"), models.map(model => element("option", { value: model.id }, label(model))));
   const named = id => models.find(model => model.id === id);
-  const loaded = models.find(model => model.status.value === "loaded");
-  const id = (named(chat.conversation.model) ?? loaded ?? models[0])?.id ?? "";
-  if ($("model").value !== id) $("model").value = id;
+  const talkers = models.filter(mayChat);
+  const loaded = talkers.find(model => model.status.value === "loaded");
+  const chosen = named(chat.conversation.model) ?? loaded ?? talkers[0] ?? models[0];
+  if ($("model").value !== (chosen?.id ?? "")) $("model").value = chosen?.id ?? "";
+  $("attach").hidden = !chosen || chosen.modalities?.vision === false;
+  const use = OTHER_USES[chosen?.purpose];
+  tell($("no-chat"), use && `${chosen.id} does not chat. It is for ${use}.`);
 }
 
 function drawPlan() {

@@ -1,25 +1,28 @@
 // How one message looks.
 
 import { button, copyButton, element, rate, submitOnEnter } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { markdownView } from "./markdown.js";
 
 const ENDINGS = { length: "Cut off at the token limit", stopped: "Stopped", unfinished: "Interrupted" };
 
 export function questionView(message, resend) {
   const edit = button("Edit", beginEditing, { className: "rewrites" });
+  const pictures = message.images?.length ? [element("div", { className: "images" }, ...message.images.map(thumbnail))] : [];
   const parts = [
-    element("p", { className: "plain" }, message.content),
+    ...pictures,
+    element("p", { className: "plain", hidden: !message.content }, message.content),
     element("footer", {}, copyButton("Copy message", () => message.content), edit),
   ];
   const node = element("article", { className: "user", ariaLabel: "You" }, ...parts);
 
   function beginEditing() {
     const field = element("textarea", { value: message.content, ariaLabel: "Edited message" });
-    const submit = () => field.value.trim() && resend(field.value, cancel);
+    const submit = () => (field.value.trim() || pictures.length) && resend(field.value, cancel);
     const send = button("Send again", submit, { className: "primary rewrites" });
     submitOnEnter(field, submit);
     field.addEventListener("keydown", event => event.key === "Escape" && !event.isComposing && cancel());
-    node.replaceChildren(field, element("footer", {}, button("Cancel", cancel), send));
+    node.replaceChildren(...pictures, field, element("footer", {}, button("Cancel", cancel), send));
     field.focus();
   }
 

@@ -2,7 +2,10 @@
 
 import * as chat from "./chat.js";
 import { $, button, download, element, update } from "./dom.js";
+import * as images from "./images.js";
 import * as store from "./store.js";
+
+const isAnyAtRisk = () => store.unsaved.size > 0 || images.refused.size > 0;
 
 function toggle(isOpen) {
   $("menu").ariaExpanded = isOpen;
@@ -11,7 +14,7 @@ function toggle(isOpen) {
 
 function item([id, conversation]) {
   const opening = [...(conversation?.messages[0]?.content.trim().slice(0, 160) ?? "")].slice(0, 80).join("");
-  const title = conversation ? opening : "Unreadable: download it";
+  const title = conversation ? opening || (store.imagesOf(conversation).length ? "An image" : "") : "Unreadable: download it";
   const choose = () => {
     const stored = store.load(id);
     if (!stored) return download(store.raw(id));
@@ -31,7 +34,7 @@ function item([id, conversation]) {
 
 function draw() {
   update($("conversations"), store.list().map(item));
-  $("unsaved").hidden = !store.unsaved.size;
+  $("unsaved").hidden = !isAnyAtRisk();
 }
 
 function showChat() {
@@ -55,5 +58,9 @@ $("sidebar").onkeydown = event => {
   $("menu").focus();
 };
 document.body.addEventListener("click", event => event.target === document.body && toggle(false));
-$("rescue").onclick = () => download(JSON.stringify([...store.unsaved.values()], null, 2));
-addEventListener("beforeunload", event => store.unsaved.size && event.preventDefault());
+$("rescue").onclick = async () => {
+  const whole = async message => ({ ...message, images: message.images && (await Promise.all(message.images.map(images.urlOf))) });
+  const rescued = store.atRisk().map(async each => ({ ...each, messages: await Promise.all(each.messages.map(whole)) }));
+  download(JSON.stringify(await Promise.all(rescued), null, 2));
+};
+addEventListener("beforeunload", event => isAnyAtRisk() && event.preventDefault());

@@ -1,6 +1,8 @@
 // Conversations in the browser's storage. docs/page.md has the format, which every later release must read.
 // Each has its own entry, so that a damaged one, or another tab's writing, cannot touch the rest.
 
+import * as images from "./images.js";
+
 const FORMAT = 1;
 const PREFIX = "seamline.conversation.";
 
@@ -24,13 +26,16 @@ export const shared = values("localStorage");
 export const unsaved = new Map();
 const lastSeen = new WeakMap();
 
-const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
 export const create = fields => ({ model: "", settings: {}, messages: [], ...fields, format: FORMAT, id: newId() });
 
 export const raw = id => attempt(() => localStorage.getItem(PREFIX + id), null);
 
-const isMessage = message => ["user", "assistant"].includes(message.role) && typeof message.content === "string";
+const isText = value => typeof value === "string";
+const isMessage = message => ["user", "assistant"].includes(message.role) && isText(message.content) && (message.images ?? []).every(isText);
+
+export const imagesOf = conversation => conversation?.messages.flatMap(message => message.images ?? []) ?? [];
 
 /** Null if it is damaged or of a later format. Such an entry is never written over. */
 export function load(id) {
@@ -58,6 +63,15 @@ export function save(conversation) {
   } catch {
     unsaved.set(conversation.id, conversation);
   }
+}
+
+/** Those that would not be whole after a reload. */
+export const atRisk = () => list().map(([, each]) => each).filter(each => unsaved.has(each?.id) || imagesOf(each).some(id => images.refused.has(id)));
+
+/** Copies of a conversation share its images. An entry that cannot be read may name them too. */
+export function dropUnusedImages(ids) {
+  const texts = list().map(([id, each]) => (each ? JSON.stringify(each) : raw(id))).join();
+  ids.filter(id => !texts.includes(id)).forEach(images.forget);
 }
 
 export function remove(id) {
