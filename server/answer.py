@@ -18,10 +18,12 @@ from ..errors import DeviceError
 from .encoding import Json, json_blocks
 from .exchange import Exchange, Heard
 from .fields.bodies import Schema, parse_body, read_body, refuse_ignored
-from .jobs import Job
+from .jobs import Computation, Job
+from .models.abilities import GENERATION
 from .models.keep_alive import seconds_of
 from .protocol import OPENAI, Protocol
 from .refusals import ApiError, as_api_error
+from .request_log import TextCounts
 from .service import Service
 from .shared import Shared
 
@@ -29,6 +31,8 @@ IGNORED_HEADER = "x-seamline-ignored"
 
 _CLIENT_LEFT = 499
 _LARGE_BODY = 1 << 15
+_MANY = 64
+"""The result for more texts is large, however short they are."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -39,10 +43,12 @@ _STREAM_HEADERS = [
 @dataclass(frozen=True)
 class Route(Generic[Schema]):
     schema: type[Schema]
-    prepare: Callable[[Service, Schema], Job | Json]
-    """It runs in a worker thread, and gives either the result or a job for the model."""
+    prepare: Callable[[Service, Schema], Job | Computation | Json]
+    """It runs in a worker thread, and gives either the result or work for the model."""
     protocol: Protocol = OPENAI
     may_stream: bool = True
+    purpose: str | None = GENERATION
+    """What the model must be for."""
 
 
 class Answer(Response, Generic[Schema]):
@@ -57,12 +63,13 @@ class Answer(Response, Generic[Schema]):
         self._timings: dict[int, Timings] = {}
         self._first_token: float | None = None
         self._near_miss: int | None = None
+        self._texts: TextCounts | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, result = 200, None
         try:
             async with self._shared.admission() as exchange:
-                body = await read_body(Request(scope, receive), self._shared.settings.max_body_mib)
+                body = await read_body(Request(scope, receive), self._shared.body_mib())
                 # After the body, the only message that can come is that the client has left.
                 leaving = asyncio.ensure_future(receive())
                 leaving.add_done_callback(lambda _: exchange.interrupt(ClientDisconnect()))
@@ -81,13 +88,13 @@ class Answer(Response, Generic[Schema]):
         self._shared.metrics.requests.labels(self._path, status).inc()
         timings = [self._timings[index] for index in sorted(self._timings)]
         model = self._service.name if self._service and not self._shared.pool.is_alone else None
-        self._shared.log.request(self._path, status, timings, self._first_token, self._near_miss, model)
+        self._shared.log.request(self._path, status, timings, self._first_token, self._near_miss, model, self._texts)
         if status == 200 and result is None:
             await send({"type": "http.response.body", "body": self._protocol.last_words})
         elif status == 200 and result:
             await self._send_json(result, send)
 
-    def _prepare(self, service: Service, fields: Schema) -> tuple[Job | Json, list[str]]:
+    def _prepare(self, service: Service, fields: Schema) -> tuple[Job | Computation | Json, list[str]]:
         job = self._route.prepare(service, fields)
         if service.entry.options.strict:
             refuse_ignored(fields)
@@ -109,10 +116,16 @@ class Answer(Response, Generic[Schema]):
                     await self._begin_stream(send)
                     await send({"type": "http.response.body", "body": self._protocol.keep_alive, "more_body": True})
 
+        self._check_purpose(resident.service)  # if it is known, no model is loaded for nothing
         async with pool.holding(resident, wait):
+            self._check_purpose(resident.service)
             if keep_alive is not None:
                 resident.idle_seconds = idle_seconds
             return await self._run(resident.service, fields, exchange, send, is_large)
+
+    def _check_purpose(self, service: Service) -> None:
+        if self._route.purpose and service.abilities:
+            service.abilities.check(service.name, self._route.purpose)
 
     async def _run(
         self, service: Service, fields: Schema, exchange: Exchange, send: Send, is_large: bool
@@ -123,7 +136,9 @@ class Answer(Response, Generic[Schema]):
             names = self._shared.log.ignored(self._path, ignored)
             self._headers_to_add.append((IGNORED_HEADER.encode(), names.encode()))
         if not isinstance(job, Job):
-            return await in_worker(list, takewhile(lambda _: not exchange.is_closed, json_blocks(job)))
+            whole = await self._compute(job, exchange, is_large) if isinstance(job, Computation) else job
+            blocks = takewhile(lambda _: not exchange.is_closed, json_blocks(whole))
+            return await in_worker(list, blocks, is_large=is_large or bool(self._texts and self._texts.texts > _MANY))
         self._shared.reserve(exchange, len(job.requests))
         await in_worker(exchange.submit, batcher_of(service.llm), job.requests)
         if not job.streams:
@@ -134,6 +149,14 @@ class Answer(Response, Generic[Schema]):
             return result
         await self._stream(job, exchange, send)
         return None
+
+    async def _compute(self, computation: Computation, exchange: Exchange, is_large: bool) -> Json | list[Json]:
+        started = time.perf_counter()
+        result, texts, tokens = await self._shared.computed(computation, exchange, is_large)
+        self._texts = TextCounts(texts, tokens, time.perf_counter() - started)
+        self._shared.metrics.embedded_tokens.inc(tokens)
+        self._shared.metrics.duration.observe(time.perf_counter() - self._started)
+        return result
 
     async def _gather(self, job: Job, exchange: Exchange) -> Json | list[Json]:
         replies: dict[int, Reply] = {}

@@ -16,7 +16,7 @@ from .encoding import Json
 from .guard import HEALTH_PATHS, Guard
 from .models.memory import memory_json
 from .page.routes import add_page
-from .protocols.llama_cpp.props import props
+from .protocols.llama_cpp.props import lora_adapters, props
 from .protocols.responses.reply import delete_response, stored_response
 from .refusals import ApiError
 from .routes import OPENAI_PREFIXES, ROUTES, protocol_of
@@ -32,7 +32,7 @@ def build_app(shared: Shared, on_loopback: bool) -> FastAPI:
         app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=[IGNORED_HEADER], **allowed)
 
     if shared.settings.ui:
-        add_page(app, shared.settings.max_body_mib)
+        add_page(app, shared.settings.body_mib(with_images=False))
     pool = shared.pool
 
     def add_post(path: str, route: Route[Any]) -> None:
@@ -54,6 +54,7 @@ def build_app(shared: Shared, on_loopback: bool) -> FastAPI:
         shared.check_ready()
         resident = pool.residents[name]
         facts = {"created": shared.created, "owned_by": "seamline", "max_model_len": resident.context}
+        facts |= resident.service.abilities.to_json() if resident.service.abilities else {}
         return {"id": name, "object": "model", **facts, "status": {"value": resident.shown_status}}
 
     async def loaded_or_planned(name: str | None) -> LLM | Planned:
@@ -76,6 +77,10 @@ def build_app(shared: Shared, on_loopback: bool) -> FastAPI:
     @app.get("/props")
     async def properties(model: str | None = None) -> Json:
         return props(pool.named(model).service, await loaded_or_planned(model))
+
+    @app.get("/lora-adapters")
+    async def adapters(model: str | None = None) -> list[Json]:
+        return lora_adapters(await loaded_or_planned(model))
 
     @app.get("/plan")
     async def plan(model: str | None = None) -> Json:

@@ -2,7 +2,8 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..engine.batching.generation import Piece, Reply, Request, Timings
 from .encoding import Json
@@ -41,6 +42,18 @@ class Job(ABC):
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json | list[Json]: ...
+
+
+class Computed(NamedTuple):
+    result: Json | list[Json]
+    texts: int
+    tokens: int
+
+
+class Computation(NamedTuple):
+    """Work for the model that has no replies. It runs in a thread, and calls its argument between steps."""
+
+    compute: Callable[[Callable[[int], object]], Computed]
 
 
 def new_id(prefix: str) -> str:

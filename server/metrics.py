@@ -6,8 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine.llm import batcher_of
-from .models.memory import held_bytes
+from .models.memory import batch_counts, held_bytes
 from .models.pool import Pool
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,6 +42,9 @@ class Metrics(Collector):
         self.duration = Histogram(
             "seamline_reply_seconds", "From a request to its last token.", buckets=_SECONDS, registry=registry
         )
+        self.embedded_tokens = Counter(
+            "seamline_embedded_tokens", "Tokens of texts that were embedded or ranked.", registry=registry
+        )
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -52,7 +54,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """A model's counters start again with each load. One that is alone has no label."""
         residents, labels = self._pool.residents, [] if self._pool.is_alone else ["model"]
-        counts = {name: batcher_of(llm).counts() for name, each in residents.items() if (llm := each.service.loaded)}
+        counts = {name: own for name, each in residents.items() if (own := batch_counts(each.service.loaded))}
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for field, (name, meaning) in table.items() if counts else ():
                 yield _family(kind, name, meaning, labels, {key: getattr(own, field) for key, own in counts.items()})

@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -14,6 +15,14 @@ _MOST_REMEMBERED_FIELDS = 256
 _MOST_REMEMBERED_PROMPTS = 16
 _LONG_PREFIX = 256
 _PROBES, _PROBE_TOKENS = 8, 16
+
+
+class TextCounts(NamedTuple):
+    """Of a request for embeddings or a ranking."""
+
+    texts: int
+    tokens: int
+    seconds: float
 
 
 class RequestLog:
@@ -53,6 +62,7 @@ class RequestLog:
         first_token: float | None,
         near_miss: int | None,
         model: str | None = None,
+        texts: TextCounts | None = None,
     ) -> None:
         parts = [f"model {model}"] if model else []
         if timings:
@@ -61,6 +71,8 @@ class RequestLog:
             prompt = f"prompt {total.cached_tokens + total.computed_tokens} tokens, {total.cached_tokens} cached"
             parts.append(f"{prompt}, {rates['prompt_per_second']:.1f}/s")
             parts.append(f"new {total.sampled_tokens} tokens, {rates['predicted_per_second']:.1f}/s")
+        if texts:
+            parts.append(f"texts {texts.texts}, {texts.tokens} tokens, {texts.tokens / texts.seconds:.1f}/s")
         if first_token is not None:
             parts.append(f"first token after {first_token:.2f} s")
         if near_miss is not None and (not timings or timings[0].cached_tokens <= near_miss):

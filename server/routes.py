@@ -4,9 +4,11 @@ from typing import Any
 
 from .answer import Route
 from .fields.schemas import ChatFields, CompletionFields, DetokenizeFields, TokenizeFields
+from .models.abilities import EMBEDDING, RERANKING
 from .protocol import OPENAI, Protocol
 from .protocols.chat import chat_job
 from .protocols.completions import completion_job
+from .protocols.embeddings import EmbeddingFields, RerankFields, embeddings, rerank
 from .protocols.llama_cpp import completion as native
 from .protocols.llama_cpp.fields import InfillFields, PromptFields
 from .protocols.llama_cpp.props import apply_template
@@ -21,6 +23,9 @@ _OPENAI_ROUTES: dict[str, Route[Any]] = {
     "/completions": Route(CompletionFields, completion_job),
     "/responses": Route(ResponseFields, response_job, RESPONSES),
     "/responses/input_tokens": Route(ResponseFields, input_tokens, RESPONSES, may_stream=False),
+    "/embeddings": Route(EmbeddingFields, embeddings, purpose=EMBEDDING),
+    "/rerank": Route(RerankFields, rerank, purpose=RERANKING),
+    "/reranking": Route(RerankFields, rerank, purpose=RERANKING),
 }
 OPENAI_PREFIXES = ("/v1", "")
 
@@ -31,8 +36,8 @@ ROUTES: dict[str, Route[Any]] = {
     "/completion": Route(PromptFields, native.completion_job, native.LLAMA_CPP),
     "/infill": Route(InfillFields, native.infill_job, native.LLAMA_CPP),
     "/apply-template": Route(ChatFields, apply_template, may_stream=False),
-    "/tokenize": Route(TokenizeFields, tokenize),
-    "/detokenize": Route(DetokenizeFields, detokenize),
+    "/tokenize": Route(TokenizeFields, tokenize, purpose=None),
+    "/detokenize": Route(DetokenizeFields, detokenize, purpose=None),
 }
 
 

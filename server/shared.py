@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ..errors import DeviceError
 from .exchange import Exchange
+from .jobs import Computation, Computed
 from .metrics import Metrics
 from .models.pool import Pool
 from .protocols.responses.store import Store
@@ -52,6 +53,8 @@ class Shared:
     def open(self) -> None:
         self._workers = self._threads.enter_context(started_threads(_WORKERS, "seamline-prepare"))
         self._large_workers = self._threads.enter_context(started_threads(_LARGE_WORKERS, "seamline-large"))
+        self._computers = self._threads.enter_context(started_threads(_WORKERS, "seamline-embed"))
+        self._large_computers = self._threads.enter_context(started_threads(_LARGE_WORKERS, "seamline-embed-large"))
         self._threads.enter_context(self._lines)
         self.pool.open()
         self._is_open = True
@@ -103,3 +106,17 @@ class Shared:
         """For work that grows with the request: parsing, templates, tokenizing and grammars."""
         workers = self._large_workers if is_large else self._workers
         return await asyncio.get_running_loop().run_in_executor(workers, function, *arguments)
+
+    async def computed(self, computation: Computation, exchange: Exchange, is_large: bool) -> Computed:
+        """It may take minutes, so it has none of the workers that every request needs."""
+
+        def stop_if_closed(_: int) -> None:
+            if exchange.is_closed:
+                raise asyncio.CancelledError
+
+        threads = self._large_computers if is_large else self._computers
+        return await asyncio.get_running_loop().run_in_executor(threads, computation.compute, stop_if_closed)
+
+    def body_mib(self) -> int:
+        """A body is read before it is known which model it is for."""
+        return self.settings.body_mib(any(each.service.may_see for each in self.pool.residents.values()))

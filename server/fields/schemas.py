@@ -93,9 +93,25 @@ class SamplingFields(Fields):
         return [text for text in stops if text]
 
 
-class GenerationFields(SamplingFields):
+class AdapterChoice(Fields):
+    """It picks among the server's adapters, and never names a file."""
+
+    id: Annotated[Whole, Field(ge=0)]
+    scale: float
+
+
+class ModelFields(SamplingFields):
+    """What every protocol's request for a reply has."""
+
     model: str | None = None
     keep_alive: Any = None
+    lora: Annotated[list[AdapterChoice], Field(fail_fast=True)] | None = None
+
+    def adapters(self) -> list[dict[str, Any]] | None:
+        return None if self.lora is None else [each.model_dump() for each in self.lora]
+
+
+class GenerationFields(ModelFields):
     n: ChoiceCount = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

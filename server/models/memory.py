@@ -2,8 +2,10 @@
 
 from collections import Counter
 
-from ...engine.llm import batcher_of
+from ...engine.batching.stepper import Counts
+from ...engine.llm import LLM, batcher_of
 from ..encoding import Json
+from .abilities import GENERATION
 from .pool import Pool
 
 
@@ -18,13 +20,18 @@ def held_bytes(pool: Pool) -> Counter[str]:
     return held
 
 
+def batch_counts(llm: LLM | None) -> Counts | None:
+    """An embedder has neither sequences nor a cache."""
+    return batcher_of(llm).counts() if llm and llm._purpose == GENERATION else None
+
+
 def memory_json(pool: Pool) -> Json:
     held, models = held_bytes(pool), []
     for resident in (each for each in pool.residents.values() if each.status == "loaded"):
         llm = resident.service.llm
-        counts = batcher_of(llm).counts()
+        pages, free = (counts.pages, counts.free_pages) if (counts := batch_counts(llm)) else (0, 0)
         about = {"id": resident.name, "status": resident.status, "requests": resident.requests, "memory": llm.memory()}
-        models.append(about | {"cache_pages": counts.pages, "cache_pages_free": counts.free_pages})
+        models.append(about | {"cache_pages": pages, "cache_pages_free": free})
     devices = [
         {"name": name, "budget": limit, "held": held[name]}
         for name, limit in pool.budgets.limits.items()

@@ -17,6 +17,7 @@ from ...errors import SeamlineError
 from ..refusals import ApiError, as_api_error
 from ..service import Service
 from ..transport.threads import started_threads
+from .abilities import Abilities
 
 _MOST_NAMED = 100
 
@@ -61,6 +62,7 @@ class Pool:
         (resident,) = self.residents.values()
         resident.service.loaded, resident.status, resident.loads = llm, "loaded", 1
         resident.need, resident.context = need_of(llm.plan), llm.plan.context
+        resident.service.abilities = Abilities.of(llm._session.model)
         self.budgets = Budgets(llm.plan.trial.devices.values())
         if self.unloads and self.budgets.spans_ranks:
             self._log("--idle-seconds changes nothing: a model over ranks stays loaded.")
@@ -135,7 +137,7 @@ class Pool:
             planned = await asyncio.get_running_loop().run_in_executor(self._planner, plan)
         except Exception as error:
             raise self._failure(resident, error) from None
-        resident.context = planned.plan.context
+        resident.context, resident.service.abilities = planned.plan.context, Abilities.of(planned.model)
         return planned
 
     def _settle(self, resident: Resident) -> None:

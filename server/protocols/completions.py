@@ -25,7 +25,7 @@ def completion_job(service: Service, fields: CompletionFields) -> Job:
     for prompt in prompts:
         ids = service.llm._prompt_ids(prompt, fields.parse_special)
         echo = (prompt if isinstance(prompt, str) else tokenizer.decode(ids)) if fields.echo else ""
-        request = Request(ids, sampling, True, fields.logprobs, scores, fields.cache_prompt)
+        request = Request(ids, sampling, True, fields.logprobs, scores, fields.cache_prompt, lora=fields.adapters())
         spelled = [tokenizer._vocabulary.token_bytes(token) for token in ids] if scores else []
         choices += [_TextChoice(each, echo, spelled) for each in repeated(request, fields.n)]
     return ChoicesJob("cmpl-", "text_completion", service.name, fields, choices)

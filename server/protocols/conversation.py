@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import Any, ClassVar
 
@@ -11,20 +11,21 @@ from pydantic import Field
 from ...engine.chat_turn import ChatTurn
 from ..encoding import Json
 from ..fields.bodies import checked_fields
-from ..fields.schemas import ChatFields, SamplingFields
+from ..fields.schemas import ChatFields, ModelFields
 from ..refusals import ApiError
 from ..service import Service
 from .turns import chat_turn
 
+Content = str | list[Json]
+"""A text, or the parts of a chat message that has images."""
 
-class TranslatedFields(SamplingFields):
+
+class TranslatedFields(ModelFields):
     """These mean what they do in a chat completion."""
 
     stream: bool = False
     cache_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    model: str | None = None
-    keep_alive: Any = None
 
     def refuse(self, *features: str) -> None:
         for name in features:
@@ -46,8 +47,8 @@ class Conversation:
         self._turns: list[Json] = []
         self._lacking: list[str] = []
 
-    def say(self, role: str, text: str) -> None:
-        self._turns.append({"role": role, "content": text})
+    def say(self, role: str, content: Content) -> None:
+        self._turns.append({"role": role, "content": content})
 
     def think(self, text: str) -> None:
         self._turns.append({"role": "assistant", "reasoning_content": text})
@@ -56,8 +57,8 @@ class Conversation:
         call = {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turns.append({"role": "assistant", "call": call})
 
-    def result(self, identity: str, text: str) -> None:
-        self._turns.append({"role": "tool", "tool_call_id": identity, "content": text})
+    def result(self, identity: str, content: Content) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": identity, "content": content})
 
     def ends_in_speech(self) -> bool:
         """Whether the last message is the assistant's, and has no calls."""
@@ -127,8 +128,24 @@ class Conversation:
             yield message
 
 
-def _joined(turns: list[Json], key: str) -> str:
-    return "\n\n".join(turn[key] for turn in turns if turn.get(key))
+def _joined(turns: list[Json], key: str) -> Content:
+    return joined("\n\n", (turn[key] for turn in turns if turn.get(key)))
+
+
+def joined(separator: str, contents: Iterable[Content]) -> Content:
+    """The separator stands only between two texts."""
+    given = (part for each in contents for part in ([{"text": each}] if isinstance(each, str) else each))
+    parts: list[Json] = []
+    for is_text, group in groupby(given, lambda part: "text" in part):
+        run = list(group)
+        parts += [{"type": "text", "text": separator.join(part["text"] for part in run)}] if is_text else run
+    return parts if any("text" not in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def image(place: str, url: str) -> Content:
+    if url[:5].lower() != "data:":
+        raise lacking("images by address, since it fetches nothing", place, "Send the image's own bytes, in base64")
+    return [{"type": "image_url", "image_url": {"url": url}}]
 
 
 def named_function(name: str) -> Json:

@@ -32,13 +32,22 @@ def _turn(service: Service, fields: ChatFields, most_tokens: int) -> ChatTurn:
         response_format=fields.response_format,
         continue_final_message=fields.continue_final_message,
         context=most_tokens,
+        vision=service.llm._vision,
         **_thinking(service, fields),
     )
 
 
 def request_for(turn: ChatTurn, fields: ChatFields) -> Request:
     top = fields.top_logprobs if fields.logprobs else None
-    return Request(turn.prompt, turn.sampling, turn.reply.is_begun, top, reuses_prefix=fields.cache_prompt)
+    return Request(
+        turn.prompt,
+        turn.sampling,
+        turn.reply.is_begun,
+        top,
+        reuses_prefix=fields.cache_prompt,
+        lora=fields.adapters(),
+        images=turn.images,
+    )
 
 
 def _thinking(service: Service, fields: ChatFields) -> Json:

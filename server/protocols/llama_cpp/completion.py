@@ -69,7 +69,8 @@ class _CompletionJob(Job):
         llm, count = service.llm, fields.n * fields.n_cmpl
         sampling = fields.chained(with_response_format(service.sampling(fields), fields.response_format), llm.tokenizer)
         limits = LineLimits(max(fields.n_indent, 0), max(fields.t_max_predict_ms, 0) / 1000)
-        request = Request((), sampling, True, fields.n_probs or None, False, fields.cache_prompt, limits)
+        top = fields.n_probs or None
+        request = Request((), sampling, True, top, False, fields.cache_prompt, limits, lora=fields.adapters())
         requests = [each for prompt in prompts for each in repeated(replace(request, prompt=prompt), count)]
         super().__init__(requests, fields.stream)
         self._fields, self._is_cut, self._context = fields, is_cut, llm.plan.context

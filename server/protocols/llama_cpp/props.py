@@ -1,12 +1,15 @@
-"""/props and /apply-template"""
+"""/props, /lora-adapters and /apply-template"""
 
 from ....engine.chat_turn import SAMPLING_KEYWORDS, Sampling
 from ....engine.cluster.identity import version
 from ....engine.llm import LLM, sampling_for
 from ....engine.local_models.budgets import Planned
+from ....engine.model import Model
 from ...encoding import Json
 from ...fields.schemas import ChatFields
+from ...models.abilities import Abilities
 from ...service import Service
+from ...settings import public_name
 from ..turns import chat_turn
 
 _RANDOM_SEED = (1 << 32) - 1
@@ -26,10 +29,21 @@ def props(service: Service, llm: LLM | Planned) -> Json:
         "chat_template": llm.tokenizer.chat_template or "",
         "bos_token": named.get("bos_token", ""),
         "eos_token": named.get("eos_token", ""),
-        "modalities": {"vision": False, "audio": False},
+        **Abilities.of(_model(llm)).to_json(),
         "build_info": f"seamline {version()}",
         "is_sleeping": not isinstance(llm, LLM),
     }
+
+
+def lora_adapters(llm: LLM | Planned) -> list[Json]:
+    """With the scales that a request gets unless it chooses."""
+    adapters = _model(llm).adapters
+    scaled = zip(adapters.paths, adapters.scales, strict=True) if adapters else ()
+    return [{"id": index, "path": public_name(path), "scale": scale} for index, (path, scale) in enumerate(scaled)]
+
+
+def _model(llm: LLM | Planned) -> Model:
+    return llm._session.model if isinstance(llm, LLM) else llm.model
 
 
 def generation_settings(sampling: Sampling) -> Json:

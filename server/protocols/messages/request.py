@@ -9,13 +9,24 @@ from pydantic import Field, field_validator
 
 from ...encoding import Json
 from ...fields.schemas import Fields, Whole
-from ..conversation import Conversation, TranslatedFields, invalid, lacking, named_function, numbered
+from ..conversation import (
+    Content,
+    Conversation,
+    TranslatedFields,
+    image,
+    invalid,
+    joined,
+    lacking,
+    named_function,
+    numbered,
+)
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with it. It has a hash of the conversation, and so would defeat the cache."""
 _BLOCK_EXAMPLE = 'a block such as {"type": "text", "text": "Hello"}'
 _NEEDS = {
     "text": "`text`",
+    "image": "a `source` of type base64 with `media_type` and `data`, in a message of the user",
     "thinking": "`thinking`, in a message of the assistant",
     "tool_use": "`id`, `name` and the object `input`, in a message of the assistant",
     "tool_result": "`tool_use_id`, in a message of the user",
@@ -134,7 +145,7 @@ class Translation(Conversation):
         if not isinstance(message, dict) or message.get("role") not in ("user", "assistant", "system"):
             raise invalid(place, message, "a message whose role is user, assistant or system")
         self.ignore_rest("messages", message, "role", "content", "output_config", "clear_at")
-        role, texts, has_results = message["role"], [], False
+        role, said, has_results = message["role"], [], False
         match message.get("output_config"):
             case {"effort": str(effort)}:
                 self.settings["reasoning_effort"] = effort
@@ -150,14 +161,23 @@ class Translation(Conversation):
                 case "user", {"type": "tool_result", "tool_use_id": str(identity)}:
                     has_results = True
                     parts = _blocks(f"{spot}.content", block.get("content") or "")
-                    result = "\n".join(self._text(*each) for each in parts)
-                    self.result(identity, f"Error: {result}" if block.get("is_error") else result)
+                    result = joined("\n", (self._content(*each) for each in parts))
+                    self.result(identity, joined("", ["Error: ", result]) if block.get("is_error") else result)
                 case _:
-                    texts.append(self._text(spot, block))
-        text = "\n".join(texts)
+                    said.append(self._content(spot, block) if role == "user" else self._text(spot, block))
+        text = joined("\n", said)
         is_cleared = is_past and message.get("clear_at") == "next_user_message"
         if (text and not is_cleared) or (role == "user" and not has_results and not is_cleared):
             self.say(role, text)  # after the results, which must follow their calls
+
+    def _content(self, place: str, block: Any) -> Content:
+        match block:
+            case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+                self.ignore_rest("messages.content", block, "type", "source", "cache_control")
+                return image(place, f"data:{kind};base64,{data}")
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                return image(place, url)
+        return self._text(place, block)
 
     def _text(self, place: str, block: Any) -> str:
         match block:
@@ -181,7 +201,7 @@ class Translation(Conversation):
             case {"type": str(kind)} if kind in _NEEDS:
                 raise invalid(place, block, f"a block with {_NEEDS[kind]}")
             case {"type": str(kind)}:
-                raise lacking(f"blocks of type {reprlib.repr(kind)}", place, "Send text")
+                raise lacking(f"blocks of type {reprlib.repr(kind)}", place, "Send text or images")
         raise invalid(place, block, _BLOCK_EXAMPLE)
 
 

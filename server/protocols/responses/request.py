@@ -13,7 +13,17 @@ from ...encoding import Json
 from ...fields.schemas import Fields, Whole
 from ...refusals import ApiError
 from ...service import Service
-from ..conversation import Conversation, TranslatedFields, invalid, lacking, named_function, numbered
+from ..conversation import (
+    Content,
+    Conversation,
+    TranslatedFields,
+    image,
+    invalid,
+    joined,
+    lacking,
+    named_function,
+    numbered,
+)
 from .store import not_stored, response_of
 
 _PACKED = "seamline:"
@@ -154,7 +164,7 @@ class Translation(Conversation):
         match kind, item:
             case "message", {"role": str(role), "content": content} if role in _ROLES:
                 self._has_begun |= _ROLES[role] != "system"
-                self.say(_ROLES[role], _text(f"{place}.content", content))
+                self.say(_ROLES[role], self._content(f"{place}.content", content))
             case "agent_message", {"content": list(parts)}:  # from one of Codex's agents to another
                 self._has_begun = True
                 self.say("user", _text(f"{place}.content", list(map(_in_the_clear, parts))))
@@ -165,7 +175,7 @@ class Translation(Conversation):
             case "custom_tool_call", {"call_id": str(identity), "name": str(name), "input": str(text)}:
                 self.call(identity, _full_name(name, item.get("namespace")), {"input": text})
             case "function_call_output" | "custom_tool_call_output", {"call_id": str(identity), "output": output}:
-                self.result(identity, _text(f"{place}.output", output))
+                self.result(identity, self._content(f"{place}.output", output))
             case "tool_search_call", {"call_id": str(identity), "arguments": dict(query)}:
                 self.call(identity, "tool_search", query)
             case "tool_search_output", {"call_id": str(identity), "tools": list(tools)}:
@@ -185,6 +195,21 @@ class Translation(Conversation):
                 raise lacking(f"items of type {reprlib.repr(kind)}", place)
             case _:
                 raise invalid(place, item, 'an item such as {"role": "user", "content": "Hello"}')
+
+    def _content(self, place: str, content: Any) -> Content:
+        if not isinstance(content, list):
+            return _text(place, content)
+        return joined("\n", (self._image_or_text(*each) for each in numbered(place, content)))
+
+    def _image_or_text(self, place: str, part: Any) -> Content:
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                if part.get("detail") == "low":  # the model always sees as much as it can
+                    self.ignore("input.content.detail")
+                return image(place, url)
+            case {"type": "input_image"}:
+                raise lacking("parts of type 'input_image' without `image_url`", place, "Send a data: URL there")
+        return _part(place, part)
 
     def _introduced(self, place: str, tools: list[Any]) -> str:
         return "\n".join(map(self.introduce, self._functions(f"{place}.tools", tools)))
@@ -235,7 +260,7 @@ def _earlier_items(service: Service, identity: str | None) -> Iterator[tuple[str
 def _given_items(service: Service, given: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(given, str | list):
         raise invalid("input", given, "text or a list of items")
-    most_mib, referred = service.settings.max_body_mib, 0
+    most_mib, referred = service.settings.body_mib(service.may_see), 0
     for place, item in numbered("input", [{"role": "user", "content": given}] if isinstance(given, str) else given):
         match item:
             case {"id": str(identity)} if item.get("type") in (None, "item_reference") and "role" not in item:

@@ -207,7 +207,7 @@ def test_what_is_dropped_is_named(agent_server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": user([{"type": "image"}])}, "blocks of type 'image' (in messages[0].content[0])"),
+        ({"messages": user([{"type": "document"}])}, "blocks of type 'document' (in messages[0].content[0])"),
         ({"messages": user([{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "document"}]}])}, "docu"),
         ({"messages": user([{"type": "tool_use", "id": "a", "name": "f", "input": {}}])}, "of the assistant"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0] is"),

@@ -256,7 +256,7 @@ def test_what_is_dropped_is_named(agent_server):
 @pytest.mark.parametrize(
     ("fields", "code", "words"),
     [
-        ({"input": user([{"type": "input_image"}])}, "unsupported_parameter", "'input_image' (in input[0].content[0])"),
+        ({"input": user([{"type": "input_audio"}])}, "unsupported_parameter", "'input_audio' (in input[0].content[0])"),
         ({"input": [{"type": "compaction"}]}, "unsupported_parameter", "items of type 'compaction'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "invalid_value", "`call_id`"),
         ({"input": []}, "invalid_value", "one or more"),
