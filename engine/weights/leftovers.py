@@ -42,7 +42,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...] | None] = {
 }
 """For keys without the architecture's prefix. The first match counts, and None is any value. Sizes need no row."""
 _NOT_MODELS = {
-    "adapter": "an adapter, which Seamline cannot apply. Merge it into its model with llama-export-lora",
+    "adapter": "an adapter. Name its model, and give the adapter with --lora",
     "mmproj": "a projector for images or sound. Name the language model beside it",
     "imatrix": "an importance matrix. Name the model beside it",
 }

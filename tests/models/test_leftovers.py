@@ -145,14 +145,14 @@ def test_other_contents_are_refused_by_name(keys, message, edited):
 
 
 @pytest.mark.parametrize("with_weights", [True, False])
-def test_an_adapter_in_a_folder_is_refused_but_its_tokenizer_serves(with_weights, tmp_path):
+def test_an_adapter_that_names_no_base_is_refused_but_its_tokenizer_serves(with_weights, tmp_path):
     folder = edited_checkpoint(checkpoint("mistral"), tmp_path / "m")
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4}')
     save_file({"base_model.model.lm_head.lora_A.weight": ONES}, folder / "adapter_model.safetensors")
     if not with_weights:
         (folder / "model.safetensors").unlink()
         (folder / "config.json").unlink()
-    with pytest.raises(seamline.UnsupportedError, match=r"holds an adapter \(adapter_config\.json\)"):
+    with pytest.raises(seamline.UnsupportedError, match="no model but an adapter"):
         seamline.load(folder)
     assert seamline.load_tokenizer(folder).encode("a b") == seamline.load_tokenizer(checkpoint("mistral")).encode("a b")
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tiny_adapters import random_adapter
 
 from seamline.benchmarks.shapes import write_shape
 from seamline.cli.main import execute
@@ -52,6 +53,8 @@ def files(tmp_path_factory, tiny):
     for name, shape in SHAPES.items():
         write_shape(*shape, folder / name)
     shutil.copy(tiny, folder / "model.gguf")
+    for seed, name in enumerate(("terse.gguf", "polite.gguf")):
+        random_adapter(tiny, folder / name, seed=seed)
     shutil.copytree(ROOT / "examples", folder / "examples")
     (folder / "book.txt").write_text("It was a dark and stormy night.")
     return folder

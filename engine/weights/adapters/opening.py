@@ -2,7 +2,7 @@
 
 import os
 
-from ....errors import ModelFileError
+from ....errors import ModelFileError, UnsupportedError
 from ....formats import ModelFile, open_model
 from ....formats.safetensors_model import ADAPTER_CONFIG
 from .peft_config import read_config
@@ -27,7 +27,7 @@ def base_of(file: ModelFile) -> str | None:
         return None
     base = None if file.container == "gguf" else read_config(file).base
     if not base:
-        raise ModelFileError(
+        raise UnsupportedError(
             f"{file.name} is no model but an adapter, and does not say which file it is for. "
             "Name its model, and give the adapter with --lora."
         )

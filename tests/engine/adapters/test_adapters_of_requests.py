@@ -92,6 +92,16 @@ def test_drafts_are_checked_with_the_requests_adapter(files, draft):
     assert reply.tokens == wanted
 
 
+@pytest.mark.slow
+def test_an_mtp_block_drafts_through_the_adapted_embedding_and_head():
+    base = checkpoint("qwen35")
+    lora, replies = adapter(base, target_modules=["embed_tokens", "lm_head", "up_proj"]), []
+    for draft in (None, "mtp"):
+        with load(base, lora=lora, draft=draft, context=128) as llm:
+            replies.append(llm.generate(PROMPT, max_tokens=12, temperature=0, ignore_eos=True, lora=(lora, 0.5)).tokens)
+    assert replies[0] == replies[1]
+
+
 def test_a_wrong_choice_is_refused_and_the_next_request_runs(files):
     model, first, second = files
     refusals = {

@@ -1,9 +1,13 @@
 """Adapters give PEFT's logits, for every architecture and either container."""
 
+import shutil
+
 import numpy as np
 import pytest
 from model_edits import edited_gguf, exact_logits, factored_out, logits_of, rotated_gguf, written
+from safetensors.numpy import load_file, save_file
 from tiny_adapters import adapter, adapter_gguf, peft_logits
+from tiny_embedders import TEXTS, embedder, expected_vectors
 from tiny_models import BUILT_IN, KL_LIMIT, checkpoint, expected_logits, gguf_of, quick_for, worst_kl
 
 import seamline
@@ -16,8 +20,8 @@ EMBEDDINGS = {
     "both": ["embed_tokens", "lm_head", "q_proj"],
 }
 BEYOND_PEFT = {  # modules that PEFT refuses, cannot run, or does not load again
-    **dict.fromkeys(["nemotron_h", "nemotron_h_moe"], {"target_modules": r".*\.(in|[qkvo]|up|down)_proj"}),
-    **dict.fromkeys(["inkling2", "inkling2_loop"], {"exclude_modules": ["weight_proj"]}),
+    **{key: {"target_modules": r".*\.(in|[qkvo]|up|down)_proj"} for key in ["nemotron_h", "nemotron_h_moe"]},
+    **{key: {"exclude_modules": ["weight_proj"]} for key in ["inkling2", "inkling2_loop"]},
     "phimoe": {"exclude_modules": ["router"]},
 }
 STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -127,6 +131,39 @@ def test_a_plugins_architecture():
 def test_a_folder_alone_finds_its_base():
     base = checkpoint("llama")
     assert_as_peft(exact_logits(adapter(base)), base, adapter(base))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "qwen3"])
+def test_an_embedder(name, tmp_path):
+    import peft
+    from transformers import AutoModel
+
+    base, whole = embedder(name), shutil.copytree(embedder(name), tmp_path / "merged")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(AutoModel.from_pretrained(base), config)
+    model.save_pretrained(tmp_path / "lora")
+    model.merge_and_unload().save_pretrained(whole)
+    with seamline.load(tmp_path / "lora", devices="cpu") as llm:
+        np.testing.assert_allclose(llm.embed(TEXTS), expected_vectors(whole), atol=2e-3)
+    assert not np.allclose(expected_vectors(base), expected_vectors(whole), atol=2e-2)
+
+
+@pytest.mark.slow
+def test_a_module_for_each_expert(tmp_path):
+    """As PEFT saved them before transformers stacked its experts. Here only one expert has an adapter."""
+    base, module, rng = checkpoint("mixtral"), "model.layers.0.block_sparse_moe.experts.1.w3", np.random.default_rng(0)
+    rows, columns = load_file(base / "model.safetensors")[f"{module}.weight"].shape
+    a, b = rng.normal(0, 0.2, (2, columns)).astype("f"), rng.normal(0, 0.5, (rows, 2)).astype("f")
+    factors = {f"base_model.model.{module}.lora_{part}.weight": x for part, x in (("A", a), ("B", b))}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
+    whole = shutil.copytree(base, tmp_path / "merged")
+    tensors = load_file(base / "model.safetensors")
+    tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + 2 * b @ a
+    save_file(tensors, whole / "model.safetensors", {"format": "pt"})
+    np.testing.assert_allclose(exact_logits(base, lora=tmp_path), expected_logits(whole), atol=5e-4)
+    assert worst_kl(expected_logits(whole), expected_logits(base)) > KL_LIMIT
 
 
 @pytest.mark.programs
