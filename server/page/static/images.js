@@ -5,6 +5,7 @@ import { element } from "./dom.js";
 const AS_THEY_ARE = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 const MOST_BYTES = 2 ** 21;
 const LONGEST_SIDE = 2048;
+const THUMBNAIL_SIDE = 512;
 
 /** Those that are not in the database, by id: not yet, or because it refused them. */
 export const held = new Map();
@@ -52,25 +53,33 @@ export async function read(file) {
   const bitmap = await createImageBitmap(file).catch(() => {
     throw new Error(`${file.name} is not a picture that this browser can read. Use PNG, JPEG, WebP or GIF.`);
   });
-  const scale = Math.min(LONGEST_SIDE / Math.max(bitmap.width, bitmap.height), 1);
-  if (scale === 1 && file.size <= MOST_BYTES && AS_THEY_ARE.includes(file.type)) {
+  if (Math.max(bitmap.width, bitmap.height) <= LONGEST_SIDE && file.size <= MOST_BYTES && AS_THEY_ARE.includes(file.type)) {
     return new Promise((resolve, reject) => {
       const onerror = () => reject(new Error(`${file.name} cannot be read. Add it again.`));
       Object.assign(new FileReader(), { onload: ({ target }) => resolve(target.result), onerror }).readAsDataURL(file);
     });
   }
-  const [width, height] = [bitmap.width, bitmap.height].map(side => Math.ceil(side * scale));
-  const canvas = element("canvas", { width, height });
-  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, width, height);
-  context.drawImage(bitmap, 0, 0, width, height);
-  return canvas.toDataURL("image/jpeg", 0.92);
+  return draw(element("canvas"), bitmap, LONGEST_SIDE).toDataURL("image/jpeg", 0.92);
 }
 
+/** A canvas, since the page's policy lets an <img> show nothing but the server's own files. */
 export function thumbnail(id) {
-  const picture = element("img", { alt: "Attached image" });
-  urlOf(id).then(url => (url ? (picture.src = url) : (picture.alt = "This image is no longer stored")));
-  return picture;
+  const canvas = element("canvas", { role: "img", ariaLabel: "Attached image", width: 72, height: 72 });
+  urlOf(id)
+    .then(url => createImageBitmap(new Blob([Uint8Array.from(atob(url.split(",")[1]), each => each.charCodeAt(0))])))
+    .then(bitmap => draw(canvas, bitmap, THUMBNAIL_SIDE))
+    .catch(() => canvas.replaceWith(element("span", { className: "quiet" }, "This image is no longer stored.")));
+  return canvas;
+}
+
+/** On white, as the model sees it. */
+function draw(canvas, bitmap, longestSide) {
+  const scale = Math.min(longestSide / Math.max(bitmap.width, bitmap.height), 1);
+  const [width, height] = [bitmap.width, bitmap.height].map(side => Math.max(Math.round(side * scale), 1));
+  const context = Object.assign(canvas, { width, height }).getContext("2d");
+  Object.assign(context, { fillStyle: "white", imageSmoothingQuality: "high" }).fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
+  return canvas;
 }
 
 /** A message's content for a request. */

@@ -79,13 +79,13 @@ def parts(url, text):
 def test_an_image_stays_with_its_message_until_the_conversation_goes(page):
     page.evaluate(GIVE, ["drop", [OTHER]])
     page.evaluate(GIVE, ["paste", [SMALL]])
-    expect(page.locator("#attachments img")).to_have_count(2)
+    expect(page.locator("#attachments canvas")).to_have_count(2)
     page.get_by_label("Remove image 1").click()
     assert say(page, "What?") == [parts(SMALL, "What?")]
     expect(page.locator("#error")).to_be_hidden()
     until(lambda: page.evaluate(STORED) == 1)
     page.reload()
-    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 30)
+    expect(page.locator(".user canvas")).to_have_js_property("width", 30)
     assert sent(page, page.get_by_role("button", name="Retry").click) == [parts(SMALL, "What?")]
     assert say(page, "And?") == [parts(SMALL, "What?"), "And?"]
     assert "base64" not in page.evaluate("JSON.stringify(localStorage)")
@@ -119,7 +119,7 @@ def test_the_page_says_what_cannot_be_seen(page):
     page.get_by_label("Model").select_option("text")
     say(page, "What?")
     expect(page.locator("#error")).to_be_visible()
-    expect(page.locator("#attachments img")).to_have_count(1)
+    expect(page.locator("#attachments canvas")).to_have_count(1)
     expect(page.locator("#prompt")).to_have_value("What?")
     page.evaluate(GIVE, ["paste", [OTHER]])
     expect(page.locator("#error")).to_contain_text("text cannot see images")
