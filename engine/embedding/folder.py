@@ -54,6 +54,9 @@ def with_modules(file: ModelFile, stored: Translated, *, pooled_by_user: bool) -
         weights = {name: weight for name, weight in weights.items() if not name.startswith("cls.")}
         return replace(stored, settings=keys, weights=weights)
     stored = replace(stored, settings=keys | {recipe.POOLING: recipe.RANK}, weights=weights)
+    has_template = file.read_text("chat_template.jinja") or "chat_template" in _config(file, "tokenizer_config.json")
+    if has_template and not modules and not judges:  # sentence-transformers then assumes as much
+        transformer = transformer.with_values(modality_config={"message": {}})
     return with_verdict(file, stored, transformer, by_kind.get("LogitScore"))
 
 

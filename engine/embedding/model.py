@@ -21,10 +21,12 @@ from ..plugins import find_architecture
 from ..weights.checkpoint_mapping import Translated, read_as
 from .folder import describes_an_embedder, with_modules
 from .head import build_embedder
-from .recipe import MAX_LENGTH, POOLING, RERANK_TEMPLATE, Recipe
+from .recipe import DENSE_ACTIVATIONS, MAX_LENGTH, POOLING, RERANK_TEMPLATE, Recipe
 
 _TOKENS_PER_TEXT, _MOST_TEXTS = 4, 256
 """These bound the texts in a step."""
+_DENSE_IN_LLAMA_CPP = {"gemma-embedding": 2}
+"""How many it applies, with no bias or activation."""
 _FOR_GENERATING = ("draft", "draft_tokens", "prompt_cache", "prompt_cache_size", "snapshots", "chat_template_file")
 _FOR_CACHES = ("cache_type_k", "cache_type_v", "kv_offload")
 
@@ -118,6 +120,12 @@ class EmbeddingModel(Model):
                 "the classifier has no first layer, which llama.cpp's converter drops from BERT's cross-encoders, "
                 "so scores differ from the original's: run its folder, or convert that with `seamline quantize`"
             )
+
+    def llama_cpp_doubts(self) -> Iterator[str]:
+        layers = self.params.get(DENSE_ACTIVATIONS, [])
+        has_bias = any(name.startswith("dense_") and name.endswith(".bias") for name in self.weights)
+        if layers and (has_bias or layers != ["identity"] * _DENSE_IN_LLAMA_CPP.get(self.architecture.name, 0)):
+            yield f"llama.cpp cannot apply the dense layers of {self.file.name}: run the file with Seamline"
 
     def with_own_keys(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """From all the keys of a GGUF that is written from a folder."""

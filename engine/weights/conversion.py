@@ -102,6 +102,8 @@ def _from_checkpoint(model: Model, weights: dict[str, WeightData]) -> tuple[dict
     }
     if isinstance(model, EmbeddingModel):
         values = model.with_own_keys(values)
+        for doubt in model.llama_cpp_doubts():
+            _warn(doubt)
     return {key: _stored(key, value, model.file.name) for key, value in values.items()}, weights
 
 

@@ -12,20 +12,20 @@ import seamline
 from seamline.benchmarks.embedding import llama_cpp_embed, lowest_cosine, model_folder, sentences
 from seamline.cli.main import execute
 
-pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
+pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning", "ignore:llama.cpp cannot apply")
 QUERY = "How high was the river?"
 MINI_LM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 REAL = (MINI_LM, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "intfloat/e5-small-v2")
 
 
-def vectors_of(model, texts=TEXTS, devices="cpu", **options):
-    with seamline.load(model, devices=devices, strict=True, **options) as llm:
+def vectors_of(model, texts=TEXTS, devices="cpu", precision="high", **options):
+    with seamline.load(model, devices=devices, precision=precision, strict=True, **options) as llm:
         assert llm.memory() == planned_memory(llm.plan)
         return llm.embed(texts, normalize=False)
 
 
-def scores_of(model, documents=TEXTS, **options):
-    with seamline.load(model, devices="cpu", strict=True, **options) as llm:
+def scores_of(model, documents=TEXTS, precision="high"):
+    with seamline.load(model, devices="cpu", precision=precision, strict=True) as llm:
         return llm.rerank(QUERY, documents)
 
 
@@ -75,7 +75,8 @@ def test_vectors_match_from_a_folder_and_from_what_quantize_writes(name, tmp_pat
     expected = expected_vectors(folder := embedder(name))
     np.testing.assert_allclose(vectors_of(folder), expected, atol=2e-4)
     np.testing.assert_allclose(vectors_of(written(folder, tmp_path), devices="reference"), expected, atol=2e-4)
-    assert lowest_cosine(vectors_of(folder, devices="sim"), expected) > 0.9999
+    for devices in ("cpu", "sim"):
+        assert lowest_cosine(vectors_of(folder, devices=devices, precision="fast"), expected) > 0.9999
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
@@ -149,7 +150,7 @@ def test_real_embedders_match_unquantized_and_in_q8_0(name):
 def test_the_real_cross_encoder_matches():
     documents = [*TEXTS, *sentences(6), ""]
     expected = expected_scores(model_folder(CROSS_ENCODER), QUERY, documents)
-    np.testing.assert_allclose(scores_of(CROSS_ENCODER, documents), expected, atol=0.02)
+    np.testing.assert_allclose(scores_of(CROSS_ENCODER, documents, "fast"), expected, atol=0.02)
 
 
 @pytest.mark.programs

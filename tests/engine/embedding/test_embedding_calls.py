@@ -163,6 +163,12 @@ def test_models_that_cannot_embed_or_rerank_are_refused(tmp_path):
         seamline.plan(folder)
 
 
+def test_quantize_warns_of_dense_layers_that_llama_cpp_cannot_apply(tmp_path, capsys):
+    for name, warns in (("xlm-roberta", True), ("gemma3_text", False)):
+        assert execute(["quantize", str(embedder(name)), str(tmp_path / f"{name}.gguf"), "f16"]) == 0
+        assert ("cannot apply the dense layers" in capsys.readouterr().err) == warns
+
+
 def test_the_plan_has_one_phase_no_cache_and_names_idle_options():
     plan = seamline.plan(embedder("bert"), devices="cpu", draft="lookup", cache_type_k="q8_0").to_dict()
     assert list(plan["phases"]) == ["prefill"] and plan["devices"][0]["cache"] == 0 and plan["context"] == 128
