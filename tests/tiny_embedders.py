@@ -30,14 +30,14 @@ _PLAIN, _TANH = "torch.nn.modules.linear.Identity", "torch.nn.modules.activation
 EMBEDDERS: dict[str, dict[str, Any]] = {
     "bert": {"pooling": "cls_token"},
     "roberta": {},
-    "xlm-roberta": {"dense": [(32, _TANH, True)], "type_vocab_size": 1, "layer_norm_eps": 1e-2},
+    "xlm-roberta": {"dense": [(32, _TANH, True)], "type_vocab_size": 1, "pad_token_id": 3, "layer_norm_eps": 1e-2},
     "nomic_bert": {},
     "gemma3_text": {
         **_DECODER,
         "use_bidirectional_attention": True,
         "sliding_window": 12,
         "query_pre_attn_scalar": 32,
-        "layer_types": ["sliding_attention", "full_attention"],
+        "num_hidden_layers": 6,  # the last sees all
         "dense": [(96, _PLAIN, False), (64, _PLAIN, False)],
     },
     "qwen3": {**_DECODER, "pooling": "lasttoken", "tie_word_embeddings": False},
@@ -110,7 +110,8 @@ def write_wordpiece(folder: Path) -> None:
     tokenizers.BertWordPieceTokenizer({word: index for index, word in enumerate(words)}).save(
         str(folder / "tokenizer.json")
     )
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", "do_lower_case": True})
+    names = {f"{word.strip('[]').lower()}_token": word for word in words[:5]}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", "do_lower_case": True, **names})
 
 
 def expected_vectors(folder: Path | str, texts: list[str] = TEXTS, **keywords: Any) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Embedders and rerankers against sentence-transformers, transformers and llama.cpp."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from tiny_embedders import EMBEDDERS, TEXTS, embedder, expected_scores, expected_vectors, reranker, write_json
 from tiny_gguf import planned_memory
 from tiny_models import TOKENS, checkpoint, ggufs_of, quick_for
@@ -13,6 +15,7 @@ from seamline.benchmarks.embedding import llama_cpp_embed, lowest_cosine, model_
 from seamline.cli.main import execute
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning", "ignore:llama.cpp cannot apply")
+OLMO2 = {"vocab_size": 384, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "eos_token_id": 0}
 QUERY = "How high was the river?"
 MINI_LM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 REAL = (MINI_LM, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "intfloat/e5-small-v2")
@@ -109,7 +112,6 @@ def test_a_decoder_that_sentence_transformers_saved_reranks_through_its_chat_tem
 )
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_pooling_makes_an_embedder_of_a_decoder(name, pooling):
-    import torch
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(checkpoint(name), attn_implementation="eager", dtype=torch.float32)
@@ -117,6 +119,28 @@ def test_pooling_makes_an_embedder_of_a_decoder(name, pooling):
     states = [model(torch.tensor([ids])).last_hidden_state[0].detach().numpy() for ids in texts]
     expected = [each.mean(0) if pooling == "mean" else each[-1] for each in states]
     np.testing.assert_allclose(vectors_of(checkpoint(name), texts, pooling=pooling), expected, atol=3e-4)
+
+
+def test_a_plugins_decoder_embeds_as_it_is():
+    import transformers
+
+    folder, ids = checkpoint("olmo2", **OLMO2, num_attention_heads=2), list(TOKENS)
+    states = transformers.AutoModel.from_pretrained(folder)(torch.tensor([ids])).last_hidden_state.detach().numpy()
+    vectors = vectors_of(folder, [ids], pooling="mean", plugin=Path(seamline.__file__).parent / "examples/olmo2.py")
+    np.testing.assert_allclose(vectors, states.mean(1), atol=3e-4)
+
+
+def test_an_adapter_applies_to_an_encoder(tmp_path):
+    import peft
+    import transformers
+
+    folder, ids = embedder("bert"), [2, 20, 30, 40, 3]
+    config = peft.LoraConfig(r=4, target_modules=["query", "intermediate.dense"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers.AutoModel.from_pretrained(folder), config).eval()
+    model.save_pretrained(tmp_path)
+    expected = model(torch.tensor([ids])).last_hidden_state[:, 0].detach().numpy()
+    np.testing.assert_allclose(vectors_of(folder, [ids], lora=tmp_path), expected, atol=3e-3)
+    assert abs(vectors_of(folder, [ids]) - expected).max() > 0.1
 
 
 @pytest.mark.parametrize("pools_prompt", [True, False])
