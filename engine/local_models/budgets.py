@@ -119,14 +119,19 @@ class Budgets:
 
 
 def _described(source: str, options: Options, is_alone: bool) -> tuple[Model, list[str]]:
-    """--vision holds for all of a server's models, and some may have no tower."""
+    """A server's flags hold for all its models, but --vision and -c are not meant for those that cannot obey."""
+    choices = []
     try:
-        return describe(source, options, download=True, finds_projector=True), []
+        model = describe(source, options, download=True, finds_projector=True)
     except SeamlineError:
         if is_alone or options.mmproj is not True:
             raise
-    choice = "it reads no images, since it has no tower that runs; `seamline plan --vision` says why"
-    return describe(source, replace(options, mmproj=False), download=True), [choice]
+        model = describe(source, replace(options, mmproj=False), download=True)
+        choices.append("it reads no images, since it has no tower that runs; `seamline plan --vision` says why")
+    if not is_alone and model.purpose != "generation" and (options.context or 0) > model.params.trained_context:
+        model = model.with_options(replace(model.options, context=None))
+        choices.append(f"it keeps its own limit on a text, since it cannot read {options.context} tokens")
+    return model, choices
 
 
 def need_of(plan: Plan) -> Bytes:

@@ -41,7 +41,7 @@ def mixed(folder, tiny, template):
         for line in (f"[models.{name}]", *(f"{key} = {json.dumps(value, default=str)}" for key, value in table.items()))
     ]
     (folder / "models.toml").write_text("\n".join(lines))
-    with started("--config", folder / "models.toml", "-t", 1, "--vision", prelude=SLOW_SEVENS) as running:
+    with started("--config", folder / "models.toml", "-t", 1, "-c", 512, "--vision", prelude=SLOW_SEVENS) as running:
         yield running
 
 
