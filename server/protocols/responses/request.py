@@ -260,7 +260,7 @@ def _earlier_items(service: Service, identity: str | None) -> Iterator[tuple[str
 def _given_items(service: Service, given: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(given, str | list):
         raise invalid("input", given, "text or a list of items")
-    most_mib, referred = service.settings.body_mib(service.may_see), 0
+    most_mib, referred = service.settings.body_mib(with_images=False), 0  # replies have none
     for place, item in numbered("input", [{"role": "user", "content": given}] if isinstance(given, str) else given):
         match item:
             case {"id": str(identity)} if item.get("type") in (None, "item_reference") and "role" not in item:
