@@ -14,16 +14,22 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import gguf
 import numpy as np
 import tiny_models
 import tokenizers
-from model_edits import edited_gguf
+from model_edits import edited_gguf, written
 from PIL import Image, ImageDraw
 
+import seamline
 from seamline.benchmarks import llama_cpp
 from seamline.benchmarks.peer_cache import cached
 from seamline.benchmarks.processes import run
 from seamline.engine.diagnostics import random_checkpoint
+from seamline.engine.images.projector import Projector
+from seamline.engine.model import Model
+from seamline.formats import open_model
+from seamline.options import Options
 
 VOCABULARY = tiny_models.VOCABULARY + 32
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
@@ -90,7 +96,9 @@ def _gemma4(text, **vision):
 CONFIGS = {
     "smolvlm": {
         "model_type": "idefics3",
-        "text_config": _text("llama", tie_word_embeddings=False, rope_scaling=None, architectures=["VLlama3ForCausalLM"]),
+        "text_config": _text(
+            "llama", tie_word_embeddings=False, rope_scaling=None, architectures=["VLlama3ForCausalLM"]
+        ),
         "vision_config": _VIT | {"image_size": 24},
         "scale_factor": 2,
         "image_token_id": IDS["<image>"],
@@ -227,6 +235,40 @@ def with_processors_limits(folder, projector, path):
         )
     keys = {f"vision.image_{end}_pixels": np.uint32(pixels) for end, pixels in limits.items()}
     return edited_gguf(projector, path, keys=keys)
+
+
+@cache
+def written_ggufs():
+    """The tiny SmolVLM and its projector, without llama.cpp: for tests of finding and refusing files."""
+    source, folder = seeing_checkpoint("smolvlm"), Path(tempfile.mkdtemp(dir=tiny_models._scratch().name))
+    writer = gguf.GGUFWriter(folder / "mmproj.gguf", "clip")
+    sizes = {"embedding_length": 64, "feed_forward_length": 112, "block_count": 2, "attention.head_count": 2}
+    sizes |= {"patch_size": 4, "image_size": 24, "preproc_image_size": 70, "projection_dim": 64}
+    keys = {
+        f"vision.{key}": value for key, value in (sizes | _COLOURS | {"attention.layer_norm_epsilon": 1e-6}).items()
+    }
+    for key, value in (keys | {"has_vision_encoder": True, "use_gelu": True, "projector_type": "idefics3"}).items():
+        writer.add_key_value(f"clip.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, weight in projector_of(source).weights.items():
+        values = weight.rows(slice(None)).view(np.float32).reshape(weight.type.shape)
+        writer.add_tensor(name.replace("vision.", "v.").replace("v.mm.", "mm."), values.copy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return written(source, folder), folder / "mmproj.gguf"
+
+
+def projector_of(model, projector=None, **options):
+    file = open_model(model)
+    return Projector(open_model(projector) if projector else file, Model(file, Options(**options)))
+
+
+def rows_of(projector, pictures, **options):
+    weights = {name: each.rows(slice(None)) for name, each in projector.weights.items()}
+    with seamline.compile(projector.graph(), weights, **options) as program:
+        runs = [part for picture in pictures for part in projector.layout(picture) if not isinstance(part, str)]
+        return np.concatenate([program(**run.inputs()[0])["rows"] for run in runs])
 
 
 def noise(width, height, seed=0):

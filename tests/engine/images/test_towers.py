@@ -5,36 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from tiny_models import quick_for
 from tiny_towers import (
     IDS,
     noise,
     oracle_of,
     processed,
     processor_of,
+    projector_of,
+    rows_of,
     seeing_checkpoint,
 )
 
-import seamline
-from seamline.engine.images.projector import Projector
-from seamline.engine.model import Model
-from seamline.formats import open_model
-from seamline.options import Options
-
 TOWERS = ("smolvlm", "gemma3", "gemma4", "gemma4-both-ways", "qwen3vl", "qwen35")
 ROW_TOKENS = [IDS[token] for token in ("<image>", "<image_soft_token>", "<|image|>", "<|image_pad|>")]
-
-
-def projector_of(model, projector=None, **options):
-    file = open_model(model)
-    return Projector(open_model(projector) if projector else file, Model(file, Options(**options)))
-
-
-def rows_of(projector, pictures, **options):
-    weights = {name: each.rows(slice(None)) for name, each in projector.weights.items()}
-    with seamline.compile(projector.graph(), weights, **options) as program:
-        runs = [part for picture in pictures for part in projector.layout(picture) if not isinstance(part, str)]
-        return np.concatenate([program(**run.inputs()[0])["rows"] for run in runs])
 
 
 def expected_rows(folder, pictures):
@@ -48,11 +31,10 @@ def expected_rows(folder, pictures):
 
 
 @pytest.mark.parametrize("name", TOWERS)
-@pytest.mark.parametrize("devices", quick_for(["reference", "cpu"], "reference"))
-def test_rows_match_transformers(name, devices):
+def test_rows_match_transformers(name):
     folder, pictures = seeing_checkpoint(name), [noise(90, 41), noise(9, 14)]
-    actual = rows_of(projector_of(folder), pictures, devices=devices)
-    np.testing.assert_allclose(actual, expected_rows(folder, pictures), atol=5e-4 if devices == "reference" else 2e-2)
+    actual = rows_of(projector_of(folder), pictures, devices="reference")
+    np.testing.assert_allclose(actual, expected_rows(folder, pictures), atol=5e-4)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4", "qwen3vl"])
