@@ -83,7 +83,7 @@ def _best(names: list[str], file: ModelFile) -> str:
             name,
         )
 
-    models = _words(file.name)
+    models = _words(os.path.basename(file.name.rstrip("/")))
     return min(names, key=rank)
 
 
