@@ -534,11 +534,12 @@ def gguf_of(folder: Path, outtype: str = "f32") -> Path:
     return ggufs_of([folder], outtype)[0]
 
 
-def ggufs_of(folders: Iterable[Path], outtype: str = "f32", *, dense_modules: bool = False) -> Sequence[Path]:
+def ggufs_of(
+    folders: Iterable[Path], outtype: str = "f32", *, dense_modules: bool = False, mmproj: bool = False
+) -> Sequence[Path]:
     """The converter is slow to start, so its files are kept between runs, under their source's checksum."""
-    script = _CONVERT_EACH.replace(
-        '"f32"', f'"{outtype}"' + ', "--sentence-transformers-dense-modules"' * dense_modules
-    )
+    flags = ', "--sentence-transformers-dense-modules"' * dense_modules + ', "--mmproj"' * mmproj
+    script = _CONVERT_EACH.replace('"f32"', f'"{outtype}"{flags}')
     names = {folder: f"{llama_cpp.FOLDER}/tiny/{_checksum(folder, script)}.gguf" for folder in folders}
     with tempfile.TemporaryDirectory() as scratch:
         absent = [folder for folder, name in names.items() if not (cache_root() / name).exists()]

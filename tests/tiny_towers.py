@@ -1,14 +1,13 @@
 """Tiny random checkpoints that read images, with transformers' processors, and their GGUFs from llama.cpp's converter.
 
 folder = seeing_checkpoint("gemma3")
-model, projector = seeing_ggufs(folder)        # needs the marker `programs`
-inputs = processed(folder, messages, pictures)
+model, projector = seeing_ggufs()["gemma3"]  # needs the marker `programs`
+messages, inputs = asking(noise(40, 30), "What?"), processed(processor_of(folder), noise(40, 30), "What?")
 """
 
 import base64
 import io
 import json
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -22,9 +21,6 @@ from model_edits import edited_gguf, written
 from PIL import Image, ImageDraw
 
 import seamline
-from seamline.benchmarks import llama_cpp
-from seamline.benchmarks.peer_cache import cached
-from seamline.benchmarks.processes import run
 from seamline.engine.diagnostics import random_checkpoint
 from seamline.engine.images.projector import Projector
 from seamline.engine.model import Model
@@ -213,15 +209,12 @@ def oracle_of(folder):
     return model.requires_grad_(False)
 
 
-def seeing_ggufs(folder):
-    """The language model, and its projector."""
-    script = tiny_models._CONVERT_EACH.replace('"--outtype"', '"--mmproj", "--outtype"')
-
-    def convert(path):
-        run(sys.executable, "-c", script, llama_cpp.source(), folder, path)
-
-    projector = cached(f"{llama_cpp.FOLDER}/tiny/mmproj-{tiny_models._checksum(folder, script)}.gguf", convert)
-    return tiny_models.gguf_of(folder), projector
+@cache
+def seeing_ggufs():
+    """By name: the language model, and its projector."""
+    folders = [seeing_checkpoint(name) for name in CONFIGS]
+    pairs = zip(tiny_models.ggufs_of(folders), tiny_models.ggufs_of(folders, mmproj=True), strict=True)
+    return dict(zip(CONFIGS, pairs, strict=True))
 
 
 def with_processors_limits(folder, projector, path):

@@ -48,10 +48,10 @@ def test_so_it_does_on_other_devices_in_several_steps(name, devices):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("name", quick_for(CONFIGS, "smolvlm"))
+@pytest.mark.parametrize("name", CONFIGS)
 def test_llama_cpps_files_reply_as_in_transformers(name, tmp_path):
     folder = seeing_checkpoint(name)
-    model, projector = seeing_ggufs(folder)
+    model, projector = seeing_ggufs()[name]
     projector = with_processors_limits(folder, projector, tmp_path / "mmproj.gguf")
     assert worst_kl(*both_logits(folder, model, mmproj=projector, tokenizer=folder, **EXACT)) < 1e-5
 
