@@ -23,6 +23,8 @@ from .peft_tensors import peft_changes
 from .renaming import order_of, renamed
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+_POOLER = "cls.weight"
+"""BERT's. PEFT adapts it with all the other linear layers, though an embedder goes without it."""
 _JOINED = (
     ("attn_qkv", ("attn_q", "attn_k", "attn_v")),
     ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
@@ -88,6 +90,8 @@ def _fitted(changes: Mapping[str, LowRank], file: ModelFile, model: Base, copies
     for stem, change in changes.items():
         for name, part in in_terms_of(model.stored_weights, f"{stem}.weight", change, model.params):
             weight = weight_for(name, model.stored_weights)
+            if weight is None and name == _POOLER:
+                continue
             if weight is None:
                 found.faults[part.origin] = f"the model has no {quoted(name)}"
             elif part.shape != (1, *weight.type.shape)[-max(len(weight.type.shape), 2) :]:

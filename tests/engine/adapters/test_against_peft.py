@@ -145,7 +145,7 @@ def test_an_embedder(name, tmp_path):
     model.save_pretrained(tmp_path / "lora")
     model.merge_and_unload().save_pretrained(whole)
     with seamline.load(tmp_path / "lora", devices="cpu") as llm:
-        np.testing.assert_allclose(llm.embed(TEXTS), expected_vectors(whole), atol=2e-3)
+        np.testing.assert_allclose(llm.embed(TEXTS), expected_vectors(whole, normalize_embeddings=True), atol=2e-3)
     assert not np.allclose(expected_vectors(base), expected_vectors(whole), atol=2e-2)
 
 
