@@ -39,6 +39,8 @@ def _columns(node: Node) -> tuple[str, ...]:
         words.append("{f32}")
     if node.precision and node.precision.activation_bits > 8:
         words.append(f"{{a{node.precision.activation_bits}}}")
+    if node.precision and node.precision.rounds_weights and node.op.weight_matrices(node.inputs):
+        words.append("{w16}")
     where = (f" {node.placement.device}", f" {node.placement.reason}") if node.placement else ("", "")
     return f"%{node.name}", f": {', '.join(map(repr, node.types))}", f"= {' '.join(words)}", *where
 

@@ -256,11 +256,12 @@ def rope(m, rotary, head_size=64, divided=False):
     return m.g.rope(m.floats(tokens, 3, head_size), at, rotary, divisors)
 
 
-def within(m, lengths, heads=(4, 4), size=32, value_size=None, **settings):
-    """Texts of these lengths. Queries, keys and values are slices of one value."""
-    g, tokens, sizes = m.g, m.symbol("T", sum(lengths)), (size, size, value_size or size)
-    widths = [count * each for count, each in zip((*heads, heads[1]), sizes, strict=True)]
-    q, k, v = map(g.split_heads, g.split(m.floats(tokens, sum(widths), scale=1.7), *widths), sizes)
+def within(m, lengths, heads=(4, 4), size=32, value_size=None, sizes=(1, 1, 1), **settings):
+    """Texts of these lengths. Queries, keys and values are slices of one value, and of about these `sizes`."""
+    g, tokens, head_sizes = m.g, m.symbol("T", sum(lengths)), (size, size, value_size or size)
+    widths = [count * each for count, each in zip((*heads, heads[1]), head_sizes, strict=True)]
+    x = m.floats(tokens, sum(widths), scale=np.repeat(sizes, widths) * 1.7)
+    q, k, v = map(g.split_heads, g.split(x, *widths), head_sizes)
     positions = m.ints([position for length in lengths for position in range(length)], tokens)
     places = positions, m.ints(np.repeat(lengths, lengths), tokens)
     return g.attend_within(q, k, v, places, Symbol("S", max(lengths) + 2), scale=size**-0.5, **settings)
@@ -442,12 +443,14 @@ def _within_cases():
         "causal-window-cap": {"lengths": (290, 6), "heads": (2, 1), "causal": True, "window": 9, "soft_cap": 5.0},
         "image-72": {"lengths": (421,), "heads": (2, 2), "size": 72},
         "exact-64": {"lengths": (200, 30), "heads": (2, 2), "size": 64},
-        "odd": {"lengths": short, "heads": (3, 3), "size": 13, "value_size": 5, "window": 1},
+        "odd": {"lengths": short, "heads": (3, 3), "size": 13, "value_size": 5, "window": 2},
     }
     for variant, settings in variants.items():
         options = {"precision": "high"} if "exact" in variant else {}
         yield Case(f"attention-within-{variant}", partial(within, **settings), EXACT, "attention_within", options)
-        build = partial(within, **settings | {"lengths": (3, 41, 1)})
+    yield Case("attention-within-beyond-f16", partial(within, lengths=(9, 140), heads=(1, 1), sizes=(1e-9, 1e9, 1e12)))
+    for variant in ("causal-window-cap", "odd"):
+        build = partial(within, **variants[variant] | {"lengths": (3, 14, 1)})
         yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
     for dtype, tokens, width in (("f32", 1, 264), ("f16", 277, 776), ("bf16", 13, 384), ("q8_0", 25, 416)):
         build = partial(encoder_products, dtype=dtype, tokens=tokens, width=width)

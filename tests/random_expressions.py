@@ -1,5 +1,6 @@
 """A Hypothesis strategy for expressions over random shapes and layouts, each with its value in float64."""
 
+import math
 import operator
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ class Float64:
     abs, exp, log, sqrt, tanh, floor = np.abs, np.exp, np.log, np.sqrt, np.tanh, np.floor
     minimum, maximum, equal = np.minimum, np.maximum, np.equal
     where, clamp = staticmethod(np.where), staticmethod(np.clip)
+    erf = staticmethod(np.vectorize(math.erf, otypes=[float]))
     rsqrt = staticmethod(lambda x: 1 / np.sqrt(x))
     sigmoid = staticmethod(lambda x: np.exp(-np.logaddexp(0, -x)))
     softplus = staticmethod(lambda x: np.logaddexp(0, x))

@@ -47,7 +47,7 @@ def check_kernel(kernel, capability):
     # Sine and cosine index a local array for huge angles. Nothing else may touch local memory.
     assert kernel["name"] == "rotate_and_write" or not count(kernel, "STL", "LDL")
     in_chunks = kernel["name"] == "recur" and kernel["constants"]["R"]["chunk"] > 1
-    if in_chunks or kernel["name"] in ("matmul", "grouped_matmul", "attention", "prepare_chunks"):
+    if in_chunks or kernel["name"] in ("matmul", "grouped_matmul", "attention", "attention_within", "prepare_chunks"):
         assert count(kernel, "HMMA", "HGMMA")
     if kernel["name"] == "matvec":
         check_matvec(kernel, kernel["constants"])
@@ -114,6 +114,14 @@ def test_attention_to_heads_of_512_fits_the_card_with_every_cache_type(capabilit
     assert {kernel["job"] for kernel in kernels if kernel["name"] == "attention"} == set(jobs)
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[capability] << 10
     check_kernels([kernel for kernel in kernels if not kernel["job"].endswith("f32")], capability)  # those spill
+
+
+@slow
+@pytest.mark.parametrize("capability", [75, 89, 90])
+def test_attention_within_texts_fits_the_card(capability):
+    kernels = output_of("ahead_of_time.py", capability, "cases:^attention-within-(short|causal-g|window|image|exact)")
+    assert [kernel["name"] for kernel in kernels] == ["attention_within"] * 5
+    check_kernels(kernels, capability)
 
 
 @slow

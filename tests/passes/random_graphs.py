@@ -16,6 +16,8 @@ REFUSABLE = [
     "softmax",
     "attention",
     "scores",
+    "attention_within",
+    "values_within",
     "write_rows",
     "copy",
     "route",
@@ -109,8 +111,17 @@ class Grower:
             g.attend(q, *self.caches, addressing, Symbol(f"S{window}", window or 64), scale=0.1, window=window)
         )
 
+    def within(self):
+        g, lengths = self.g, [length for length in (self.count // 3, self.count - self.count // 3) if length]
+        places = [np.concatenate([np.arange(length) for length in lengths]), np.repeat(lengths, lengths)]
+        q, k, v = (g.split_heads(self.normed(), 32) for _ in range(3))
+        reach = {"causal": self.draw(st.booleans()), "window": self.draw(st.sampled_from([None, 7]))}
+        at = tuple(self.m.ints(each, self.tokens) for each in places)
+        return g.merge_heads(g.attend_within(q, k, v, at, Symbol("L", 32), scale=0.1, **reach))
+
 
 STEPS = [
+    "within",
     "add",
     "residual",
     "gated",

@@ -32,12 +32,15 @@ def linear(call: Call, context: Context) -> list[Stage]:
     """An encoder has no decode to hurry, and bytes for activations would triple the error of q8_0 weights."""
     if not call.precision.rounds_weights:
         return matrices.linear(call, context)
-    weights = call.op.weight_matrices(call.operands)
-    dtypes = {each.type.dtype for each in weights}
-    if len(dtypes) == 1 and len(call.results[0].type.shape) == 2 and all(_pays(each, context.isa) for each in weights):
+    weights, projections = (
+        call.op.weight_matrices(call.operands),
+        cast(Linear, call.op).unpack(call.operands).projections,
+    )
+    alike = all(each.matrices[0].type == each.matrices[-1].type for each in projections)
+    if alike and len(call.results[0].type.shape) == 2 and all(_pays(each, context.isa) for each in weights):
         return _in_panels(call, context)
     wide = call._replace(precision=replace(call.precision, activation_bits=16))
-    return matrices.linear(wide if dtypes == {Q8_0} else call, context)
+    return matrices.linear(wide if {each.type.dtype for each in weights} - {*FLOATS} == {Q8_0} else call, context)
 
 
 def _in_panels(call: Call, context: Context) -> list[Stage]:
