@@ -27,7 +27,7 @@ from .table import markdown_table
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 PEERS = ("sentence-transformers", "llama.cpp", "onnxruntime")
-_SAMPLE, _MOST_WORDS = 96, 80
+_SAMPLE, _MOST_WORDS = 64, 80
 
 Vectors = NDArray[np.float32]
 Embed = Callable[[Sequence[str]], tuple[Vectors, float]]
@@ -67,7 +67,7 @@ def llama_cpp_embed(
 
 def _timed(embed: Callable[[Sequence[str]], Vectors]) -> Embed:
     def timed(texts: Sequence[str]) -> tuple[Vectors, float]:
-        embed(texts[:32])
+        embed(texts[:8])
         start = time.perf_counter()
         return embed(texts), time.perf_counter() - start
 

@@ -11,7 +11,7 @@
 
 #include "llama.h"
 
-static const int MOST_TEXTS = 64, WARM_UP = 32;
+static const int MOST_TEXTS = 64, WARM_UP = 8;
 
 static int fail(const char *message) {
     std::fprintf(stderr, "%s\n", message);

@@ -4,9 +4,13 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from model_edits import edited_checkpoint
 from tiny_embedders import TEXTS, embedder, reranker, write_json, write_modules
 from tiny_models import checkpoint
@@ -15,6 +19,9 @@ import seamline
 from seamline import ContextFullError, ModelFileError, NumericsError, OptionError, SeamlineError, UnsupportedError
 from seamline.benchmarks.embedding import lowest_cosine
 from seamline.cli.main import execute
+from seamline.engine.embedding.model import EmbeddingModel
+from seamline.formats import open_model
+from seamline.options import Options
 
 IDS = [np.random.default_rng(length).integers(6, 300, length).tolist() for length in (1, 128, 7, 33, 1, 1, 64, 17, 90)]
 
@@ -146,6 +153,32 @@ def test_what_a_folder_asks_and_cannot_get_is_refused(file, content, error, word
     (folder / file).unlink() if content is None else write_json(folder / file, content)
     with pytest.raises(error, match=words):
         seamline.plan(folder, devices="cpu")
+
+
+_KEYS = (
+    "prompts default_prompt_name truncate_dim max_seq_length do_lower_case modality_config message processing_kwargs "
+)
+_KEYS += "pooling_mode include_prompt in_features out_features bias activation_function type path"
+_JSON = st.recursive(
+    st.sampled_from([None, True, 0, -1, 64, 2**70, 0.5, "", "mean", "1_Pooling", "sentence_transformers.Transformer"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS.split()), inner, max_size=3),
+    max_leaves=4,
+)
+_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_FILES += ["1_Pooling/config.json", "2_Dense/config.json"]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(_FILES), st.sampled_from(_KEYS.split()), _JSON)
+def test_any_value_in_a_folders_files_is_read_or_refused(name, key, value):
+    file = open_model(embedder("xlm-roberta"))
+    own = json.loads(file.read_text(name) or "{}")
+    text = json.dumps([own[0], own[1] | {key: value}, own[2]] if name == "modules.json" else own | {key: value})
+    changed = replace(file, read_text=lambda asked: text if asked == name else file.read_text(asked))
+    with suppress(SeamlineError):
+        model = EmbeddingModel(changed, Options())
+        model.check()
+        assert model.workload().default_context > 0
 
 
 def test_models_that_cannot_embed_or_rerank_are_refused(tmp_path):
