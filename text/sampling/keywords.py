@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import OptionError, SeamlineWarning
 from ...formats.model_file import ModelFile
-from ..tokenizer.side_files import read_json
+from ..tokenizer.folders.side_files import read_json
 from ..tool_calls.schemas import checked_schema
 from .candidates import Positions, Scores
 from .processors import LogitsProcessor

@@ -1,10 +1,8 @@
 """The tokens that an embedder or a reranker expects around a text or a pair of texts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
-
-from .words import Step
+from typing import Any, NamedTuple, Self
 
 Framed = tuple[list[int], list[int]]
 """Token ids, and the type id of each."""
@@ -30,7 +28,7 @@ class Framing:
         return cls(single, (*single, Part(middle), Part(1, second_type), Part(closing, second_type)))
 
     @classmethod
-    def described(cls, post_processors: Sequence[Step], vocab_size: int) -> Self | None:
+    def described(cls, post_processors: Sequence[Mapping[str, Any]], vocab_size: int) -> Self | None:
         """As `tokenizer.json` has it. None if that adds no tokens."""
         for step in post_processors:
             match step["type"]:
@@ -84,7 +82,7 @@ def truncated(texts: Sequence[list[int]], room: int) -> list[list[int]]:
     return [first[:kept], second[: room - kept]]
 
 
-def _template(step: Step, name: str, texts: str) -> tuple[Part, ...]:
+def _template(step: Mapping[str, Any], name: str, texts: str) -> tuple[Part, ...]:
     parts = []
     for piece in step.get(name) or ():
         ((kind, entry),) = piece.items()

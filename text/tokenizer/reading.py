@@ -8,6 +8,6 @@ from .tokenizer import Tokenizer
 def read_tokenizer(file: ModelFile) -> Tokenizer:
     if file.container == "gguf":
         return tokenizer_from_gguf(file)
-    from .from_json import tokenizer_from_json  # a GGUF's first token should not wait for it
+    from .folders.from_json import tokenizer_from_json  # a GGUF's first token should not wait for it
 
     return tokenizer_from_json(file)

@@ -10,8 +10,8 @@ from ...errors import ModelFileError, UnsupportedError
 from ...formats.model_file import ModelFile
 from ..chat.template import ChatTemplate
 from . import pre_tokenizers, subwords
+from .folders.from_json import JsonTokenizer, read_json_tokenizer, wordpiece_settings
 from .from_gguf import NAMED_TOKEN_KEYS, PREFIX, TEMPLATE_KEY
-from .from_json import JsonTokenizer, read_json_tokenizer, wordpiece_settings
 from .vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types
 from .words import Step
 

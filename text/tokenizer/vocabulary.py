@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .framing import Framing
+from .framing import Framing
 
 SPACE_MARK = "▁"
 """How SentencePiece spells a space."""
@@ -77,7 +75,7 @@ class Vocabulary:
     end_ids: frozenset[int]
     names: Mapping[str, int]
     """The tokens that templates know by name, such as `eos_token`."""
-    framing: "Framing"
+    framing: Framing
     suppressed: frozenset[int] = frozenset()
     """The publisher's `suppress_tokens`, which are never to be drawn."""
     infill_marks: Mapping[str, int] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 from functools import cache
 
@@ -7,6 +8,7 @@ import gguf
 import pytest
 import tokenizers
 import transformers
+from huggingface_hub import snapshot_download
 from text_support import (
     CONTROL,
     SMOLLM2,
@@ -227,7 +229,9 @@ def test_real_templates_render_as_in_transformers():
     assert compared > 100
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
 def test_llama_cpp_frames_an_encoders_text_as_transformers_does_from_our_keys(name, tmp_path):
     theirs = transformers_tokenizer(name)
     keys = gguf_tokenizer_metadata(open_model(name, download=False), len(theirs))
@@ -240,3 +244,15 @@ def test_an_encoders_vocabulary_frames_a_text_as_in_llama_cpp(name):
     path, text = vocabulary_path(name), mixed_text(500, ("ÉCOLE", "ﬁ", "Ｆｕｌｌ", "[SEP]", "</s>"))
     ((ids, _),) = read_tokenizer(open_model(path))._encode_inputs([text], None)
     assert ids == llama_tokenize(path, text, special=False)
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/xlm-roberta-base"])
+def test_the_converters_vocabulary_frames_pairs_as_transformers_does(name, tmp_path):
+    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"])
+    shutil.copytree(folder, copy := tmp_path / "model")
+    config = json.loads((copy / "config.json").read_text("utf-8"))
+    config["architectures"] = [config["architectures"][0].replace("ForMaskedLM", "Model")]
+    (copy / "config.json").write_text(json.dumps(config))
+    ours = read_tokenizer(open_model(llama_cpp.convert(copy, tmp_path / "theirs.gguf", "f32", "--vocab-only")))
+    pair = mixed_text(200, ("ÉCOLE", "ﬁ")), mixed_text(300, ("Ｆｕｌｌ",))
+    assert ours._encode_inputs([pair], None)[0][0] == transformers_tokenizer(name)(*pair)["input_ids"]

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...errors import ModelFileError, UnsupportedError
-from ...formats.model_file import ModelFile
-from . import subwords, words
-from .bpe import Encoder, TextEncoder, rank_by_merges
-from .framing import Framing
-from .markers import Markers, Stripping
+from ....errors import ModelFileError, UnsupportedError
+from ....formats.model_file import ModelFile
+from .. import subwords, words
+from ..bpe import Encoder, TextEncoder, WordSplitter, rank_by_merges
+from ..framing import Framing
+from ..markers import Markers, Stripping
+from ..tokenizer import Tokenizer
+from ..vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types, text_ids
+from ..words import Step
 from .side_files import chat_templates, read_json
 from .tiktoken_file import tiktoken_description
-from .tokenizer import Tokenizer
-from .vocabulary import SPACE_MARK, TokenType, Vocabulary, settle_types, text_ids
 from .wordpiece_file import configured_normalizer, wordpiece_description
-from .words import Step
 
 MAX_TOKENS = 1 << 22
 MAX_UNUSED_IDS = 1 << 17
@@ -123,14 +123,7 @@ def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
     encoder: Encoder
     if is_bpe:
         split = words.split_by_steps(normalizers, pre_tokenizers)
-        encoder = TextEncoder(
-            split if byte_level else words.also_before_spaces(split, plain),
-            rank_by_merges(merges),
-            plain,
-            whole_words=bool(model.get("ignore_merges")),
-            byte_fallback=bool(model.get("byte_fallback")),
-            unknown_id=unknown_id,
-        )
+        encoder = _bpe_encoder(model, split, byte_level, merges, plain, unknown_id)
     else:
         if is_unigram:
             native = subwords.unigram_model(vocabulary, scores, names["unk_token"], bool(model.get("byte_fallback")))
@@ -155,6 +148,24 @@ def _interpret(file: ModelFile, description: dict[str, Any]) -> JsonTokenizer:
         ),
         encoder=encoder,
         templates=chat_templates(file, config),
+    )
+
+
+def _bpe_encoder(
+    model: Mapping[str, Any],
+    split: WordSplitter,
+    byte_level: bool,
+    merges: list[str],
+    ids: dict[str, int],
+    unknown_id: int | None,
+) -> TextEncoder:
+    return TextEncoder(
+        split if byte_level else words.also_before_spaces(split, ids),
+        rank_by_merges(merges),
+        ids,
+        whole_words=bool(model.get("ignore_merges")),
+        byte_fallback=bool(model.get("byte_fallback")),
+        unknown_id=unknown_id,
     )
 
 

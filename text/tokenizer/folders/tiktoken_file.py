@@ -3,13 +3,13 @@
 import base64
 from typing import Any
 
-from ...errors import ModelFileError, UnsupportedError
-from ...formats.model_file import ModelFile
-from ...formats.safetensors_model import TIKTOKEN_FILE
-from . import words
-from .pre_tokenizers import BY_NAME
+from ....errors import ModelFileError, UnsupportedError
+from ....formats.model_file import ModelFile
+from ....formats.safetensors_model import TIKTOKEN_FILE
+from .. import words
+from ..pre_tokenizers import BY_NAME
+from ..vocabulary import spelled_in_bytes
 from .side_files import read_json
-from .vocabulary import spelled_in_bytes
 
 _PRE_TOKENIZERS = {"tokenization_kimi": "kimi-k2", "tokenization_moonshot": "kimi-k2"}
 """The file has no split pattern. That is in the model's own code, which is known by its name and never run."""

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import ModelFileError, SeamlineWarning
-from ...formats.folders import TOOL_TEMPLATE, parse_json_object
-from ...formats.model_file import ModelFile
+from ....errors import ModelFileError, SeamlineWarning
+from ....formats.folders import TOOL_TEMPLATE, parse_json_object
+from ....formats.model_file import ModelFile
 
 
 def read_json(file: ModelFile, name: str) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import ModelFileError, UnsupportedError
-from ...formats.model_file import ModelFile
+from ....errors import ModelFileError, UnsupportedError
+from ....formats.model_file import ModelFile
+from ..subwords import bert_steps
+from ..words import Step
 from .side_files import read_json
-from .subwords import bert_steps
-from .words import Step
 
 _SPECIAL = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
 _CONFIGURED = {

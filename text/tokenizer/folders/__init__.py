@@ -1,0 +1,1 @@
+"""Tokenizers from the files beside safetensors weights."""
