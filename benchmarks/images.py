@@ -6,7 +6,7 @@ import io
 import itertools
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -65,7 +65,8 @@ def seamline_timer(llm: seamline.LLM, work: Work) -> Callable[[], Timing]:
         start = perf_counter()
         reply = llm.chat(question(url), max_tokens=1, temperature=0)
         seconds = perf_counter() - start
-        rows = sum(part.count for part in llm._vision.layout_of(url) if not isinstance(part, str))
+        vision = llm._vision
+        rows = sum(part.count for part in vision.layout_of(url) if not isinstance(part, str)) if vision else 0
         return Timing(seconds, rows, reply.tokens[0] if reply.tokens else -1)
 
     return timed
@@ -104,13 +105,17 @@ def compare(work: Work, rounds: int, settings: Sequence[str] = tuple(PEER_SETTIN
         prompt = llm.tokenizer.decode(plain)
         timers = {each: stack.enter_context(llama_cpp_timer(work, prompt, PEER_SETTINGS[each])) for each in settings}
         timers[OURS] = seamline_timer(llm, work)
-        order, timings = list(timers), {name: list[Timing]() for name in timers}
-        for _ in range(rounds):
-            for name in order:
-                timings[name].append(timers[name]())
-            order.reverse()  # so that a steady drift favours nobody
+        return [work.projector.name, *race(timers, rounds)]
+
+
+def race(timers: Mapping[str, Callable[[], Timing]], rounds: int) -> list[str]:
+    order, timings = list(timers), {name: list[Timing]() for name in timers}
+    for _ in range(rounds):
+        for name in order:
+            timings[name].append(timers[name]())
+        order.reverse()  # so that a steady drift favours nobody
     seconds = {name: median(each.seconds for each in taken) for name, taken in timings.items()}
-    best = min(settings, key=seconds.__getitem__)
+    best = min(timers.keys() - {OURS}, key=seconds.__getitem__)
     ours, theirs = timings[OURS][0], timings[best][0]
     if ours.rows != theirs.rows:
         raise BenchmarkError(
@@ -118,7 +123,7 @@ def compare(work: Work, rounds: int, settings: Sequence[str] = tuple(PEER_SETTIN
         )
     times = (f"{seconds[name]:.2f}" for name in (OURS, best))
     same = "yes" if ours.token == theirs.token else "no"
-    return [work.projector.name, str(ours.rows), *times, best, same, f"{seconds[best] / seconds[OURS]:.2f}"]
+    return [str(ours.rows), *times, best, same, f"{seconds[best] / seconds[OURS]:.2f}"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

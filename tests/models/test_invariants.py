@@ -55,6 +55,7 @@ ALLOWANCES = {
     "qwen35moe": Allowance(4, 18),  # also the shared expert's gate
     "qwen3moe": Allowance(0, 13),
     "qwen3next": Allowance(5, 19),  # also the decay, whose matrix is interleaved with that of β
+    "qwen3vlmoe": Allowance(0, 13),
     "starcoder2": Allowance(0, 9),
 }
 WIDE = {"gpt2": {"n_embd": 128}, "granitehybrid": {"hidden_size": 128, "mamba_d_head": 32}}

@@ -59,7 +59,7 @@ def test_llama_cpps_files_reply_as_in_transformers(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("container", ["safetensors", pytest.param("gguf", marks=pytest.mark.programs)])
 def test_the_real_smolvlm_describes_a_picture_as_in_transformers(container):
-    """Two tiles and the whole. At its usual size, this picture would have four tiles and the whole."""
+    """Two tiles and the whole. At its usual size, this picture would have eight tiles."""
     from transformers import AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Processor
 
     model, projector = smolvlm_ggufs("f16") if container == "gguf" else (SMOLVLM, True)
@@ -73,5 +73,4 @@ def test_the_real_smolvlm_describes_a_picture_as_in_transformers(container):
     processor = Idefics3Processor(images, AutoTokenizer.from_pretrained(SMOLVLM), 64, template)
     expected, length = expected_reply_logits(oracle_of(SMOLVLM), processed(processor, *parts), reply.tokens)
     assert prompt_tokens == length
-    print(reply.text, worst_kl(expected, actual))
     assert worst_kl(expected, actual) < 2e-3
