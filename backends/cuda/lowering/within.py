@@ -38,7 +38,7 @@ def _tile(size: int, exact: bool, context: Context) -> tuple[int, int, int]:
         return 128, 128, 4
     if exact or context.capability < TENSOR_CORES:
         return 16, 16, 4 if size <= 64 else 8
-    return (64, 32, 4) if size <= 64 else (64, 16, 8) if size <= 128 else (32, 16, 8)
+    return (64, 32, 4) if size <= 64 else (32, 32, 8) if size <= 128 else (32, 16, 8)
 
 
 def unfused(call: Call, context: Context) -> list[Work]:
