@@ -88,8 +88,8 @@ def llama_cpp_timers(setup: Setup, flash_attention: Sequence[str]) -> Iterator[d
     program = llama_cpp.own_program(_DRIVER, setup.avx2_only)
     # llama.cpp reads a quantized V cache only with flash attention.
     settings = flash_attention if setup.cache_type == "f16" else ["on"]
-    arguments = (setup.file, setup.threads, setup.cells, setup.cache_type, setup.depth, *setup.lora)
-    with worker(LLAMA_CPP, program, *arguments) as ask:
+    model = program, setup.file
+    with worker(LLAMA_CPP, *model, setup.threads, setup.cells, setup.cache_type, setup.depth, *setup.lora) as ask:
 
         def speed(setting: str, phase: str, count: int) -> float:
             return float(ask(phase, setting, count))

@@ -20,13 +20,14 @@ from .choice import as_f32, chosen_scales
 from .low_rank import Factors, LowRank, flipped, summed, values_of, worked_out
 from .matching import EMBEDDING, HEAD, Base, Match, in_terms_of, match, weight_for
 
+_UNTIED = {EMBEDDING: HEAD, "token_embd.scale": "output.scale"}
+
 
 class Adapters:
     """All that change one weight share two matrices, in which their ranks follow each other."""
 
     def __init__(self, files_and_scales: Sequence[tuple[ModelFile, float]], model: Base) -> None:
-        self.files = tuple(file for file, _ in files_and_scales)
-        self.paths = tuple(file.name for file in self.files)
+        self.paths = tuple(file.name for file, _ in files_and_scales)
         self.scales = as_f32([scale for _, scale in files_and_scales])
         """Those of a request that chooses none."""
         self.weights: dict[str, WeightData] = {}
@@ -37,7 +38,7 @@ class Adapters:
         self._checkpoint_names = model.architecture.checkpoint.names
         self._changes: dict[str, list[tuple[int, LowRank]]] = {}
         self._stems: dict[tuple[str, Use], str] = {}
-        for number, file in enumerate(self.files):
+        for number, (file, _) in enumerate(files_and_scales):
             found = match(file, model)
             for name, change in found.changes:
                 self._changes.setdefault(name, []).append((number, change))
@@ -49,7 +50,7 @@ class Adapters:
     def apply(self, graph: Graph) -> Graph:
         """Before weights are rotated or scaled: an adapter takes a product's plain input, and adds to its result."""
         types = {name: weight.type for name, weight in self.weights.items()}
-        return apply_adapters(graph, self._stems, types, len(self.files))
+        return apply_adapters(graph, self._stems, types, len(self.paths))
 
     def scales_for(self, value: object) -> tuple[float, ...]:
         """From a request's `lora`."""
@@ -104,7 +105,7 @@ class Adapters:
             a = factor((rows, rank) if use == "rows" else (rank,), lambda f: f[0])
             b = factor((columns, rank), lambda f: flipped(f[1]))
         self.weights |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
-        if len(self.files) > 1:
+        if len(self.paths) > 1:
             owners = np.repeat([number for number, _ in owned], [each.rank for _, each in owned])
             self.weights |= array_weights({f"{name}.lora_owners": owners})
         self._stems[name if name in self._stored else EMBEDDING, use] = name
@@ -118,9 +119,6 @@ class Adapters:
 
 def _scale_name(name: str) -> str:
     return name.removesuffix("weight") + "scale"
-
-
-_UNTIED = {EMBEDDING: HEAD, _scale_name(EMBEDDING): _scale_name(HEAD)}
 
 
 def _plus(weight: WeightData, change: LowRank) -> WeightData:

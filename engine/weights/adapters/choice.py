@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,17 @@ def chosen_scales(value: object, paths: Sequence[str]) -> tuple[float, ...]:
                 f"lora names the adapter {quoted(which)}, which is not among the {len(paths)} loaded. "
                 "Name one as it was given to --lora, or by its number from 0."
             )
-        if isinstance(scale, bool) or not isinstance(scale, Real) or not -LARGEST_NUMBER <= scale <= LARGEST_NUMBER:
+        if not _is_scale(scale):
             raise OptionError(f"lora has the scale {quoted(scale)}. Give a number such as 1.0.")
         if number in scales:
             raise OptionError(f"lora names the adapter {quoted(which)} twice. Name it once.")
         scales[number] = float(scale)
     return as_f32([scales.get(number, 0) for number in range(len(paths))])
+
+
+def _is_scale(value: Any) -> bool:
+    is_number: bool = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and abs(value) <= LARGEST_NUMBER
 
 
 def as_f32(scales: Sequence[float]) -> tuple[float, ...]:

@@ -139,7 +139,7 @@ def _heights(whole: str, height: int, layer: int, params: Params) -> list[int]:
 
 
 def _in_rope_order(name: str, change: LowRank, file: ModelFile, model: Base) -> LowRank:
-    if not model.architecture.adjacent_rope or file.container == model.file.container:
+    if not model.architecture.adjacent_rope or file.container == model.file.container or change.shape[-2] == 1:
         return change
     order = order_of(partial(in_adjacent_order, name, params=model.params), change.shape[-2])
     return change.rows(order if model.file.container == "gguf" else np.argsort(order))

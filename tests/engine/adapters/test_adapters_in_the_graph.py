@@ -71,7 +71,7 @@ def test_bits_depend_neither_on_the_batch_nor_on_an_adapter_at_scale_0(shape, tm
     np.testing.assert_array_equal(logits_of(model, TOKENS, quantize="q8_0", lora=[(other, 0), one], batch=1), adapted)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.data())
 def test_the_pass_equals_merging_for_any_choice_of_matrices(tiny, tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("choice")

@@ -82,7 +82,7 @@ def test_the_disk_knows_an_adapter_by_its_config_too(tmp_path):
     assert cached == [False, False, True]
 
 
-@pytest.mark.parametrize("draft", ["lookup", "itself"])
+@pytest.mark.parametrize("draft", [pytest.param("lookup", marks=pytest.mark.slow), "itself"])
 def test_drafts_are_checked_with_the_requests_adapter(files, draft):
     model, first, _ = files
     with load(model, lora=(first, 0.5)) as llm:

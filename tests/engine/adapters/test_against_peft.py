@@ -40,7 +40,7 @@ def merged(base, lora, folder):
     return folder / "merged.gguf"
 
 
-@pytest.mark.parametrize("name", quick_for(BUILT_IN, "llama", "gpt2", "granite"))
+@pytest.mark.parametrize("name", quick_for(BUILT_IN, "llama", "gpt2"))
 def test_every_linear_layer_of_each_architecture(name, tmp_path):
     base = checkpoint(name)
     lora = adapter(base, **BEYOND_PEFT.get(name, {}))

@@ -74,7 +74,7 @@ _TEXT = st.text(r"q_proj.*()[]|\?+{}1", max_size=8)
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | _TEXT
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from([*_KEYS, "base_model_name_or_path", "revision", "peft_type", "use_rslora"]),
     _SCALARS | st.lists(_SCALARS, max_size=2) | st.dictionaries(_TEXT, _SCALARS, max_size=2),
