@@ -74,6 +74,9 @@ class _Keys:
         self.model_name = file.name
         self._metadata = file.metadata
 
+    def has(self, key: str) -> bool:
+        return PREFIX + key in self._metadata
+
     def scalar(self, key: str, kind: type, default: Any = None) -> Any:
         value = self._metadata.get(PREFIX + key)
         if value is not None and not isinstance(value, kind):
@@ -98,9 +101,7 @@ class _Keys:
 
     def token_ids(self, key: str, count: int) -> list[int]:
         """Of an optional list, those that are tokens."""
-        return (
-            [token for token in self.array(key, {int}) if 0 <= token < count] if PREFIX + key in self._metadata else []
-        )
+        return [token for token in self.array(key, {int}) if 0 <= token < count] if self.has(key) else []
 
     def token_id(self, key: str, count: int) -> int | None:
         token: int | None = self.scalar(key, int)
@@ -152,7 +153,10 @@ def _wordpiece(keys: _Keys) -> tuple[Vocabulary, Encoder]:
 
 def _unigram(keys: _Keys) -> tuple[Vocabulary, Encoder]:
     space_prefix, adds_bos = keys.scalar("add_space_prefix", bool, False), keys.scalar("add_bos_token", bool, False)
-    vocabulary, _ = _vocabulary(keys, _UNIGRAM_NAMES, space_prefix, adds_bos, adds_eos=True)
+    # XLM-RoBERTa's files may not name the unknown token, and T5's usual id is their `</s>`.
+    types = keys.array("token_type", {int}) if keys.has("token_type") else []
+    unknown = {"unk_token": types.index(TokenType.UNKNOWN)} if TokenType.UNKNOWN in types else {}
+    vocabulary, _ = _vocabulary(keys, _UNIGRAM_NAMES | unknown, space_prefix, adds_bos, adds_eos=True)
     scores = keys.array("scores", {float, int}, default=[0.0] * len(vocabulary.tokens))
     model = subwords.unigram_model(vocabulary, scores, _unknown_id(keys, vocabulary))
     normalizers: list[words.Step] = [{"type": "NFC"}] if keys.scalar("normalizer.nfc", bool, False) else []

@@ -117,6 +117,11 @@ def test_unigram_keeps_spaces_unless_told_and_never_makes_a_control_token():
         assert 1 not in ours.encode("a</s>")
 
 
+def test_an_unknown_token_that_a_gguf_does_not_name_is_known_by_its_type():
+    keys = {"model": "t5", "tokens": ["<s>", "<pad>", "</s>", "<unk>", "a"], "token_type": [3, 3, 3, 2, 1]}
+    assert read_tokenizer(gguf_file(keys)).encode("az") == [4, 3]
+
+
 def test_a_decoder_gets_the_end_token_that_its_file_appends():
     theirs = tokenizers.Tokenizer.from_str(transformers_tokenizer(SMOLLM2).backend_tokenizer.to_str())
     end = "<|endoftext|>"

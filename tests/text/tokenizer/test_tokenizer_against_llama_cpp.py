@@ -32,7 +32,7 @@ pytestmark = pytest.mark.programs
 RARE_FRAGMENTS = (*"`/~。，\u200d", "1234567", "カナ", "[\u200c", "IMGIMGABZ", "<sentinel:1>", " " * 9)
 WITH_VECTORS = (
     "llama-bpe qwen2 qwen35 refact starcoder gpt-2 llama-spm phi-3 deepseek-coder deepseek-llm falcon mpt command-r "
-    "gemma-4 bert-bge"
+    "gemma-4"
 )
 PHI_3_MARKERS = ("<|user|>", "<|assistant|>", "<|end|>", "<|endoftext|>", "<s>", "</s>", "<unk>")
 
@@ -242,11 +242,12 @@ def test_llama_cpp_frames_an_encoders_text_as_transformers_does_from_our_keys(na
 @pytest.mark.parametrize("name", ["bert-bge", "nomic-bert-moe"])
 def test_an_encoders_vocabulary_frames_a_text_as_in_llama_cpp(name):
     path, text = vocabulary_path(name), mixed_text(500, ("ÉCOLE", "ﬁ", "Ｆｕｌｌ", "[SEP]", "</s>"))
+    text = text.replace("한국어", "")  # when llama.cpp strips accents, it keeps one letter of each syllable
     ((ids, _),) = read_tokenizer(open_model(path))._encode_inputs([text], None)
     assert ids == llama_tokenize(path, text, special=False)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/xlm-roberta-base"])
 def test_the_converters_vocabulary_frames_pairs_as_transformers_does(name, tmp_path):
     folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"])
     shutil.copytree(folder, copy := tmp_path / "model")
@@ -256,3 +257,10 @@ def test_the_converters_vocabulary_frames_pairs_as_transformers_does(name, tmp_p
     ours = read_tokenizer(open_model(llama_cpp.convert(copy, tmp_path / "theirs.gguf", "f32", "--vocab-only")))
     pair = mixed_text(200, ("ÉCOLE", "ﬁ")), mixed_text(300, ("Ｆｕｌｌ",))
     assert ours._encode_inputs([pair], None)[0][0] == transformers_tokenizer(name)(*pair)["input_ids"]
+
+
+def test_wordpiece_vectors_of_llama_cpp():
+    path = vocabulary_path("bert-bge")
+    tokenizer, cases = read_tokenizer(open_model(path)), vectors(path)
+    assert len(cases) > 40
+    assert [tokenizer.encode(text) for text, _ in cases] == [ids for _, ids in cases]
