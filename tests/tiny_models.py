@@ -415,10 +415,9 @@ def with_tensors_as_published(folder: Path, model_type: str) -> None:
     from safetensors.torch import load_file, save_file
 
     if model_type in ("qwen3_vl_moe", "gemma3"):
-        tensors = {
-            name.replace("vision_tower.", "vision_tower.vision_model."): each.mT.contiguous() if ".experts." in name else each.clone()
-            for name, each in load_file(folder / "model.safetensors").items()
-        }
+        saved = load_file(folder / "model.safetensors")
+        tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in saved.items()}
+        tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 

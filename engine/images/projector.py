@@ -67,7 +67,8 @@ class Projector:
         if (patches := self.most_rows * self._params.merge**2) > MOST_PATCHES:
             raise (OptionError if asked else UnsupportedError)(
                 f"{file.name} would take {patches:,} patches of a picture at once, and the limit is {MOST_PATCHES:,}. "
-                f"If it takes pictures of any size, set image_max_tokens to {MOST_PATCHES // self._params.merge**2} or less."
+                "If it takes pictures of any size, "
+                f"set image_max_tokens to {MOST_PATCHES // self._params.merge**2} or less."
             )
         self.weights = self._build(stored.weights, model)
         self.row_width = self._graph.outputs["rows"].type.bounds[-1]
