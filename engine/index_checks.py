@@ -17,7 +17,8 @@ from ..graph.within_ops import ScoresWithin
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         self._uses = [node for node in graph.nodes if index_limits(node.op, node.inputs, {})]
-        self._texts = {(*x.inputs[-2:], x.op.columns): x for x in graph.nodes if isinstance(x.op, ScoresWithin)}
+        self._texts = {(x.inputs[2:], x.shape[2]): x for x in graph.nodes if isinstance(x.op, ScoresWithin)}
+        """One for all the layers that share their places and columns."""
 
     def check(self, arrays: Mapping[str, NDArray[Any]], sizes: dict[str, int]) -> None:
         """Also sets each symbol of attention's columns to what the positions need."""
@@ -37,8 +38,8 @@ class IndexChecks:
                 if node.op.ahead:
                     seen = seen + _ahead(node, arrays, sizes)
                 _fit_columns(node, columns, int(seen.max(initial=1)), sizes, given)
-        for (*_, columns), node in self._texts.items():
-            _fit_columns(node, columns, _longest_text(node, arrays, sizes), sizes, given)
+        for node in self._texts.values():
+            _fit_columns(node, node.shape[2], _longest_text(node, arrays, sizes), sizes, given)
 
 
 def _given(node: Node, operand: int, arrays: Mapping[str, NDArray[Any]], sizes: Mapping[str, int]) -> NDArray[Any]:

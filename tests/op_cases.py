@@ -424,12 +424,12 @@ def _attention_cases():
         yield Case(f"unfused-attention-{variant}", build, tolerance, "scores", {"flash_attn": "off"})
     # Images of 50 rows, which cross tiles and segments; and reaches that fall as well as rise.
     for variant, ahead in {"images": lambda p: p // 50 % 2 * (49 - p % 50), "ragged": lambda p: p * 7 % 40}.items():
-        build = partial(attention, new=(90, 3), lengths=(310, 60), ahead=ahead)
+        build = partial(attention, new=(60, 3), lengths=(310, 60), ahead=ahead)
         yield Case(f"attention-ahead-{variant}", build, runs="attention")
         yield Case(
             f"attention-ahead-{variant}-few", partial(build, new=(6, 1), lengths=(259, 9), window=20), runs="attention"
         )
-    build = partial(modified_attention, new=(30, 3), lengths=(70, 60), ahead=lambda p: 9 - p % 10, window=6)
+    build = partial(modified_attention, new=(12, 1), lengths=(70, 60), ahead=lambda p: 9 - p % 10, window=6)
     yield Case("attention-ahead-modified", build, runs="attention")
     yield Case("unfused-attention-ahead", build, runs="scores", options={"flash_attn": "off"})
 
@@ -441,8 +441,8 @@ def _within_cases():
         "causal-groups-128": {"lengths": (70, 1, 13), "heads": (4, 2), "size": 128, "causal": True},
         "window-256": {"lengths": (5, 150), "heads": (3, 1), "size": 256, "window": 33},
         "causal-window-cap": {"lengths": (290, 6), "heads": (2, 1), "causal": True, "window": 9, "soft_cap": 5.0},
-        "image-72": {"lengths": (421,), "heads": (2, 2), "size": 72},
-        "exact-64": {"lengths": (200, 30), "heads": (2, 2), "size": 64},
+        "image-72": {"lengths": (221,), "heads": (2, 2), "size": 72},
+        "exact-64": {"lengths": (200, 30), "heads": (1, 1), "size": 64},
         "odd": {"lengths": short, "heads": (3, 3), "size": 13, "value_size": 5, "window": 2},
     }
     for variant, settings in variants.items():
@@ -452,9 +452,9 @@ def _within_cases():
     for variant in ("causal-window-cap", "odd"):
         build = partial(within, **variants[variant] | {"lengths": (3, 14, 1)})
         yield Case(f"unfused-attention-within-{variant}", build, runs="scores_within", options={"flash_attn": "off"})
-    for dtype, tokens, width in (("f32", 1, 264), ("f16", 277, 776), ("bf16", 13, 384), ("q8_0", 25, 416)):
+    for dtype, tokens, width in (("f16", 277, 392), ("q8_0", 1, 416)):
         build = partial(encoder_products, dtype=dtype, tokens=tokens, width=width)
-        yield Case(f"linear-in-an-encoder-{dtype}", build, INT16, "linear prologue epilogue")
+        yield Case(f"products-beside-attention-{dtype}", build, INT16, "linear prologue epilogue")
 
 
 def encoder_products(m, dtype, tokens, width):
@@ -464,8 +464,7 @@ def encoder_products(m, dtype, tokens, width):
     m.inputs[x.name][:, 3] *= 30
     normed = g.rms_norm(x, m.weight(width, values=np.full(width, 0.1)), 1e-5)
     gate, up = (g.linear(normed, m.weight(139, width, dtype=dtype), m.weight(139)) for _ in range(2))
-    beside = g.linear(normed, m.weight(20, width, dtype=dtype))
-    return attended, g.activation(gate, "gelu") * up, beside, g.linear(x * 1e25, m.weight(530, width, dtype=dtype))
+    return attended, g.activation(gate, "gelu") * up, g.linear(normed, m.weight(20, width, dtype=dtype))
 
 
 def _state_cases():

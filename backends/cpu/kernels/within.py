@@ -101,9 +101,10 @@ def attend_within(
         for token in loop(earliest, minimum(earliest + shape.tile, places.tokens)):
             first, length = places.text_of(token)
             with when(((token - first) % shape.tile).equals(0) & (token - first < length)):
-                own = [x._replace(data=x.at(first, head)) for x in (q, out)]
-                shared = [x._replace(data=x.at(first, head // shape.group)) for x in (k, v)]
-                tile.attend(*own, *shared, scale if shape.modifier else scale * _LOG2_E, token - first, length)
+                queries, results = (x._replace(data=x.at(first, head)) for x in (q, out))
+                keys, values = (x._replace(data=x.at(first, head // shape.group)) for x in (k, v))
+                factor = scale if shape.modifier else scale * _LOG2_E
+                tile.attend(queries, results, keys, values, factor, token - first, length)
 
 
 def _fetching(shape: WithinShape, k: Heads, v: Heads, start: Value) -> Callable[[], None]:
