@@ -28,8 +28,10 @@ class Pixels:
         squares = np.asarray(image).reshape(image.height // patch, patch, image.width // patch, patch, 3)
         values = squares.transpose(0, 2, 4, 1, 3).reshape(-1, 3, patch**2).astype(np.float32)
         mean, deviation = (np.array(by_channel(self._params, key), np.float32) for key in ("image_mean", "image_std"))
-        normalised: NDArray[np.float32] = (values / np.float32(255) - mean[:, None]) / deviation[:, None]
-        return normalised.reshape(len(values), -1)
+        values /= 255
+        values -= mean[:, None]
+        values /= deviation[:, None]
+        return values.reshape(len(values), -1)
 
     def _resize(self, sizes: tuple[tuple[int, int], ...]) -> "Image":
         if sizes and sizes not in self._resized:
