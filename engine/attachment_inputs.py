@@ -18,6 +18,10 @@ Span = tuple[int, int, Sequence[int]]
 """A sequence, a position, and the tokens from there on."""
 
 
+class UnreadableImageError(Exception):
+    """It stops a step before that has changed anything. Its arguments are the attachments and the cause."""
+
+
 class AttachmentInputs:
     def __init__(self, model: Model, loaded: Loaded) -> None:
         self._loaded = loaded
@@ -66,7 +70,11 @@ class AttachmentInputs:
 
     def _encoded(self, attached: Attachments, first: int, rows: ImageRows) -> NDArray[np.float32]:
         if first not in attached.encoded:
-            runner, (arrays, sizes) = self._loaded.runners[VISION], rows.inputs()
+            try:
+                arrays, sizes = rows.inputs()
+            except Exception as error:  # such as a lack of memory
+                raise UnreadableImageError(attached, error) from error
+            runner = self._loaded.runners[VISION]
             runner.run(arrays, sizes)
             attached.encoded[first] = runner.output("rows", sizes).copy()
         return attached.encoded[first]

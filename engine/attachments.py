@@ -47,6 +47,12 @@ class Attachments:
             keys[0] = _key(keys[0], repr(self.scales).encode())
         return keys
 
+    def without_images(self, prompt: Sequence[int]) -> Sequence[int]:
+        text = list(prompt)
+        for start, rows in reversed(self.images):
+            del text[start : start + rows.count]
+        return text
+
     def image_at(self, position: int) -> range:
         """The positions of the image that has a row here, if there is one."""
         spans = (range(start, start + rows.count) for start, rows in self.images)

@@ -16,11 +16,11 @@ from ..graph.dtypes import DTYPES
 from ..graph.indices import index_uses
 from ..graph.lazy import lazy
 from ..graph.node import Graph
-from ..graph.ops import CacheRead, Input, Weight
+from ..graph.ops import PAGE_CELLS, CacheRead, Input, Weight
 from ..graph.types import TensorType
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
-from ..models.common.step import IMAGE_ROWS, LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
+from ..models.common.step import AHEAD, IMAGE_ROWS, LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
 from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..passes.weight_rotations import apply_rotation
@@ -189,7 +189,15 @@ class Model:
             OUTPUT_ROWS,
             self._default_snapshots,
             frozenset((*self.tables, *(DRAFT_KEY + name for name in (self.draft.tables if self.draft else ())))),
+            self.least_batch,
         )
+
+    @lazy
+    def least_batch(self) -> int:
+        """An image whose rows see each other both ways needs one step, beside replies and from inside a page."""
+        if self.projector and any(node.name == AHEAD for node in self.graph(PREFILL, 1, 1).graph.nodes):
+            return self.projector.most_rows + max(self.options.parallel - 1, PAGE_CELLS)
+        return 1
 
     def _default_snapshots(self, context: int, batch: int, on_cards: bool) -> int:
         """Those of a window must not undo what it saves: they get a quarter of the context, or less for a long one."""
@@ -290,6 +298,10 @@ class Model:
             yield "the file is quantized already: quantizing it again loses more than starting from f16 or bf16"
         if self.options.draft and self.options.parallel >= OUTPUT_LIMIT:
             yield f"draft has no effect while {self.options.parallel} replies run: they take every row of logits"
+        if plan.batch < self.least_batch:
+            yield f"an image is read in one step, so it may be refused with a batch under {self.least_batch}"
+        if self.options.image_max_tokens and not self.projector:
+            yield "image_max_tokens has no effect: no projector is loaded"
         yield from rope_warnings(self.params, self.options, built.graph)
         yield from plugin_warnings(self.options.plugin, self.architecture)
 

@@ -47,6 +47,8 @@ class Workload:
     default_snapshots: Callable[[int, int, bool], int] = lambda context, batch, on_cards: 0
     tables: frozenset[str] = frozenset()
     """Large weights of which a token reads one row. They stay in their file whatever the room."""
+    least_batch: int = 1
+    """Fitting goes no lower, and starts there if that is more than usual."""
 
 
 @dataclass(frozen=True)

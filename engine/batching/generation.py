@@ -154,7 +154,7 @@ class Generation:
         """How many tokens its steps have computed ahead of the one that samples."""
         room = context + 1 - len(prompt)  # the last token is never fed back
         self.tokens_left = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
-        self._sampler = new_sampler(sampling, tokenizer, vocab_size, prompt)
+        self._sampler = new_sampler(sampling, tokenizer, vocab_size, attachments.without_images(prompt))
         after = prompt if request.continues_prompt else ()
         self._text = TextStream(tokenizer, sampling.stop, after, sampling.shown_tokens)
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs

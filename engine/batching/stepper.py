@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...errors import NumericsError, SeamlineError
 from ...scheduler.runner import Pending
+from ..attachment_inputs import UnreadableImageError
 from ..session import Feed, Logits, Session, not_finite
 from ..speculative.speculation import speculation_for
 from .generation import Generation, Reply
@@ -97,6 +98,10 @@ class Stepper:
             return is_busy
         except AbandonedError:
             self.requeue()
+        except UnreadableImageError as error:
+            self.requeue()
+            attachments, cause = error.args
+            self._end(next(each for each in self._open if each.attachments is attachments), cause)
         except BaseException as error:  # of no single request, so nothing in the cache can be trusted
             failed = list(self._schedule.running or self._open)
             self._session.cache.clear()

@@ -1,7 +1,10 @@
 """Images among prefixes, neighbours and drafts."""
 
+import gc
+
 import numpy as np
 import pytest
+from batching_support import Client, drive
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import TOKENS, quick_for
@@ -9,6 +12,7 @@ from tiny_towers import asking, noise, reply_logits, seeing_checkpoint
 
 import seamline
 from seamline.engine.attachments import ID_MASK, Attachments
+from seamline.engine.images.pixels import Pixels
 from seamline.engine.images.projector import Rows
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
@@ -82,10 +86,35 @@ def test_the_disk_keeps_a_pictures_prefix_for_that_picture_alone(tmp_path):
 
 
 def test_an_image_that_must_be_read_whole_needs_a_batch_that_holds_it():
-    with load("gemma3", batch=32) as llm:
+    with pytest.warns(seamline.SeamlineWarning, match="a batch under 68"):
+        llm = load("gemma3", batch=32)
+    with llm:
         with pytest.raises(seamline.OptionError, match=r"36 tokens of an image in one step.*--batch 68"):
             llm.chat(QUESTION, **GREEDY)
         assert llm.chat(asking("Hello"), **GREEDY).tokens
+
+
+def test_a_picture_that_cannot_be_read_ends_only_its_request(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with load("gemma3", parallel=2) as llm:
+        alone = llm.generate(TOKENS[:5], **GREEDY, ignore_eos=True).tokens
+        neighbour = Client(llm, TOKENS[:5], **GREEDY)
+        drive(llm._batcher, lambda: neighbour.tokens)
+        monkeypatch.setattr(Pixels, "patches", fail)
+        with pytest.raises(MemoryError):
+            llm.chat(QUESTION, **GREEDY)
+        neighbour.wait()
+    assert neighbour.outcome.tokens == alone
+
+
+def test_a_request_that_waits_holds_no_pixels():
+    with load("gemma3") as llm:
+        before = sum(type(each) is Pixels for each in gc.get_objects())
+        call = llm._answer(QUESTION, {})
+        assert len(call.request.images) == 2
+        assert sum(type(each) is Pixels for each in gc.get_objects()) <= before
 
 
 def test_the_tower_is_in_the_plan_only_when_asked_for_and_shares_the_arena():
