@@ -66,7 +66,7 @@ def test_a_json_schema(chat):
 def test_errors_become_the_clients_own(smollm2, chat):
     with pytest.raises(openai.AuthenticationError):
         smollm2.openai("wrong").chat.completions.create(messages=CAPITAL, **GREEDY)
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="not for embeddings"):
         smollm2.openai("secret").embeddings.create(model=SMOLLM2, input="a")
     with pytest.raises(openai.BadRequestError, match="holds 1024") as too_long:
         chat.create(messages=user("word " * 2000), stream=True, **GREEDY)
