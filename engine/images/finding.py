@@ -10,6 +10,7 @@ from ...formats import ModelFile, open_model
 from ...formats.hub_names import quant_label
 from ...formats.ollama.store import SCHEME, projector_blob
 from ...options import Options
+from .refusals import Refusal
 
 PROJECTOR_NAME = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
 _PREFERRED = ("Q8_0", "F16", "BF16", "F32")
@@ -22,27 +23,38 @@ def open_projector(
 
     If one that nobody asked for is of no use, the model's file gets a note that says why.
     """
-
-    def opened(name: str) -> ModelFile:
-        def checked(headers: ModelFile) -> None:
-            check(headers)
-
-        checked(projector := open_model(name, download=download, before_download=checked))
-        return projector
-
     if isinstance(options.mmproj, str):
-        return file, opened(options.mmproj)
+        return file, _opened(options.mmproj, download, check)
     if options.mmproj:
-        return file, file if file.container == "safetensors" else opened(_own_projector(file))
+        return file, file if file.container == "safetensors" else _opened(_own_projector(file), download, check)
     if options.mmproj is False or not (name := hub_projector(file)):
         return file, None
-    try:
-        projector = opened(name)
-    except SeamlineError as error:
-        return replace(file, notes=(*file.notes, f"the repository's projector is left out: {error}")), None
-    return file, replace(
-        projector, notes=(*projector.notes, "the repository has a projector; --no-mmproj leaves it out")
-    )
+    refusal = Refusal(file, name, options)
+
+    def remembering(projector: ModelFile) -> None:
+        try:
+            check(projector)
+        except (ModelFileError, UnsupportedError) as error:  # unlike a lack of memory or of a connection, these last
+            refusal.keep(str(error))
+            raise
+
+    if not (reason := refusal.recall()):
+        try:
+            found = _opened(name, download, remembering)
+        except SeamlineError as error:
+            reason = str(error)
+        else:
+            note = "the repository has a projector; --no-mmproj leaves it out"
+            return file, replace(found, notes=(*found.notes, note))
+    return replace(file, notes=(*file.notes, f"the repository's projector is left out: {reason}")), None
+
+
+def _opened(name: str, download: bool, check: Callable[[ModelFile], object]) -> ModelFile:
+    def checked(headers: ModelFile) -> None:
+        check(headers)
+
+    checked(projector := open_model(name, download=download, before_download=checked))
+    return projector
 
 
 def hub_projector(file: ModelFile) -> str | None:

@@ -17,7 +17,7 @@ from ...graph import Builder
 from ...graph.dtypes import DTYPES
 from ...graph.node import Graph
 from ...graph.ops import Weight
-from ...models.vision.params import MOST_PATCHES, MOST_TOKENS, by_channel
+from ...models.vision.params import MOST_PATCHES, MOST_TOKENS, TowerParams, by_channel
 from ...models.vision.patches import COLUMNS, PATCHES, PIXELS, ROWS, Grid, Patches, View
 from ...models.vision.vit import TOWER_KEY, TowerWeights
 from ..weights.leftovers import _listed
@@ -84,13 +84,19 @@ class Projector:
             raise self._unused(unread)
         files = [(each.size, each.stat.st_mtime_ns, each.name) for each in file.mapped_files()]
         self._identity = repr((files, model.options.quantize, reading, sorted(p.values.items()))).encode()
-        most = sum(isinstance(part, View) for part in reading[-1]) * self.most_rows
+        most = self._most_tokens(p)
         if asked and asked < most:
             raise OptionError(f"image_max_tokens is {asked}, but a picture takes {most} with {file.name}. Raise it.")
         self.notes = (
             *(() if file is model.file else file.notes),
             f"images go through the {self._tower.kind} tower of {file.name}: a picture takes up to {most} tokens",
         )
+        if asked and asked > most == self._most_tokens(stored.params):
+            self.notes += (f"image_max_tokens has no effect: this tower makes no more than {most} tokens of a picture",)
+
+    def _most_tokens(self, p: TowerParams) -> int:
+        """A square picture has the most views."""
+        return sum(isinstance(part, View) for part in self._tower.layout(p, 1, 1)) * self._tower.most_rows(p)
 
     def graph(self) -> Graph:
         return self._graph

@@ -51,7 +51,7 @@ def _from_gguf(file: ModelFile) -> StoredTower:
             f"{file.name} is a projector of the kind {quoted(kind)}, which Seamline cannot run. "
             f"Use a model with one of these: {', '.join(towers())}."
         )
-    stored.with_defaults(**{"clip.use_gelu": False}).require("clip.use_gelu", True)  # or llama.cpp uses another
+    stored.require("clip.use_gelu", True)
     stored.require("clip.use_silu", False)
     own = {key.removeprefix(_VISION_KEY): value for key, value in file.metadata.items() if key.startswith(_VISION_KEY)}
     keys = Watched({_OTHER_KEYS.get(key, key): value for key, value in own.items()})

@@ -28,7 +28,9 @@ def build(g: Builder, p: TowerParams, w: TowerWeights, patches: Patches) -> Node
 
 def layout(p: TowerParams, height: int, width: int) -> list[str | View]:
     tile = p.integer("image_size")
-    longest = p.integer("preproc_image_size", tile, highest=min(LONGEST_SIDE, MOST_TILES_A_SIDE * tile))
+    longest = p.integer(
+        "preproc_image_size", min(4 * tile, LONGEST_SIDE), highest=min(LONGEST_SIDE, MOST_TILES_A_SIDE * tile)
+    )
     if MOST_TOKENS in p:  # the whole picture takes as many as a tile
         longest = min(longest, tile * isqrt(max(p.integer(MOST_TOKENS) // p.square_rows() - 1, 1)))
     ratio, wide = width / height, width >= height

@@ -40,7 +40,9 @@ def test_one_that_cannot_run_is_noted_and_not_downloaded(hub, seeing_repo):
     edited_gguf(written_ggufs()[1], seeing_repo / "mmproj-tiny-f16.gguf", keys={"projector_type": "pixtral"})
     seamline.load("owner/repo", devices="reference").close()
     assert hub.whole_downloads == ["tiny-F32.gguf"]
+    hub.requests.clear()
     assert "left out" in (note := tower_note("owner/repo")) and "pixtral" in note
+    assert hub.requests == []
     with pytest.raises(seamline.UnsupportedError, match="pixtral"):
         tower_note("owner/repo", mmproj=True)
 

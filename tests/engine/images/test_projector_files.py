@@ -26,7 +26,7 @@ def swap_up_and_down(tensors):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"tensors": swap_up_and_down},
+        {"tensors": swap_up_and_down, "keys": {"use_gelu": None}},
         {
             "tensors": lambda tensors: tensors.update({"a.blk.0.ln1.weight": ONES, "mm.a.fc.weight": ONES}),
             "keys": {"audio.block_count": 1, "projector_type": None, "vision.projector_type": "idefics3"},
@@ -49,7 +49,7 @@ def test_other_forms_of_a_file_give_the_same_rows(tmp_path, changes):
         ({"keys": {"vision.projection_dim": 128}}, "of width 128, but .* has 64"),
         ({"keys": {"vision.window_size": 112}}, "does not use.*clip.vision.window_size"),
         ({"keys": {"use_silu": True}}, "clip.use_silu is True"),
-        ({"keys": {"use_gelu": None}}, "clip.use_gelu"),
+        ({"keys": {"use_gelu": False}}, "clip.use_gelu"),
         ({"keys": {"vision.image_std": [0.0, 1.0, 1.0]}}, "image_std"),
         ({"keys": {"vision.image_resize_algo": "area"}}, "image_resize_algo"),
         ({"keys": {"vision.image_size": 4096}}, "the limit is 16,384"),
@@ -118,3 +118,13 @@ def test_image_max_tokens_is_refused_where_it_cannot_hold():
         projector_of(seeing_checkpoint("gemma3"), image_max_tokens=20)
     with pytest.raises(seamline.OptionError, match="4096 or less"):
         projector_of(seeing_checkpoint("qwen3vl"), image_max_tokens=5000)
+
+
+def test_image_max_tokens_that_a_tower_cannot_use_is_noted():
+    assert "has no effect" in projector_of(seeing_checkpoint("gemma3"), image_max_tokens=50).notes[-1]
+    assert "has no effect" not in projector_of(seeing_checkpoint("qwen3vl"), image_max_tokens=50).notes[-1]
+
+
+def test_a_smolvlm_file_without_a_size_for_pictures_has_the_published_four_tiles_a_side(tmp_path):
+    projector = projector_of(written_ggufs()[0], edited(tmp_path, keys={"vision.preproc_image_size": None}))
+    assert sum(not isinstance(part, str) for part in projector.layout(noise(9, 9))) == 4 * 4 + 1
