@@ -1,7 +1,6 @@
 """The options of `load`, `plan` and every command, defined once."""
 
 import difflib
-import math
 import os
 import re
 import sys
@@ -15,6 +14,7 @@ from .errors import OptionError
 CACHE_TYPES = ("f16", "f32", "q8_0", "q4_0")
 QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m", "q2_0", "q1_0")
 SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
+LARGEST_SCALE = 1e9
 DEFAULT_BATCH = 512
 LOOKUP, MTP = "lookup", "mtp"
 DEFAULT_DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 15
@@ -105,11 +105,11 @@ def _adapters(value: Any) -> tuple[tuple[str, float], ...]:
     items = value if isinstance(value, (list, tuple)) and not is_scaled(value) else [value]
     try:
         adapters = tuple((_path(item[0]), float(item[1])) if is_scaled(item) else (_path(item), 1.0) for item in items)
-        if all(math.isfinite(scale) for _, scale in adapters):
+        if all(abs(scale) <= LARGEST_SCALE for _, scale in adapters):
             return adapters
     except (ValueError, OverflowError):
         pass
-    raise ValueError("a path, or a list of paths and of (path, scale) with a finite scale")
+    raise ValueError("a path, or a list of paths and of (path, scale) with a finite scale of at most 1e9")
 
 
 def _projector(value: Any) -> str | bool:
@@ -226,7 +226,7 @@ class Options:
         None, _whole(1, 1 << 16), int, "Most tokens for a picture, where the model takes pictures of any size."
     )
     pooling: str | None = _option(
-        None, _one_of("mean", "cls", "last"), str, "mean, cls or last: how a text's tokens become its embedding."
+        None, _one_of("mean", "cls", "last", "none"), str, "mean, cls or last: how tokens become an embedding. Or none."
     )
 
     def __post_init__(self) -> None:

@@ -116,7 +116,7 @@ def _onnx_runtime(model: str, threads: int) -> Iterator[Engine]:
     tokenizer.no_truncation()
 
     def embed(session: onnxruntime.InferenceSession, size: int, texts: Sequence[str]) -> Vectors:
-        ids, vectors = [each.ids for each in tokenizer.encode_batch_fast(list(texts))], {}
+        ids, vectors = [each.ids for each in tokenizer.encode_batch_fast(list(texts))], dict[int, Vectors]()
         order = sorted(range(len(ids)), key=lambda index: -len(ids[index]))
         for chosen in (order[start : start + size] for start in range(0, len(order), size)):
             padded = np.array([ids[index] + [-1] * (len(ids[chosen[0]]) - len(ids[index])) for index in chosen])

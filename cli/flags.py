@@ -38,7 +38,7 @@ _FOR_OPTIONS: dict[str, tuple[Any, str]] = {
     "lora": (list[str], LORA_HELP),
     "mmproj": (str, "A vision projector's file or hub name."),
     "vision": (bool, "Read images with the model's own tower; or load none, even if its repository has one."),
-    "lora_init_without_apply": (bool, "Give every adapter the scale 0, so that only requests turn one on."),
+    "lora_init_without_apply": (bool, "Give each --lora the scale 0, so that only requests turn one on."),
     "batch_cap": (int, "An upper limit on --batch."),
 }
 """Flags that are not simply their options."""

@@ -51,6 +51,7 @@ def run(
     """Stream a reply to a prompt, or hold a conversation."""
     from ..engine.batching.generation import check_sampling
     from ..engine.conversation import Conversation
+    from ..engine.embedding.model import predicting
     from ..engine.llm import batcher_of
     from ..engine.loading import load_for_text
     from .prompts import file_text, given_prompt, image_part, on_a_terminal, unescape, with_images
@@ -84,16 +85,16 @@ def run(
         notice("note: -cnv and -i hold a conversation only on a terminal, so there is one reply.")
     opening = [] if system is None else [{"role": "system", "content": read(system)}]
     keywords = sampling | thinking | ({"parse_special": True} if parse_special else {})
-    with load_for_text(model, **vars(options)) as llm:
-        batcher_of(llm)  # an embedder refuses now, and not once a question has been typed
+    with load_for_text(model, **vars(predicting(options))) as llm:
+        batcher_of(llm)  # under --pooling it refuses now, and not once a question has been typed
         for choice in llm.plan.choices:
             notice(f"note: {choice}")
         conversation = Conversation(llm, opening, keywords, as_events=display.is_terminal(sys.stdout))
         if text is None or (converse and on_a_terminal()):
             loop.converse(conversation, text, read, single_turn, history, images)
             return
-        asked = text if raw else [*opening, {"role": "user", "content": with_images(images, text)}]
-        stream = conversation.begin(asked, keywords)
+        question: dict[str, Any] = {"role": "user", "content": with_images(images, text)}
+        stream = conversation.begin(text if raw else [*opening, question], keywords)
         if raw and not parse_special:  # only now is the text known to be short enough to search
             _note_marker(text, llm)
         if not display.show(stream, llm.plan.context):

@@ -11,7 +11,8 @@ from ..models.common.step import AHEAD, AXIS_POSITIONS, IMAGE_ROW_COUNT, IMAGE_R
 from ..passes.adapters import ADAPTER_SCALES
 from ..scheduler.loaded import Loaded
 from ..scheduler.trials import PREFILL, VISION
-from .attachments import NOTHING_ATTACHED, Attachments, ImageRows
+from ..text.chat.images import ImageRows
+from .attachments import NOTHING_ATTACHED, Attachments
 from .model import Model
 
 Span = tuple[int, int, Sequence[int]]

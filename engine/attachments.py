@@ -6,28 +6,16 @@ snapshots and the disk tell such requests apart without knowing why.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..text.chat.images import ImageRows
+
 _ID_BITS = 32
 ID_MASK = (1 << _ID_BITS) - 1
-
-
-class ImageRows(Protocol):
-    """What one run of a vision tower gives."""
-
-    @property
-    def count(self) -> int: ...
-    @property
-    def grid(self) -> tuple[int, int]: ...
-    @property
-    def digest(self) -> bytes: ...
-    @property
-    def inputs(self) -> Callable[[], tuple[Mapping[str, NDArray[Any]], Mapping[str, int]]]: ...
 
 
 @dataclass(eq=False)

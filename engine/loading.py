@@ -15,8 +15,9 @@ from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
+from .embedding.folder import with_modules_of
 from .embedding.llm import EmbeddingLLM
-from .embedding.model import EmbeddingModel, is_embedder
+from .embedding.model import EmbeddingModel, is_embedder, predicting
 from .images.finding import open_projector
 from .keywords.llama_cpp_python import names_our_options
 from .llm import LLM
@@ -55,8 +56,13 @@ def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
 def llm_of(model: Model, planned: Plan, tokenizer: Tokenizer | SeamlineError) -> LLM:
     _warn_of(planned)
     if isinstance(model, EmbeddingModel):
-        return EmbeddingLLM(model, planned, tokenizer)
+        return EmbeddingLLM(model, planned, tokenizer, partial(_predictor_of, model, tokenizer))
     return LLM(Session(model, planned), tokenizer)
+
+
+def _predictor_of(embedder: EmbeddingModel, tokenizer: Tokenizer | SeamlineError) -> LLM:
+    options = replace(predicting(embedder.given_options), mmproj=False)
+    return LLM(start_session(_with_companions(embedder.file, options, Model.check, download=True)), tokenizer)
 
 
 @names_our_options
@@ -97,7 +103,7 @@ def describe(
     options = replace(options, mmproj=False) if options.mmproj is None and not finds_projector else options
     file = open_model(model, download=download, before_download=check_headers)
     if base := base_of(file):
-        options = _with_adapter(options, os.fsdecode(model), file)
+        options, adapter = _with_adapter(options, os.fsdecode(model), file), file
         try:
             file = open_model(base, download=download, before_download=check_headers)
         except ModelFileError as error:  # it is often a path on the machine that trained it
@@ -107,6 +113,7 @@ def describe(
             raise OptionError(
                 f"The base of {model} is {base}, another adapter. Name their model, and both with --lora."
             )
+        file = with_modules_of(adapter, file)
     return _with_companions(file, options, check, download=download)
 
 
@@ -126,8 +133,14 @@ def _with_companions(file: ModelFile, options: Options, check: Callable[[Model],
     def check_projector(projector: ModelFile) -> None:
         model = Model(file, options, draft, adapters, projector)
         model.check()
-        if options.mmproj is None and not plan_model(model, remedies=False).fits:
-            raise DoesNotFitError("the model would not fit with it")
+        if options.mmproj is None:
+            if not (seeing := plan_model(model, remedies=False)).fits:
+                raise DoesNotFitError("the model would not fit with it")
+            blind = plan_model(Model(file, options, draft, adapters), remedies=False)
+            if seeing.trial.arrangement.displaces_more_than(blind.trial.arrangement):
+                raise DoesNotFitError(
+                    "it would push the model's weights to slower memory; --vision loads it all the same"
+                )
 
     draft = open_draft(
         file, options, download=download, before_download=lambda d: check(Model(file, options, d, adapters))
@@ -143,7 +156,8 @@ def start_session(model: Model) -> Session:
 
 def open_session(model: Location, options: Options) -> Session:
     """As `load` does, without a tokenizer, and with a projector only if that is asked for."""
-    with _described(model, replace(options, mmproj=options.mmproj or False), loading=True) as (described, planner):
+    options = replace(predicting(options), mmproj=options.mmproj or False)
+    with _described(model, options, loading=True) as (described, planner):
         return session_of(described, planner(described))
 
 

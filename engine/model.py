@@ -96,6 +96,11 @@ class Model:
     def purpose(self) -> str:
         return "generation"
 
+    @property
+    def predicts(self) -> bool:
+        """Whether it can give logits, whatever its purpose."""
+        return True
+
     def _read(self) -> Translated:
         return read_as(self.file, self.architecture)
 

@@ -31,9 +31,10 @@ from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
 from ..scheduler.trials import DRAFT, MTP, PREFILL, VISION
+from ..text.chat.images import ImageRows
 from ..text.tokenizer.tokenizer import context_full
 from .attachment_inputs import AttachmentInputs, Span
-from .attachments import ID_MASK, Attachments, ImageRows
+from .attachments import ID_MASK, Attachments
 from .model import OUTPUT_LIMIT, Model, rows_indexed_by
 from .progress import byte_progress
 from .prompt_cache.opening import new_writer, open_prompt_cache, open_store

@@ -28,19 +28,20 @@ from .sentence_modules import MODULES, module_configs
 from .sources import AbsentFileError, MappedFile, Source
 
 Check = Callable[[ModelFile], None]
-TEXT_FILES = (
+_NEEDED_FILES = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
     TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
 )
+_FURTHER_FILES = (TOOL_TEMPLATE, "preprocessor_config.json", "processor_config.json")
+"""An earlier download may lack these, and may work without."""
+_WITHOUT_TOKENIZER_JSON = ("vocab.txt", "added_tokens.json")
+TEXT_FILES = (*_NEEDED_FILES, *_FURTHER_FILES, *_WITHOUT_TOKENIZER_JSON)
 
 
 @dataclass(frozen=True)
@@ -189,16 +190,17 @@ def _presume_weights(downloaded: Listing) -> Listing:
 def _opener(folder: HubFolder, name: HubName, lazy: bool) -> Callable[[HubFolder], ModelFile]:
     """Settles which files are the model."""
     if name.tag is None and (not gguf_models(folder.files) or holds_checkpoint(folder.files)):
-        for file in (*TEXT_FILES, *["vocab.txt"] * ("tokenizer.json" not in folder.files)):
+        for file in _NEEDED_FILES:
             if file in folder.files:
                 folder.fetch(file)  # now, so that the model also works offline later
-        for file in {TOOL_TEMPLATE}.intersection(folder.files).union(module_configs(folder.files)):
-            with suppress(HubUnreachableError):  # an earlier download may lack it, and may work without
+        further = {*_FURTHER_FILES, *_WITHOUT_TOKENIZER_JSON * ("tokenizer.json" not in folder.files)}
+        for file in further.intersection(folder.files).union(module_configs(folder.files)):
+            with suppress(HubUnreachableError):
                 folder.fetch(file)
         return partial(open_safetensors, model_name=str(name), lazy=lazy)
     file, had_a_choice = choose_gguf(name, folder.files)
     notes = (f"{name} is {file}; write {name.repo}:QUANT or {name.repo}:FILE for another",) if had_a_choice else ()
-    beside = [f"{name.repo}:{each}" for each in folder.files]
+    beside = [name.of_file(each) for each in folder.files]
 
     def opened(folder: HubFolder) -> ModelFile:
         model = open_gguf(folder, file, str(name))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ..errors import ModelFileError
 from .gguf_model import DRAFT_HEAD, SHARD_NAME, gguf_models, shard_names
@@ -34,6 +34,12 @@ class HubName:
 
     def __str__(self) -> str:
         return f"{self.repo}:{self.tag}" if self.tag else self.repo
+
+    def of_file(self, file: str) -> str:
+        """The name of another file at the same revision."""
+        return (
+            f"{self.repo}:{file}" if self.revision == MAIN else f"hf.co/{self.repo}/blob/{self.revision}/{quote(file)}"
+        )
 
 
 def parse_hub_name(name: str) -> HubName | None:

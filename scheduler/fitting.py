@@ -32,7 +32,7 @@ def wanted_arrangement(trials: Trials) -> Arrangement:
     """What would run if memory were no object. Its layers are not shared out yet."""
     options, workload = trials.options, trials.workload
     context = workload.default_context if options.context is None else options.context or workload.trained_context
-    batch = max(options.batch or DEFAULT_BATCH, options.parallel)
+    batch = max(options.batch or max(DEFAULT_BATCH, workload.least_batch), options.parallel)
     context = min(context, MOST_CONTEXT)
     on_cards = bool(trials.cards) and options.kv_offload and options.gpu_layers != 0
     snapshots = workload.default_snapshots(context, batch, on_cards) if options.snapshots is None else options.snapshots
@@ -61,7 +61,9 @@ def fit(trials: Trials) -> Trial:
             return trial
     wanted = replace(wanted, snapshots=0) if spare else wanted
     if 0 < shortfall < at_stake + spare and trials.options.batch is None and trials.workload.trained_context:
-        for batch in (batch for batch in _SMALLER_BATCHES if batch >= trials.options.parallel):
+        for batch in (
+            batch for batch in _SMALLER_BATCHES if batch >= max(trials.options.parallel, trials.workload.least_batch)
+        ):
             trial = _Search(trials).run(replace(wanted, batch=batch))
             if trial.fits():
                 return trial

@@ -64,6 +64,10 @@ class Arrangement:
     """In a cluster: the device of each layer, and last that of the output head."""
     snapshots: int = 0
 
+    def displaces_more_than(self, other: "Arrangement") -> bool:
+        """From cards to the host, or from the host to their file."""
+        return sum(self.units) < sum(other.units) or self.cpu_moe > other.cpu_moe or bool(self.in_file - other.in_file)
+
 
 @dataclass
 class Trial:

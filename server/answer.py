@@ -125,7 +125,7 @@ class Answer(Response, Generic[Schema]):
 
     def _check_purpose(self, service: Service) -> None:
         if self._route.purpose and service.abilities:
-            service.abilities.check(service.name, self._route.purpose)
+            service.abilities.check(service.name, self._route.purpose, is_alone=self._shared.pool.is_alone)
 
     async def _run(
         self, service: Service, fields: Schema, exchange: Exchange, send: Send, is_large: bool

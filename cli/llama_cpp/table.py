@@ -307,10 +307,7 @@ _EMBED = [
 ]  # fmt: skip
 
 _EMBEDDERS = [
-    _works("--pooling N $POOLING", {
-        "rank": Idle("a reranker is known by its file"),
-        "none": Refused("a text gets one vector. Use mean, cls or last; in Python, `LLM.read` gives each token's"),
-    }),
+    _works("--pooling N $POOLING", {"rank": Idle("a reranker is known by its file")}),
     _idle("a model's file says what it is for, and --pooling makes an embedder of a chat model",
         "--embedding --embeddings $EMBEDDINGS, --rerank --reranking $RERANKING"),
 ]  # fmt: skip

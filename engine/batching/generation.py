@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from ...errors import ParseError
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
+from ...text.chat.images import ImageRows
 from ...text.line_limits import LineLimits, LineWatch
 from ...text.sampling.thinking_budget import ThinkingWatch
-from ..attachments import NOTHING_ATTACHED, Attachments, ImageRows
+from ..attachments import NOTHING_ATTACHED, Attachments
 from ..session import Logits, finite
 from .samplers import new_sampler
 

@@ -70,6 +70,8 @@ def _prepare(
     model: Location, against: Location | None, tokens: Sequence[int] | None, limit: float, options: Mapping[str, Any]
 ) -> tuple["_Check", Prompts]:
     described = describe(model, Options.from_keywords(options), download=True)
+    if described.purpose != "generation" and described.predicts:
+        return _prepare(model, against, tokens, limit, {**options, "pooling": "none"})
     if isinstance(described, EmbeddingModel):
         raise OptionError(
             f"{model} is a model for {described.purpose}, and this check compares logits. "

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import OptionError
 from ...options import Options
+from ..embedding.model import predicting
 from ..llm import LLM
 from ..loading import describe, load
 from ..progress import count_progress
@@ -55,6 +56,7 @@ def score_text(model: str, text: str, options: Options, against: str | None, mos
         raise OptionError("Perplexity reads one sequence of plain text. Drop --parallel and --chat-template-file.")
     if options.draft:
         raise OptionError("Perplexity generates nothing, so there is nothing to guess. Drop --draft.")
+    options = predicting(options)
     if not options.context:
         trained = describe(model, options, download=True).params.trained_context
         options = replace(options, context=trained if options.context == 0 else min(trained, DEFAULT_CHUNK))

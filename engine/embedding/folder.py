@@ -10,7 +10,7 @@ from ...errors import ModelFileError, UnsupportedError
 from ...formats import ModelFile
 from ...formats.diagnosis import quoted
 from ...formats.folders import parse_json_object
-from ...formats.sentence_modules import PROMPTS_CONFIG, TRANSFORMER_CONFIG, Module, read_modules
+from ...formats.sentence_modules import MODULES, PROMPTS_CONFIG, TRANSFORMER_CONFIG, Module, read_modules
 from ...models.common.settings import Settings
 from ..weights.checkpoint_mapping import Translated
 from . import recipe
@@ -21,10 +21,31 @@ _CHAINS = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?| LogitScore)?"
 _MODES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 """As values of `pooling_mode`, and as the endings of older keys."""
 _UNAPPLIED = ("query_length", "document_length", "query_expansion", "config_args", "config_kwargs")
+_ARGUMENTS = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs")
+_HARMLESS_ARGUMENTS = (
+    "model_max_length",
+    "padding_side",
+    "attn_implementation",
+    "dtype",
+    "torch_dtype",
+    "trust_remote_code",
+    "use_fast",
+)
 
 
 def describes_an_embedder(file: ModelFile) -> bool:
     return bool(read_modules(file.read_text, file.name)) or is_judge(file) or _is_cross_encoder(file)
+
+
+def with_modules_of(adapter: ModelFile, base: ModelFile) -> ModelFile:
+    """sentence-transformers saves an adapter with the pooling, prompts and limit that it was trained with."""
+    modules = read_modules(adapter.read_text, adapter.name)
+    if any(kind == "Dense" for kind, _ in modules):
+        raise UnsupportedError(
+            f"{adapter.name} has Dense layers beside its adapter. Merge it, and save the model again."
+        )
+    own = {MODULES, TRANSFORMER_CONFIG, PROMPTS_CONFIG, *(f"{path}/config.json" for _, path in modules[1:])}
+    return replace(base, read_text=lambda name: (adapter if name in own else base).read_text(name)) if modules else base
 
 
 def with_modules(file: ModelFile, stored: Translated, *, pooled_by_user: bool) -> Translated:
@@ -36,6 +57,7 @@ def with_modules(file: ModelFile, stored: Translated, *, pooled_by_user: bool) -
             "Pooling, Dense layers and Normalize. Use another model."
         )
     transformer, weights = _config(file, TRANSFORMER_CONFIG), dict(stored.weights)
+    weights = {name: each for name, each in weights.items() if not name.startswith("pooler.")}  # RoBERTa's is idle
     keys = {**stored.settings, **_text_keys(file, transformer), **_prompt_keys(_config(file, PROMPTS_CONFIG))}
     by_kind = {kind: _config(file, f"{path}/config.json", needed=kind != "Normalize") for kind, path in modules[1:]}
     if "Pooling" in by_kind:
@@ -80,14 +102,18 @@ def _text_keys(file: ModelFile, transformer: Settings) -> dict[str, Any]:
     transformer.require("transformer_task", "feature-extraction", "sequence-classification", "text-generation")
     unapplied = [key for key in _UNAPPLIED if transformer.get(key)]
     unapplied += [key for key, value in transformer.section("processing_kwargs").values.items() if value]
+    arguments = {key: value for name in _ARGUMENTS for key, value in transformer.section(name).values.items()}
+    unapplied += [key for key in arguments if key not in _HARMLESS_ARGUMENTS]
+    tokenizer = _config(file, "tokenizer_config.json")
+    tokenizer.require("truncation_side", "right")
     if key := next((key for key in unapplied if key != "chat_template"), None):
         raise UnsupportedError(
             f"{transformer.source} sets {quoted(key)}, which Seamline does not apply. Use another model."
         )
     keys: dict[str, Any] = {recipe.LOWER_CASE: True} if transformer.flag("do_lower_case", False) else {}
-    if "max_seq_length" in transformer:
+    if "max_seq_length" in transformer and "model_max_length" not in arguments:
         return keys | {recipe.MAX_LENGTH: transformer.integer("max_seq_length")}
-    longest = _config(file, "tokenizer_config.json").get("model_max_length")
+    longest = arguments.get("model_max_length", tokenizer.get("model_max_length"))
     is_set = isinstance(longest, int) and 0 < longest < 1 << 31  # transformers writes 1e30 for none
     return keys | ({recipe.MAX_LENGTH: longest} if is_set else {})
 

@@ -75,7 +75,7 @@ def _score(g: Builder, p: Params, w: Weights, x: Node) -> Node:
         p.require("classifier.activation", *ACTIVATIONS)
         x = ACTIVATIONS[p.get("classifier.activation", "tanh")](g, linear(g, w, "cls", x))
     if "cls.output" in w:
-        x = linear(g, w, "cls.output", x)
+        x = linear(g, w, "cls.output", x, 1 if len(w["cls.output"].shape) == 1 else None)
     labels = x.type.bounds[-1]
     if labels == 2 and p.get(LABELS) == YES_AND_NO:
         return g.slice(x, 0, 1) - g.slice(x, 1, 2)

@@ -1,6 +1,7 @@
 """A loaded embedder or reranker."""
 
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Integral
@@ -9,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import NumericsError, OptionError, SeamlineError, UnsupportedError
+from ...errors import NumericsError, OptionError, SeamlineError, SeamlineWarning, UnsupportedError
 from ...scheduler.plan import Plan
 from ...text import Tokenizer, recommended_sampling
 from ...text.chat.turn import checked_flag
@@ -31,10 +32,17 @@ _USES = {
 }
 
 
+def _of_predictor(name: str) -> Any:
+    return property(lambda self: getattr(self._predictor(), name))
+
+
 class EmbeddingLLM(LLM):
     """Callers' threads take turns, a step at a time."""
 
-    def __init__(self, model: EmbeddingModel, plan: Plan, tokenizer: Tokenizer | SeamlineError) -> None:
+    def __init__(
+        self, model: EmbeddingModel, plan: Plan, tokenizer: Tokenizer | SeamlineError, load_predictor: Callable[[], LLM]
+    ) -> None:
+        self._load_predictor, self._predictors = load_predictor, list[LLM]()
         self._tokenizer, self._recommended = tokenizer, recommended_sampling(model.file)
         self._purpose, self._turns = model.recipe.purpose, Turns(plan)
         packer = self._packer = Packer(model, plan)
@@ -85,10 +93,18 @@ class EmbeddingLLM(LLM):
         (read,) = self._reader.texts([text], None, True, lambda _: "The prompt")
         return self._alone(lambda packer: check_text(packer, Text(read.ids[:MOST_TOKENS])))
 
+    def memory(self) -> dict[str, dict[str, int]]:
+        held = super().memory()
+        for device, kinds in (item for predictor in self._predictors for item in predictor.memory().items()):
+            held[device] = {kind: size + held.get(device, {}).get(kind, 0) for kind, size in kinds.items()}
+        return held
+
     def close(self) -> None:
         """Free all memory and close the files. Calls under way end with an error."""
         if not self._turns.refusal:  # or what it would free is the parent's
             self._turns.take(self._packer.loaded.close)
+        for predictor in self._predictors:
+            predictor.close()
         for file in self._packer.model.files:
             file.close()
 
@@ -128,9 +144,26 @@ class EmbeddingLLM(LLM):
         name = self._packer.model.file.name
         raise UnsupportedError(f"{name} is a model for {self._purpose}: {what}. Use {_USES[self._purpose]}.")
 
-    def _cannot_generate(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        self._refuse("it cannot chat or generate text")
+    def _predictor(self) -> LLM:
+        """Programs ask such decoders for logits too, as the model card of Qwen3-Reranker does."""
+        model = self._packer.model
+
+        def load_once(_: Packer) -> None:
+            if not self._predictors:
+                warnings.warn(
+                    f"{model.file.name} is a model for {self._purpose}, so it is loaded again, outside its plan, "
+                    'to predict tokens. To load it only for that, pass pooling="none" (--pooling none).',
+                    SeamlineWarning,
+                    stacklevel=1,
+                )
+                self._predictors.append(self._load_predictor())
+
+        if not model.predicts:
+            self._refuse("it cannot chat or generate text")
+        if not self._predictors:
+            self._alone(load_once)
+        return self._predictors[0]
 
     # All that generates goes through one of these.
-    _batcher = property(_cannot_generate)  # type: ignore[assignment]
-    _call = _answer = _continuation = _prompt_ids = _checked = _cannot_generate
+    _batcher, _call, _answer = map(_of_predictor, ("_batcher", "_call", "_answer"))
+    _continuation, _prompt_ids, _checked = map(_of_predictor, ("_continuation", "_prompt_ids", "_checked"))

@@ -35,9 +35,16 @@ def is_embedder(file: ModelFile, options: Options) -> bool:
     """Or a reranker."""
     with suppress(SeamlineError):  # `Model` says what is wrong, and in the best order
         architecture = find_architecture(file, options.plugin)
-        if options.pooling or architecture.encoder or file.metadata.get(f"{architecture.name}.{POOLING}"):
+        if architecture.encoder or options.pooling not in (None, "none"):
             return True
-    return file.container == "safetensors" and describes_an_embedder(file)
+        if not options.pooling and file.metadata.get(f"{architecture.name}.{POOLING}"):
+            return True
+    return not options.pooling and file.container == "safetensors" and describes_an_embedder(file)
+
+
+def predicting(options: Options) -> Options:
+    """For work that needs logits, which a decoder has even if its files make an embedder of it."""
+    return replace(options, pooling=options.pooling or "none")
 
 
 class EmbeddingModel(Model):
@@ -51,17 +58,36 @@ class EmbeddingModel(Model):
         adapter_files: Sequence[tuple[ModelFile, float]] = (),
         projector_file: ModelFile | None = None,
     ) -> None:
+        if options.pooling == "none":
+            raise UnsupportedError(
+                f"{file.name} is a model for embedding or reranking: it cannot chat or generate text. "
+                "Use `embed` or `rerank`, `seamline embed` or the server, and any --pooling but none."
+            )
         if options.mmproj:
             raise UnsupportedError(f"{file.name} would embed only text here. Leave --mmproj and --vision out.")
         # A server's flags are for all its models, so these are no error.
         usual = {name: getattr(Options(), name) for name in (*_FOR_GENERATING, *_FOR_CACHES, "parallel")}
         self._idle = [name for name, value in usual.items() if getattr(options, name) != value]
         super().__init__(file, replace(options, **usual), None, adapter_files)
+        self.given_options = options
+        if self.adapters and "output.weight.lora_a" in self.adapters.weights and self.purpose == "reranking":
+            raise UnsupportedError(
+                f"The adapter changes the output matrix, of which {file.name} keeps only its answers' rows. "
+                "Merge it with PEFT's `merge_and_unload`."
+            )
 
     def _read(self) -> Translated:
         file = self.file
         stored = read_as(file, self.architecture, generates=False)
         if file.container == "safetensors":
+            if (
+                self.architecture.built_in
+                and file.metadata.get("use_bidirectional_attention") is True
+                and not self.architecture.encoder
+            ):
+                raise UnsupportedError(
+                    f"{file.name} sets use_bidirectional_attention, which its architecture lacks. Use another model."
+                )
             stored = with_modules(file, stored, pooled_by_user=bool(self.options.pooling))
         elif RERANK_TEMPLATE in file.metadata:
             stored.settings[RERANK_TEMPLATE] = file.metadata[RERANK_TEMPLATE]
@@ -76,6 +102,10 @@ class EmbeddingModel(Model):
     @property
     def purpose(self) -> str:
         return self.recipe.purpose
+
+    @property
+    def predicts(self) -> bool:
+        return not self.architecture.encoder and not self.options.pooling
 
     def workload(self) -> Workload:
         usual = super().workload()
@@ -114,6 +144,8 @@ class EmbeddingModel(Model):
         yield from super().warnings(plan)
         for name in (name for name in self._idle if name != "parallel"):
             yield f"{name} has no effect: a model for {self.recipe.purpose} generates nothing, and has no cache"
+        if "auto_map" in self.file.metadata and self.architecture.built_in and not self.architecture.encoder:
+            yield "the checkpoint brings code of its own (auto_map), which is not run: compare a vector with its own"
         is_cross_encoder = self.purpose == "reranking" and self.architecture.encoder and self.architecture.built_in
         if is_cross_encoder and self.file.container == "gguf" and "cls.weight" not in self.weights:
             yield (

@@ -22,7 +22,7 @@ class Text(NamedTuple):
     ids: Sequence[int]
     types: Sequence[int] = ()
     unpooled: int = 0
-    """How many of the first tokens a mean leaves out."""
+    """How many of the first tokens pooling leaves out."""
 
 
 class Packer:
@@ -59,11 +59,12 @@ class Packer:
         lengths = np.array([len(text.ids) for text in texts], np.int32)
         ends = np.cumsum(lengths)
         starts, rows = ends - lengths, np.arange(ends[-1])
+        firsts = starts + np.array([text.unpooled * (text.unpooled < len(text.ids)) for text in texts], np.int32)
         inputs: dict[str, Any] = {
             "tokens": np.fromiter(chain.from_iterable(text.ids for text in texts), np.int32, len(rows)),
             "positions": rows - np.repeat(starts, lengths),
             LENGTHS: np.repeat(lengths, lengths),
-            OUTPUT_ROWS: starts if self.model.recipe.pooling == "cls" else ends - 1,
+            OUTPUT_ROWS: firsts if self.model.recipe.pooling == "cls" else ends - 1,
             ALL_ROWS: rows,
             KEPT: np.array([dimensions], np.float32),
         }

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ...errors import ModelFileError, OptionError, SeamlineError, SeamlineWarning
 from ...formats import ModelFile, open_model
-from ...formats.folders import TOOL_TEMPLATE
 from ...formats.hub_model import TEXT_FILES, open_hub_model
 from ...formats.hub_names import MAIN, HubName, exact_matches, parse_hub_name
 from ...formats.ollama.store import SCHEME
@@ -116,7 +115,7 @@ def plan_removal(name: str) -> Removal:
         for revision in revisions:
             index = [INDEX] if weights_entry(file_names(revision)) == INDEX else []
             modules = [*module_configs(file_names(revision)), *fnmatch.filter(file_names(revision), _MODULE_WEIGHTS)]
-            names = (*index, *modules, *TEXT_FILES, "vocab.txt", TOOL_TEMPLATE, ADAPTER_CONFIG)
+            names = (*index, *modules, *TEXT_FILES, ADAPTER_CONFIG)
             paths |= {revision.snapshot_path / name for name in names}
     if {model.id for model in hub_models(cache)} == {models[0].id}:  # no other model is left to use them
         paths |= {path for path in everything if PROJECTOR_NAME.search(path.name)}

@@ -34,9 +34,7 @@ def profile(target: Program | LLM, /, **work: Any) -> Profile:
         least = int(name == "repeats")
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise OptionError(f"{name} is {value!r}; it must be a whole number of {least} or more.")
-    if isinstance(target, EmbeddingLLM):
-        if work.get("generate") or work.get("depth"):
-            target._cannot_generate()
+    if isinstance(target, EmbeddingLLM) and not work.get("generate") and not work.get("depth"):
         work = _WORKLOAD | work
         return target._alone(lambda packer: embedding_profile(packer, work["prompt"], work["repeats"]))
     return batcher_of(target).alone(lambda session: profile_session(session, **(_WORKLOAD | work)))

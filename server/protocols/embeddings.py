@@ -71,9 +71,11 @@ def embeddings(service: Service, fields: EmbeddingFields) -> Computation:
             prompt_name=fields.prompt_name,
             progress=progress,
         )
-        spell = _base64 if fields.encoding_format == "base64" else np.ndarray.tolist
+        as_text = fields.encoding_format == "base64"
         data = (
-            json_bytes({"object": "embedding", "index": index, "embedding": spell(vector)})
+            json_bytes(
+                {"object": "embedding", "index": index, "embedding": _base64(vector) if as_text else vector.tolist()}
+            )
             for index, vector in enumerate(vectors)
         )
         return Computed(_listing(service, tokens) | {"data": LongList(data)}, len(vectors), tokens)

@@ -36,6 +36,13 @@ def test_a_repositorys_projector_comes_unasked_and_a_plan_downloads_nothing(hub,
     assert "tower of" in tower_note("owner/repo") and hub.requests == []
 
 
+def test_it_is_left_out_where_it_would_push_layers_off_a_card(hub, seeing_repo):
+    options = {"context": 256, "batch": 128}
+    used = seamline.plan("owner/repo", devices="sim", mmproj=False, **options).trial.used("sim:0")
+    plan = seamline.plan("owner/repo", devices=f"sim@{used + 1024}B", **options)
+    assert any("left out: it would push" in note for note in plan.choices)
+
+
 def test_one_that_cannot_run_is_noted_and_not_downloaded(hub, seeing_repo):
     edited_gguf(written_ggufs()[1], seeing_repo / "mmproj-tiny-f16.gguf", keys={"projector_type": "pixtral"})
     seamline.load("owner/repo", devices="reference").close()

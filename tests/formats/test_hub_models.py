@@ -16,6 +16,7 @@ import seamline
 from seamline.engine.loading import load_for_text
 from seamline.errors import ModelFileError
 from seamline.formats import open_model
+from seamline.formats.hub_names import HubName, parse_hub_name
 
 REPO = "owner/repo"
 
@@ -206,6 +207,22 @@ def test_a_cached_tokenizer_works_offline_and_its_weights_say_why_not(repo, monk
     assert open_model(REPO, download=False).read_text("tokenizer.json") == '{"version": "1.0"}'
     with pytest.raises(ModelFileError, match="offline mode is on"):
         open_model(REPO)
+
+
+def test_a_download_without_the_files_of_processors_works_offline(repo, monkeypatch):
+    write_checkpoint(repo)
+    for name in (later := ("added_tokens.json", "preprocessor_config.json", "processor_config.json")):
+        (repo / name).write_text("{}")
+    open_model(REPO).close()
+    for path in (path for name in later for path in Path(constants.HF_HUB_CACHE).rglob(name)):
+        path.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_holds(open_model(REPO))
+
+
+def test_a_files_neighbours_are_those_of_its_revision():
+    name = parse_hub_name("hf.co/owner/repo/blob/v1/tiny.gguf")
+    assert parse_hub_name(name.of_file("sub/mmproj 1.gguf")) == HubName("owner/repo", "sub/mmproj 1.gguf", "v1")
 
 
 def test_listed_names_cannot_leave_the_cache(hub, repo):

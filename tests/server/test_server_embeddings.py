@@ -98,6 +98,13 @@ def test_refusals(mixed, route, fields, message):
     assert status == 400 and message in said
 
 
+def test_a_decoder_that_embeds_also_completes_text_if_it_is_the_only_model():
+    with started(embedder("qwen3", tie_word_embeddings=True), "-t", 1) as alone:
+        assert alone.post(EMBED, input="Hi").status_code == 200
+        reply = alone.post(COMPLETE, prompt="Hi", max_tokens=2, ignore_eos=True)
+        assert reply.json()["usage"]["completion_tokens"] == 2
+
+
 def test_the_other_routes_cope_with_an_embedder(mixed):
     before = mixed.metric("embedded_tokens_total")
     tokens = mixed.ok(EMBED, model="embedder", input="a")["usage"]["total_tokens"]

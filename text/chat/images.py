@@ -1,8 +1,10 @@
 """Images in a chat: how the template is shown them, and where their rows go in the prompt."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from ...errors import ContextFullError, OptionError, UnsupportedError
 from ..tokenizer.tokenizer import Tokenizer, context_full
@@ -15,9 +17,17 @@ ROW_ID = 0
 """What stands in the prompt for each of an image's rows."""
 
 
-class Rows(Protocol):
+class ImageRows(Protocol):
+    """What one run of a vision tower gives."""
+
     @property
     def count(self) -> int: ...
+    @property
+    def grid(self) -> tuple[int, int]: ...
+    @property
+    def digest(self) -> bytes: ...
+    @property
+    def inputs(self) -> Callable[[], tuple[Mapping[str, NDArray[Any]], Mapping[str, int]]]: ...
 
 
 class Vision(Protocol):
@@ -25,11 +35,11 @@ class Vision(Protocol):
     def marker(self) -> str:
         """What the chat template prints for an image."""
 
-    def layout_of(self, url: str) -> Sequence[str | Rows]:
+    def layout_of(self, url: str) -> Sequence[str | ImageRows]:
         """What replaces the marker: text, whose control tokens are parsed, and runs of rows."""
 
 
-PlacedRows = tuple[tuple[int, Rows], ...]
+PlacedRows = tuple[tuple[int, ImageRows], ...]
 """Each run of rows, with its start in the prompt."""
 
 
@@ -88,7 +98,7 @@ def encode_with_images(
     # Decoding is slow, so it stops as soon as the context is known to overflow.
     least = len(tokenizer._encode_prompt(text, True, context, plain_at))
     least -= len(images) * len(tokenizer.encode(marker, special=True))
-    stretches, runs, position = [_Stretch()], list[Rows](), 0
+    stretches, runs, position = [_Stretch()], list[ImageRows](), 0
     for index, (start, image) in enumerate(zip(starts, images, strict=True)):
         if context is not None and least + len(images) - index > context:
             raise context_full(f"at least {least + len(images) - index}", context)
@@ -127,7 +137,7 @@ class _Stretch:
         return list(chain.from_iterable(runs))
 
 
-def _layout(vision: Vision, image: ImagePart) -> Sequence[str | Rows]:
+def _layout(vision: Vision, image: ImagePart) -> Sequence[str | ImageRows]:
     try:
         return vision.layout_of(image.url)
     except (OptionError, UnsupportedError) as error:

@@ -9,13 +9,14 @@ import numpy as np
 
 from ....errors import OptionError
 from ....formats.diagnosis import quoted
-from .peft_config import LARGEST_NUMBER
+from ....options import LARGEST_SCALE
 
 
 def chosen_scales(value: object, paths: Sequence[str]) -> tuple[float, ...]:
     """For each of `paths`. Those that `value` leaves out get 0."""
     is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Real)
     scales = dict[int, float]()
+    scale: Any
     for entry in value if isinstance(value, list | tuple) and not is_pair else [value]:
         match entry:
             case {"id": Integral() as which, "scale": scale} if not isinstance(which, bool):
@@ -42,7 +43,7 @@ def chosen_scales(value: object, paths: Sequence[str]) -> tuple[float, ...]:
 
 def _is_scale(value: Any) -> bool:
     is_number: bool = isinstance(value, Real) and not isinstance(value, bool)
-    return is_number and abs(value) <= LARGEST_NUMBER
+    return is_number and abs(value) <= LARGEST_SCALE
 
 
 def as_f32(scales: Sequence[float]) -> tuple[float, ...]:

@@ -12,9 +12,6 @@ from ..weight_data import FileWeight
 from .low_rank import Factors, LowRank
 from .peft_config import MERGE_IT
 
-_ROUNDING, _QUANTIZING = 0.02, 0.6
-"""How far a row may lie from its copy, as a share of its length."""
-
 
 def with_copy_checked(change: LowRank, file: ModelFile, name: str, weight: WeightData) -> LowRank:
     """The values are compared when the change is first read."""
@@ -34,7 +31,10 @@ def with_copy_checked(change: LowRank, file: ModelFile, name: str, weight: Weigh
 
 
 def _alike(copy: WeightData, weight: WeightData) -> bool:
-    allowed = _QUANTIZING if weight.type.dtype.encoded else _ROUNDING
+    dtype = weight.type.dtype
+    allowed = min(
+        0.025 + 5 * 2 ** (-8 * dtype.block_bytes / dtype.block_values), 0.6
+    )  # of a row's length: its rounding
     for span in row_chunks(*weight.type.bounds):
         ours, theirs = (decode(each.rows(span), each.type.dtype) for each in (weight, copy))
         distance, length = (np.linalg.norm(each, axis=-1) for each in (ours - theirs, theirs))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from model_edits import edited_gguf
 from tiny_embedders import EMBEDDERS, TEXTS, embedder, expected_scores, expected_vectors, reranker, write_json
 from tiny_gguf import planned_memory
 from tiny_models import TOKENS, checkpoint, ggufs_of, quick_for
@@ -99,6 +100,41 @@ def test_a_decoder_reranks_by_its_logits_of_yes_and_no(judge, tmp_path):
     assert len(cut.ids) == 300 and cut.ids[-12:] == spelled.ids[-12:]
 
 
+def test_a_decoder_that_reranks_still_predicts_tokens(judge, capsys):
+    from transformers import AutoModelForCausalLM
+
+    expected = AutoModelForCausalLM.from_pretrained(judge)(torch.tensor([TOKENS])).logits[0].detach().numpy()
+    with seamline.load(judge, devices="reference", pooling="none") as llm:
+        np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=0.02)
+        reply, held = llm.generate("Hi", max_tokens=4, temperature=0).text, llm.memory()["reference"]["cache"]
+    with seamline.load(judge, devices="reference") as llm:
+        with pytest.warns(seamline.SeamlineWarning, match="loaded again"):
+            np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=0.02)
+        assert llm.generate("Hi", max_tokens=4, temperature=0).text == reply
+        assert llm.memory()["reference"]["cache"] == held and llm.rerank(QUERY, ["Hi"]).shape == (1,)
+    assert not llm.memory().get("reference", {}).get("weights")
+    assert execute(["run", str(judge), "-p", "Hi", "--raw", "-n", "4", "--temp", "0", "--device", "reference"]) == 0
+    assert reply.strip() in capsys.readouterr().out
+
+
+def test_a_classifier_whose_one_row_has_lost_its_axis_still_scores(tmp_path):
+    def flatten(tensors):
+        tensors["cls.output.weight"] = tensors["cls.output.weight"].ravel()
+
+    whole = written(reranker("bert"), tmp_path)
+    edited_gguf(whole, flat := tmp_path / "flat.gguf", tensors=flatten)
+    np.testing.assert_array_equal(scores_of(flat), scores_of(whole))
+
+
+def test_a_roberta_cross_encoder_may_keep_the_pooler_that_it_does_not_use(tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    folder = shutil.copytree(reranker("xlm-roberta"), tmp_path / "model")
+    pooler = {"roberta.pooler.dense.weight": np.eye(64, dtype="f4"), "roberta.pooler.dense.bias": np.ones(64, "f4")}
+    save_file(load_file(path := folder / "model.safetensors") | pooler, path, {"format": "pt"})
+    np.testing.assert_allclose(scores_of(folder), expected_scores(folder, QUERY, TEXTS), atol=2e-4)
+
+
 def test_a_decoder_that_sentence_transformers_saved_reranks_through_its_chat_template(judge, tmp_path):
     from sentence_transformers import CrossEncoder
 
@@ -143,8 +179,30 @@ def test_an_adapter_applies_to_an_encoder(tmp_path):
     assert abs(vectors_of(folder, [ids]) - expected).max() > 0.1
 
 
-@pytest.mark.parametrize("pools_prompt", [True, False])
-def test_prompts_case_and_dimensions_are_honoured_and_survive_quantize(pools_prompt, tmp_path):
+def test_an_adapter_that_sentence_transformers_saved_brings_its_own_pooling(tmp_path):
+    import peft
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(embedder("bert")), device="cpu", prompts={"q": "Ask: "}, default_prompt_name="q")
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["query"], init_lora_weights=False))
+    model.save(str(tmp_path), create_model_card=False)
+    write_json(tmp_path / "1_Pooling/config.json", {"embedding_dimension": 64, "pooling_mode": "mean"})
+    np.testing.assert_allclose(vectors_of(tmp_path), expected_vectors(tmp_path), atol=3e-3)
+
+
+def test_an_adapter_on_the_output_matrix_of_a_decoder_that_reranks_is_refused(judge, tmp_path):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(r=2, target_modules=["lm_head"])
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(judge), config)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with pytest.raises(seamline.UnsupportedError, match="changes the output matrix"):
+        seamline.plan(judge, lora=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(("mode", "pools_prompt"), [("mean", True), ("mean", False), ("cls", False)])
+def test_prompts_case_and_dimensions_are_honoured_and_survive_quantize(mode, pools_prompt, tmp_path):
     folder = shutil.copytree(embedder("roberta"), tmp_path / "model")
     config = {
         "prompts": {"query": "Ask: ", "document": "Text: "},
@@ -152,8 +210,9 @@ def test_prompts_case_and_dimensions_are_honoured_and_survive_quantize(pools_pro
         "truncate_dim": 40,
     }
     write_json(folder / "config_sentence_transformers.json", config)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
-    pooling = {"embedding_dimension": 64, "pooling_mode": "mean", "include_prompt": pools_prompt}
+    limit = {"max_seq_length": 24} | ({} if pools_prompt else {"tokenizer_args": {"model_max_length": 20}})
+    write_json(folder / "sentence_bert_config.json", {**limit, "do_lower_case": True})
+    pooling = {"embedding_dimension": 64, "pooling_mode": mode, "include_prompt": pools_prompt}
     write_json(folder / "1_Pooling/config.json", pooling)
     expected = {name: expected_vectors(folder, prompt_name=name, normalize_embeddings=True) for name in (None, "query")}
     for model in (folder, written(folder, tmp_path)):

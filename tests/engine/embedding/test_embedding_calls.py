@@ -143,6 +143,8 @@ def test_layers_may_lie_on_the_host_and_on_a_card(llm, layers):
         ("modules.json", [{"type": "mine.Pooling", "path": ""}], UnsupportedError, "mine.Pooling"),
         ("modules.json", [{"type": "a", "path": "../b"}], ModelFileError, "inside the folder"),
         ("modules.json", {}, ModelFileError, "must be a list"),
+        ("sentence_bert_config.json", {"model_args": {"variant": "fp16"}}, UnsupportedError, "variant"),
+        ("tokenizer_config.json", {"truncation_side": "left"}, UnsupportedError, "truncation_side"),
         ("sentence_bert_config.json", {"query_length": 8}, UnsupportedError, "query_length"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, UnsupportedError, "chat template"),
         ("config_sentence_transformers.json", {"default_prompt_name": "x"}, ModelFileError, "default_prompt"),
@@ -186,6 +188,10 @@ def test_models_that_cannot_embed_or_rerank_are_refused(tmp_path):
         seamline.plan(checkpoint("lfm2"), pooling="mean")
     with pytest.raises(UnsupportedError, match="classifier with 3 labels"):
         seamline.plan(reranker("bert", num_labels=3))
+    with pytest.raises(UnsupportedError, match="use_bidirectional_attention"):
+        seamline.plan(embedder("qwen3", use_bidirectional_attention=True))
+    with pytest.raises(UnsupportedError, match="any --pooling but none"):
+        seamline.plan(embedder("bert"), pooling="none")
     with pytest.raises(OptionError, match="only 158 positions"):
         seamline.plan(embedder("roberta"), context=159)
     with pytest.raises(UnsupportedError, match="across ranks"):

@@ -94,6 +94,11 @@ def test_an_image_that_must_be_read_whole_needs_a_batch_that_holds_it():
         assert llm.chat(asking("Hello"), **GREEDY).tokens
 
 
+def test_the_default_batch_holds_such_an_image(monkeypatch):
+    monkeypatch.setattr("seamline.scheduler.fitting.DEFAULT_BATCH", 32)
+    assert seamline.plan(seeing_checkpoint("gemma3"), mmproj=True, devices="cpu").batch == 68
+
+
 def test_a_picture_that_cannot_be_read_ends_only_its_request(monkeypatch):
     def fail(*_):
         raise MemoryError
