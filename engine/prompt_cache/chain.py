@@ -1,10 +1,12 @@
 """Names the entries of a sequence by all that comes before their end, so that texts share what they have in common."""
 
 import hashlib
+import struct
 from collections.abc import Sequence
 
 from ...graph.ops import PAGE_CELLS
 from ...scheduler.cache.parts import STATE, Part
+from ..attachments import ID_MASK
 from .store import entry_name
 
 
@@ -22,5 +24,7 @@ class Chain:
         return entry_name(self._digest(page, length), length, label)
 
     def _digest(self, page: int, stop: int) -> bytes:
-        tokens = self._tokens[page * PAGE_CELLS : stop]
-        return hashlib.sha256(self._digests[page] + " ".join(map(str, tokens)).encode()).digest()
+        keys = self._tokens[page * PAGE_CELLS : stop]
+        ids = struct.pack(f"<{len(keys)}I", *(key & ID_MASK for key in keys))
+        attached = " ".join(map(str, keys)).encode() if max(keys, default=0) > ID_MASK else b""
+        return hashlib.sha256(self._digests[page] + ids + attached).digest()

@@ -32,7 +32,7 @@ _LEFT_OUT = frozenset((
     *("tokenizer", "chat_template_file", "prompt_cache", "prompt_cache_size"),
     # and what these change shows in the graphs.
     *("devices", "gpu_layers", "tensor_split", "split_mode", "main_gpu", "override_tensor", "cpu_moe", "kv_offload"),
-    *("draft", "plugin"),
+    *("draft", "plugin", "pooling", "mmproj"),
 ))  # fmt: skip
 """So an option that is added later is part of the key, until it is known not to matter."""
 _PIECE, _SAMPLES, _SAMPLE = 16 << 20, 16, 4096

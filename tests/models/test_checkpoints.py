@@ -106,7 +106,7 @@ def test_learned_positions_limit_the_context():
         ("mistral3", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, r"is 'mistral4'"),
         ("qwen3", {"is_causal": False}, r"is_causal is False"),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, r"per_layer_config is"),
-        ("gemma3", {"use_bidirectional_attention": True}, r"use_bidirectional_attention is True"),
+        ("gemma2", {"use_bidirectional_attention": True}, r"use_bidirectional_attention is True"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, r"scale_attn_by_inverse_layer_idx is True"),
     ],
 )

@@ -122,7 +122,7 @@ def test_unknown_architecture_lists_the_known_ones(edited):
 
 @pytest.mark.parametrize(
     ("unknown", "nearest"),
-    [("gemma3n", "gemma3"), ("qwen3vlmoe", "qwen3moe"), ("gptoss2", "gpt-oss"), ("Phi2", "phi3"), ("olmo", "llama")],
+    [("gemma3n", "gemma3"), ("qwen3moe2", "qwen3moe"), ("gptoss2", "gpt-oss"), ("Phi2", "phi3"), ("olmo", "llama")],
 )
 def test_unknown_architecture_names_the_nearest_without_reading_a_weight(unknown, nearest, edited, monkeypatch):
     path = edited(replace(LLAMA, architecture=unknown))

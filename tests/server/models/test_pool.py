@@ -36,7 +36,9 @@ class Pretended(Budgets):
         need = self.needs[name]
         facts = {"fits": self.hold([need]), "context": 1, "choices": [], "refusal": lambda: "too large"}
         plan = SimpleNamespace(trial=SimpleNamespace(used=need.get), device_names=need, **facts)
-        return SimpleNamespace(plan=plan, load=load, model=SimpleNamespace(purpose="generation", projector=None))
+        return SimpleNamespace(
+            plan=plan, load=load, model=SimpleNamespace(purpose="generation", projector=None, predicts=True)
+        )
 
 
 @pytest.fixture
