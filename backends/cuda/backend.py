@@ -50,8 +50,15 @@ class CudaBackend(Card):
     _transfers: Transfers
     _loader: WeightLoader
 
-    def __init__(self, settings: DeviceSettings, capability: int, hardware: Hardware, graphs: bool) -> None:
-        super().__init__(settings, capability, hardware.interpreted)
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        capability: int,
+        hardware: Hardware,
+        graphs: bool,
+        plain: frozenset[str] = frozenset(),
+    ) -> None:
+        super().__init__(settings, capability, plain)
         self.hardware, self._graphs = hardware, graphs
         if torch.distributed.is_available():
             self.card_link = (
@@ -125,7 +132,11 @@ class CudaBackend(Card):
                 data = data[pages.shape[1] :]
 
     def arithmetic(self) -> str:
-        card = "interpreted" if self.hardware.interpreted else f"sm{self.capability}"
+        card = (
+            "interpreted"
+            if self.hardware.interpreted
+            else " ".join([f"sm{self.capability}", *sorted(self.traits.plain)])
+        )
         return f"{super().arithmetic()} {card} torch {torch.__version__} triton {triton.__version__}"
 
     def receive(self, tensor: Tensor, sender: Backend, source: Tensor, sizes: Sizes) -> None:

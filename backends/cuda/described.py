@@ -13,8 +13,8 @@ from ...graph.types import Sizes
 from ..accelerator import batch_is_large
 from ..interface import SUPPORTED, Backend, Bindings, BufferKind, DeviceSettings, Staging, Support, Tensor, WeightData
 from .layout import PIECE_BYTES, layout_of
-from .lowering import call_of, lower
-from .lowering.call import Call, Context, DeclinedError, buckets, power_of_two
+from .lowering import Traits, call_of, lower, tuning
+from .lowering.call import Call, DeclinedError, buckets, power_of_two
 
 TABLE_BYTES = 256 << 10
 """For the step's sizes and for rotary frequencies."""
@@ -24,17 +24,17 @@ _PINNED_PIECES = 4
 class Card(Backend):
     reserve = 512 << 20
 
-    def __init__(self, settings: DeviceSettings, capability: int, tall: bool = False) -> None:
+    def __init__(self, settings: DeviceSettings, capability: int, plain: frozenset[str] = frozenset()) -> None:
         super().__init__(settings)
-        self.capability, self.tall = capability, tall
+        self.capability, self.traits = capability, Traits(capability, tuning.from_table, plain)
 
     def _supports_op(self, node: Node) -> Support:
         if not node.op.built_in:
             return Support("a plugin's op runs on the host")
-        return _answer(call_of(node), self.capability, self.tall)[0]
+        return _answer(call_of(node), self.traits)[0]
 
     def scratch_size(self, node: Node) -> int:
-        return _answer(call_of(node), self.capability, self.tall)[1] if node.op.built_in else 0
+        return _answer(call_of(node), self.traits)[1] if node.op.built_in else 0
 
     def offload_pays(self, node: Node) -> bool:
         return batch_is_large(node)
@@ -48,8 +48,8 @@ class Card(Backend):
 
 
 @lru_cache(maxsize=4096)
-def _answer(call: Call, capability: int, tall: bool) -> tuple[Support, int]:
-    contexts = [Context(capability, bucket, tall) for bucket in buckets(call)]
+def _answer(call: Call, traits: Traits) -> tuple[Support, int]:
+    contexts = [traits.context(call, bucket) for bucket in buckets(call)]
     try:
         for context in contexts:
             lower(call, context)

@@ -10,8 +10,8 @@ from ...graph.types import Sizes, Symbol
 from ..interface import Bindings, Event
 from .lowering import call_of, lower
 from .lowering.call import (
-    Context,
     Count,
+    Counters,
     Generated,
     Launch,
     LibraryProduct,
@@ -31,6 +31,7 @@ _GIVEN_ALL_REGISTERS = {
     "attention.attention": True,
     "convolution.convolve": True,
     "matmul.prepare": True,
+    "matmul.quantize": True,
     "recurrence.prepare_chunks": False,
 }
 """The kernels that would spill under the rule in `options_of`."""
@@ -66,8 +67,8 @@ class CompiledSplit:
         return card
 
     def _work(self, bucket: int) -> list[Work]:
-        card = self._card
-        return [w for call, at in self._calls for w in lower(call, Context(card.capability, bucket, card.tall, at))]
+        traits = self._card.traits
+        return [work for call, at in self._calls for work in lower(call, traits.context(call, bucket, at))]
 
     def close(self) -> None:
         self._by_bucket.clear()
@@ -87,7 +88,7 @@ class CompiledSplit:
             return tuple(map(self._argument, value))
         if isinstance(value, Count) and isinstance(value.dim, Symbol):
             self._read_sizes.add(value.dim.name)
-        if isinstance(value, (Count, Table)):
+        if isinstance(value, (Count, Counters, Table)):
             return self._card.tables.place(value)
         return self._card.view(value) if isinstance(value, Pointer) else value
 

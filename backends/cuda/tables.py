@@ -7,12 +7,13 @@ import torch
 
 from ...errors import UnsupportedError
 from ...graph.types import Sizes, Symbol
-from .lowering.call import Count, Table
+from .lowering.call import Count, Counters, Table
 from .transfers import Transfers
 
 _SLOT = 16
 """Triton specialises a kernel to whether an address is a multiple of this."""
 _MOST_SYMBOLS = 256
+_UNKNOWN = -1
 
 
 class Tables:
@@ -24,33 +25,37 @@ class Tables:
         self._constants: dict[bytes, torch.Tensor] = {}
         self._end = _SLOT * _MOST_SYMBOLS
 
-    def place(self, wanted: Count | Table) -> torch.Tensor:
+    def place(self, wanted: Count | Counters | Table) -> torch.Tensor:
         match wanted:
             case Count(Symbol(name)):
                 if name not in self._slots:
                     _require_room(len(self._slots) < _MOST_SYMBOLS)
                     self._slots[name] = len(self._sizes)
-                    self._sizes.append(-1)
+                    self._sizes.append(_UNKNOWN)
                 return self._memory[_SLOT * self._slots[name] :][:4].view(torch.int32)
             case Count(size):
                 return self._constant(np.array(size, np.int32).tobytes()).view(torch.int32)
+            case Counters(length):
+                return self._constant(bytes(4 * length)).view(torch.int32)
         assert isinstance(wanted, Table)
         return self._constant(wanted.content).view(torch.float32)
 
     def set_sizes(self, names: Iterable[str], sizes: Sizes) -> None:
         """It sends nothing if they are as before, as in most steps of a reply."""
         if changed := [name for name in names if self._sizes[self._slots[name]] != sizes[name]]:
-            for name in changed:
-                self._sizes[self._slots[name]] = sizes[name]
-            slots = np.repeat(np.array(self._sizes, np.int32), _SLOT // 4)
-            self._transfers.send(self._memory, slots.view(np.uint8))
+            wanted = self._sizes.copy()
+            for name in changed:  # if the copy is interrupted, the card may have either size
+                wanted[self._slots[name]], self._sizes[self._slots[name]] = sizes[name], _UNKNOWN
+            self._transfers.send(self._memory, np.repeat(np.array(wanted, np.int32), _SLOT // 4).view(np.uint8))
+            self._sizes = wanted
 
     def _constant(self, content: bytes) -> torch.Tensor:
         if content not in self._constants:
             _require_room(self._end + len(content) <= len(self._memory))
-            self._constants[content] = self._memory[self._end : self._end + len(content)]
-            self._transfers.send(self._constants[content], np.frombuffer(content, np.uint8))
+            place = self._memory[self._end : self._end + len(content)]
+            self._transfers.send(place, np.frombuffer(content, np.uint8))
             self._end += -(-len(content) // _SLOT) * _SLOT
+            self._constants[content] = place
         return self._constants[content]
 
 

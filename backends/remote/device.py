@@ -24,7 +24,7 @@ def offer_of(device: Backend) -> dict[str, Any]:
     if isinstance(device, CpuBackend):
         offer |= {"isa": device.isa.name, "threads": device.threads}
     if isinstance(device, Card):
-        offer |= {"capability": device.capability, "tall": device.tall, "link": device.card_link}
+        offer |= {"capability": device.capability, "plain": sorted(device.traits.plain), "link": device.card_link}
     return offer
 
 
@@ -34,7 +34,7 @@ def offered_device(offer: Mapping[str, Any]) -> Backend:
     if "isa" in offer:
         return RemoteDevice(CpuBackend(settings, offer["threads"], ISAS[offer["isa"]]))
     if "capability" in offer:
-        card = DescribedCard(settings, offer["capability"], offer["tall"])
+        card = DescribedCard(settings, offer["capability"], frozenset(offer["plain"]))
         card.card_link = offer["link"]
         return RemoteDevice(card)
     return RemoteDevice((ReferenceBackend if local_name(settings.name) == "reference" else SimBackend)(settings))

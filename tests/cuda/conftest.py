@@ -1,3 +1,4 @@
+import interpreter_tiles
 import pretend_cuda
 import pytest
 from guarded_interpreter import guard
@@ -7,6 +8,7 @@ from guarded_interpreter import guard
 def interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     guard(monkeypatch)
+    interpreter_tiles.use(monkeypatch, interpreter_tiles.large_tiles)
 
 
 @pytest.fixture(

@@ -19,12 +19,13 @@ class OutOfBoundsError(AssertionError):
 
 
 def flattened(arguments):
-    return [item for value in arguments for item in (value if isinstance(value, tuple) else [value])]
+    return [item for value in arguments for item in (flattened(value) if isinstance(value, tuple) else [value])]
 
 
 def guard(monkeypatch):
     spans, patched = [], set()
     load, store, set_index = BUILDER.create_masked_load, BUILDER.create_masked_store, BUILDER.set_grid_idx
+    atomic = BUILDER.create_atomic_rmw
     launch, allocate = interpreter.GridExecutor.__call__, CudaBackend.allocate
 
     def check(pointers, mask):
@@ -46,6 +47,10 @@ def guard(monkeypatch):
     def checked_store(pointers, value, mask, *rest):
         check(pointers, mask)
         return store(pointers, value, mask, *rest)
+
+    def checked_atomic(operation, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return atomic(operation, pointers, value, mask, *rest)
 
     def checked_launch(executor, **arguments):
         tensors = [value for value in flattened(arguments.values()) if isinstance(value, torch.Tensor)]
@@ -71,6 +76,7 @@ def guard(monkeypatch):
 
     monkeypatch.setattr(BUILDER, "create_masked_load", checked_load)
     monkeypatch.setattr(BUILDER, "create_masked_store", checked_store)
+    monkeypatch.setattr(BUILDER, "create_atomic_rmw", checked_atomic)
     monkeypatch.setattr(BUILDER, "set_grid_idx", backwards)
     monkeypatch.setattr(BUILDER, "options", replace(BUILDER.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", checked_launch)

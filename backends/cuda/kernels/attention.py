@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .cache import cache_rows, read_cache
-from .primitives import largest_magnitude, loop_bound, product, reciprocal
+from .primitives import arrives_last, largest_magnitude, loop_bound, product, reciprocal
 
 
 @triton.jit
@@ -23,16 +23,34 @@ def _shrunk(queries: tensor, magnitude: tensor, A: constexpr) -> tensor:
 
 
 @triton.jit
+def _merge(
+    results: tensor, totals: tensor, y: tensor, first: tensor, stop: tensor, cache_head: tensor,
+    K: constexpr, V: constexpr, A: constexpr,
+) -> None:  # fmt: skip
+    """In a fixed order, so that results do not vary from run to run."""
+    row = first + tl.arange(0, A.merged)[:, None]
+    live = (row < stop) & (row % A.span < A.group)
+    target = row // A.span * (K.heads * A.group) + cache_head * A.group + row % A.span
+    index, column = target * A.parts + tl.arange(0, A.parts)[None, :], tl.arange(0, V.padded)[None, :]
+    at = results + index[:, :, None] * V.size + column[:, None, :]
+    values = tl.load(at, live[:, :, None] & (column < V.size)[:, None, :], 0.0, cache_modifier=".cg")
+    largest = tl.load(totals + 2 * index, live, 0.0, cache_modifier=".cg")
+    weights = tl.exp(largest - tl.max(largest, 1)[:, None])
+    weights /= tl.sum(weights * tl.load(totals + 2 * index + 1, live, 1.0, cache_modifier=".cg"), 1)[:, None]
+    tl.store(y + target * V.size + column, tl.sum(values * weights[:, :, None], 1), live & (column < V.size))
+
+
+@triton.jit
 def attention(
     q: tensor, q_outer: tensor, q_inner: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
     table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, ahead: tensor, count: tensor,
-    y: tensor, totals: tensor, sinks: tl.tuple, others: tl.tuple,
+    y: tensor, shared: tl.tuple, sinks: tl.tuple, others: tl.tuple,
     K: constexpr, REST: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
 ) -> None:  # fmt: skip
     """A program has `A.rows` rows. Each token takes `A.span` of them, for the query heads of one cache head.
 
     Without `values`, `K` is the part of each key that is also its value, and is read once. `REST` is any other part.
-    With `totals`, the grid's third axis shares out the positions, and `merge_parts` follows.
+    The grid's third axis shares out the positions. Parts meet in `shared`, and the last to arrive merges them.
     """
     # The latest tokens see the most, so they start first.
     tile, cache_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
@@ -68,8 +86,8 @@ def attention(
     while current < NONE:
         own = sequence == current
         begin, end = tl.min(tl.where(own, earliest, NONE), 0), tl.max(tl.where(own, position, 0), 0) + 1
-        if totals is not None:
-            share = tl.cdiv(end - begin, tl.num_programs(2) * A.cells) * A.cells
+        if A.parts > 1:
+            share = tl.cdiv(end - begin, A.parts * A.cells) * A.cells
             begin += tl.program_id(2) * share
             end = tl.minimum(end, begin + share)
         pages, last = table + current * table_stride, tl.where(own, position, -1)
@@ -95,33 +113,19 @@ def attention(
         current = tl.min(tl.where(sequence > current, sequence, NONE), 0)
 
     target = token.to(tl.int64) * (K.heads * A.group) + head
-    if totals is not None:
-        target = target * tl.num_programs(2) + tl.program_id(2)
+    place = tl.arange(0, V.padded)[None, :]
+    if A.parts > 1:
+        results, totals, counters = shared
+        target = target * A.parts + tl.program_id(2)
         tl.store(totals + 2 * target, largest, live)
         tl.store(totals + 2 * target + 1, total, live)
+        tl.store(results + target[:, None] * V.size + place, result, live[:, None] & (place < V.size))
+        if arrives_last(counters + tile * K.heads + cache_head, A.parts):
+            stop = tl.max(tl.where(live, row, -1), 0) + 1
+            for first in range(loop_bound(tile * A.rows), loop_bound(stop), A.merged):
+                _merge(results, totals, y, first, stop, cache_head, K, V, A)
     else:
-        result /= total[:, None]
-    place = tl.arange(0, V.padded)[None, :]
-    tl.store(y + target[:, None] * V.size + place, result, live[:, None] & (place < V.size))
-
-
-@triton.jit(do_not_specialize=["parts"])
-def merge_parts(
-    results: tensor, totals: tensor, parts: tensor, count: tensor, y: tensor,
-    HEADS: constexpr, V: constexpr, PARTS: constexpr, ROWS: constexpr,
-) -> None:  # fmt: skip
-    """In a fixed order, so that results do not vary from run to run."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    part = tl.arange(0, PARTS)[None, :]
-    present = row < tl.load(count) * HEADS
-    live, index = present & (part < parts), row * parts + part
-    largest = tl.load(totals + 2 * index, live, float("-inf"))
-    weights = tl.exp(largest - tl.max(largest, 1)[:, None])
-    weights /= tl.sum(weights * tl.load(totals + 2 * index + 1, live, 0.0), 1)[:, None]
-    column = tl.arange(0, V.padded)[None, :]
-    at = results + index[:, :, None] * V.size + column[:, None, :]
-    values = tl.load(at, live[:, :, None] & (column < V.size)[:, None, :], 0.0)
-    tl.store(y + row * V.size + column, tl.sum(values * weights[:, :, None], 1), present & (column < V.size))
+        tl.store(y + target[:, None] * V.size + place, result / total[:, None], live[:, None] & (place < V.size))
 
 
 @triton.jit

@@ -1,10 +1,11 @@
-"""Matmuls of many tokens, on tensor cores. Weights are turned into floats tile by tile, in registers."""
+"""Matmuls of many tokens, on tensor cores: their activations, their programs and their epilogues."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import largest_magnitude, product, reciprocal, store_product
+from .primitives import arrives_last, largest_magnitude, reciprocal, store_product
+from .products import products_of, scales_at
 from .slabs import tile_rows, weight_tile
 
 
@@ -39,29 +40,63 @@ def prepare(
 
 
 @triton.jit
+def quantize(
+    x: tl.tuple, inner: tensor, count: tensor, prepared: tensor, scales: tensor,
+    X: constexpr, COLUMNS: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr,
+) -> None:  # fmt: skip
+    """Each row of the prologue `X` as signed bytes. A slab has a scale, and a sum for each half."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    present = row < tl.load(count) * inner
+    statistics = X.statistics(x, row, present)
+    for start in range(0, STRIDE, WIDTH):
+        column, slab = start + tl.arange(0, WIDTH)[None, :], start // 32 + tl.arange(0, WIDTH // 32)[None, :]
+        values = tl.reshape(_activations(x, statistics, row, present, column, X, COLUMNS), (ROWS, WIDTH // 32, 32))
+        scale = largest_magnitude(values, 2) * (1.0 / 127.0)
+        # Adding 1.5 · 2²³ rounds to an integer in the mantissa's lowest bits.
+        codes = (values * reciprocal(scale)[:, :, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        at = prepared + row.to(tl.int64) * STRIDE + column
+        tl.store(at, tl.reshape(codes, (ROWS, WIDTH)), present & (column < STRIDE))
+        low, high = tl.split(tl.sum(tl.reshape(codes.to(tl.int32), (ROWS, WIDTH // 32, 2, 16)), 3))
+        at, inside = scales_at(scales, row, slab, STRIDE), present & (slab < STRIDE // 32)
+        tl.store(at, scale, inside)
+        tl.store(at + 16, scale * low.to(tl.float32), inside)
+        tl.store(at + 32, scale * high.to(tl.float32), inside)
+
+
+@triton.jit
 def _tile(
     x: tensor, scales: tensor, w: tensor, up: tensor, others: tl.tuple, y: tensor, tile: tensor, at: tl.tuple,
-    L: constexpr, UP: constexpr, E: constexpr, T: constexpr,
+    shared: tl.tuple, L: constexpr, UP: constexpr, E: constexpr, T: constexpr,
 ) -> None:  # fmt: skip
+    """With several parts, each takes a share of the columns, and the last to arrive adds them up in a fixed order."""
     source, target, expert, live = at
     start = tile * T.rows
     first, row = expert.to(tl.int64) * L.rows + start, tile_rows(start, L, T.rows)
-    total = tl.full((T.tokens, T.rows), 0.0, tl.float32)
-    up_total = tl.full((T.tokens, T.rows), 0.0, tl.float32)
-    x += source[:, None].to(tl.int64) * T.stride + tl.arange(0, T.depth)[None, :]
-    for column in range(0, L.columns, T.depth):
-        values = tl.load(x + column)
-        total = product(values, tl.trans(weight_tile(w, first, row, column, L, T.depth)), total, T)
-        if up is not None:
-            up_total = product(values, tl.trans(weight_tile(up, first, row, column, UP, T.depth)), up_total, T)
-    scale, result = tl.load(scales + source)[:, None], start + tl.arange(0, T.rows)[None, :]
-    products = (total * scale, up_total * scale)
-    store_product(products, others, y, target[:, None], live[:, None], result, result < L.rows, expert, E, L.rows)
+    totals = products_of(x, scales, source[:, None], w, up, first, row, L, UP, T)
+    result, live = start + tl.arange(0, T.rows)[None, :], live[:, None]
+    if T.parts > 1:
+        sums, counters = shared
+        SIZE: constexpr = T.tokens * T.rows
+        own = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        sums += own * (T.parts * len(totals) * SIZE) + tl.arange(0, T.tokens)[:, None] * T.rows
+        sums += tl.arange(0, T.rows)[None, :]
+        for side in tl.static_range(len(totals)):
+            tl.store(sums + (side * T.parts + tl.program_id(2)) * SIZE, totals[side], live)
+        if arrives_last(counters + own, T.parts):
+            wholes = ()
+            for side in tl.static_range(len(totals)):
+                whole = tl.full((T.tokens, T.rows), 0.0, tl.float32)
+                for part in range(T.parts):
+                    whole += tl.load(sums + (side * T.parts + part) * SIZE, live, 0.0, cache_modifier=".cg")
+                wholes = wholes + (whole,)
+            store_product(wholes, others, y, target[:, None], live, result, result < L.rows, expert, E, L.rows)
+    else:
+        store_product(totals, others, y, target[:, None], live, result, result < L.rows, expert, E, L.rows)
 
 
 @triton.jit
 def matmul(
-    x: tensor, scales: tensor, inner: tensor, count: tensor, up: tensor,
+    x: tensor, scales: tensor, inner: tensor, count: tensor, up: tensor, shared: tl.tuple,
     w0: tensor, e0: tl.tuple, y0: tensor, w1: tensor, e1: tl.tuple, y1: tensor, w2: tensor, e2: tl.tuple, y2: tensor,
     L0: constexpr, L1: constexpr, L2: constexpr, UP: constexpr, E0: constexpr, E1: constexpr, E2: constexpr,
     T: constexpr,
@@ -73,14 +108,14 @@ def matmul(
         at = (tl.minimum(token, tokens - 1), token, tile * 0, token < tokens)
         END0: constexpr = (L0.rows + T.rows - 1) // T.rows
         if tile < END0:
-            _tile(x, scales, w0, up, e0, y0, tile, at, L0, UP, E0, T)
+            _tile(x, scales, w0, up, e0, y0, tile, at, shared, L0, UP, E0, T)
         if w1 is not None:
             END1: constexpr = END0 + (L1.rows + T.rows - 1) // T.rows
             if (tile >= END0) & (tile < END1):
-                _tile(x, scales, w1, None, e1, y1, tile - END0, at, L1, None, E1, T)
+                _tile(x, scales, w1, None, e1, y1, tile - END0, at, shared, L1, None, E1, T)
             if w2 is not None:
                 if tile >= END1:
-                    _tile(x, scales, w2, None, e2, y2, tile - END1, at, L2, None, E2, T)
+                    _tile(x, scales, w2, None, e2, y2, tile - END1, at, shared, L2, None, E2, T)
 
 
 @triton.jit
@@ -130,7 +165,7 @@ def grouped_matmul(
         place, end = begin + tl.arange(0, T.tokens), tl.load(spans + 2 * expert + 1)
         choice = tl.load(order + tl.minimum(place, end - 1))
         at = (choice // SHARING, choice, expert, place < end)
-        _tile(x, scales, w0, up, e0, y0, tl.program_id(1), at, L0, UP, E0, T)
+        _tile(x, scales, w0, up, e0, y0, tl.program_id(1), at, None, L0, UP, E0, T)
 
 
 @triton.jit

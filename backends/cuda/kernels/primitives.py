@@ -55,6 +55,15 @@ else:
 
 
 @triton.jit
+def arrives_last(counter: tensor, PROGRAMS: constexpr) -> tensor:
+    """Of programs that share a result, the last sees what all stored before, if it loads with ".cg". None waits."""
+    tl.debug_barrier()  # one thread counts for all
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == PROGRAMS - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
 def largest_magnitude(x: tensor, AXIS: constexpr) -> tensor:
     """Compared as integers, so that a NaN wins and reaches the result."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)

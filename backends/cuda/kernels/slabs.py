@@ -207,6 +207,42 @@ def _half_values(loaded: tl.tuple, HALF: constexpr, L: constexpr) -> tensor:
 
 
 @triton.jit
+def load_columns(w: tensor, first: tensor, row: tensor, start: tensor, L: constexpr, WIDTH: constexpr) -> tl.tuple:
+    SPAN: constexpr = WIDTH // 32
+    return load_slabs(w, first, row, start // 32 + tl.arange(0, SPAN)[None, :], L, SPAN)
+
+
+@triton.jit
+def slab_values(loaded: tl.tuple, L: constexpr) -> tensor:
+    """[rows, columns] as floats."""
+    ROWS: constexpr = loaded[2].shape[0]
+    SPAN: constexpr = loaded[2].shape[1]
+    values = tl.join(_half_values(loaded, 0, L), _half_values(loaded, 1, L))
+    values = tl.permute(tl.reshape(values, (ROWS, SPAN, 4, 4, 2)), (0, 1, 4, 3, 2))
+    return tl.reshape(values, (ROWS, SPAN * 32))
+
+
+@triton.jit
+def _quad_codes(loaded: tl.tuple, Q: constexpr, L: constexpr) -> tensor:
+    codes = quad(loaded, Q, L)
+    return _join4(codes.to(tl.int8), (codes >> 8).to(tl.int8), (codes >> 16).to(tl.int8), (codes >> 24).to(tl.int8))
+
+
+@triton.jit
+def slab_codes(loaded: tl.tuple, L: constexpr) -> tensor:
+    """[rows, 32] as signed bytes, from one slab of each row."""
+    ROWS: constexpr = loaded[2].shape[0]
+    halves = ()
+    for half in tl.static_range(2):
+        quads = ()
+        for q in tl.static_range(4):
+            quads = quads + (_quad_codes(loaded, 4 * half + q, L),)
+        halves = halves + (_join4(quads[0], quads[1], quads[2], quads[3]),)
+    codes = tl.permute(tl.reshape(tl.join(halves[0], halves[1]), (ROWS, 4, 4, 2)), (0, 3, 2, 1))
+    return tl.reshape(codes, (ROWS, 32))
+
+
+@triton.jit
 def weight_tile(w: tensor, first: tensor, row: tensor, start: tensor, L: constexpr, WIDTH: constexpr) -> tensor:
     """[rows, WIDTH] as floats, from column `start`. Columns beyond the row hold zeros or other weights."""
     if L.bits == 0:
@@ -221,11 +257,7 @@ def weight_tile(w: tensor, first: tensor, row: tensor, start: tensor, L: constex
         if w.dtype.element_ty == tl.int8:
             tile = _e4m3(tile)
     else:
-        SPAN: constexpr = WIDTH // 32
-        loaded = load_slabs(w, first, row, start // 32 + tl.arange(0, SPAN)[None, :], L, SPAN)
-        values = tl.join(_half_values(loaded, 0, L), _half_values(loaded, 1, L))
-        values = tl.permute(tl.reshape(values, (row.shape[0], SPAN, 4, 4, 2)), (0, 1, 4, 3, 2))
-        tile = tl.reshape(values, (row.shape[0], WIDTH))
+        tile = slab_values(load_columns(w, first, row, start, L, WIDTH), L)
     return tile
 
 

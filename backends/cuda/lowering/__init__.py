@@ -1,14 +1,17 @@
 """Turns a node into launches. The same code says what is supported, and how much scratch it takes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ....graph.alias import alias_of, weight_of
 from ....graph.node import Node, Precision
 from ...interface import Bindings
+from .. import OLDEST_CAPABILITY
 from ..layout import PIECE_BYTES, has_layout
 from . import attention, matrices, rowwise, state, value_product, within
 from .call import Call, Context, DeclinedError, Operand, Work
+from .tuning import Tuning, from_table
 
 _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
     ops.Map: rowwise.expression,
@@ -30,6 +33,30 @@ _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
     state_ops.Convolve: state.convolve,
     state_ops.Recur: state.recur,
 }
+
+FAMILIES: dict[type, str] = {
+    matmuls.Linear: "matmul",
+    matmuls.ExpertLinear: "matmul",
+    matmuls.Matmul: "matmul",
+    fused_ops.Attention: "attention",
+    within_ops.AttentionWithin: "attention",
+    state_ops.Recur: "recurrence",
+}
+"""The ops whose kernels have a plain variant."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that lowering knows of a card."""
+
+    capability: int
+    tuning: Tuning = from_table
+    plain: frozenset[str] = frozenset()
+    """The families that run as on the oldest card, whose tiles are too small for sm_90's matrix instructions."""
+
+    def context(self, call: Call, bucket: int, scratch_address: int = 0) -> Context:
+        plain = FAMILIES.get(type(call.op)) in self.plain
+        return Context(OLDEST_CAPABILITY if plain else self.capability, bucket, self.tuning, plain, scratch_address)
 
 
 def lower(call: Call, context: Context) -> list[Work]:

@@ -14,6 +14,7 @@ from .call import (
     Call,
     Context,
     Count,
+    Counters,
     DeclinedError,
     Launch,
     Operand,
@@ -26,13 +27,15 @@ from .call import (
     tiles,
 )
 from .expressions import Formula, Slot
-from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, TENSOR_CORES, exact_dot
+from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, SMALL_BATCH, TENSOR_CORES, exact_dot
 
 _WIDEST_FUSED_HEAD = 512
 _WIDE = 256
 _WIDEST_REST = 128
 _WIDEST_HEAD = 1024
 _MOST_PARTS = 32
+_MERGED_IN_A_WARP = 2048
+"""Values at a time, which is 64 registers."""
 NO_WINDOW = 1 << 30
 
 
@@ -66,6 +69,10 @@ class AttentionTile:
     window: int
     scale: float
     dot: str
+    parts: int = 1
+    """How many programs share the positions. It is a power of two."""
+    merged: int = 1
+    """How many rows the last of them merges at a time."""
 
 
 def heads_of(x: Operand) -> Heads:
@@ -177,49 +184,38 @@ def fused(call: Call, context: Context) -> list[Work]:
     # Tokens of different sequences share no keys, so they gain nothing from sharing a program.
     apart = tokens <= max(MATVEC_TOKENS, table.type.bounds[0])
     exact = "f32" in (key_heads.dtype, value_heads.dtype)
-    rows, cells, warps, stages = _attention_tile(widest, apart, exact, context)
-    tile = AttentionTile(
-        tiles(group, rows) * rows if apart else group,
-        group,
-        rows,
-        cells,
-        call.op.window or NO_WINDOW,
-        call.op.scale,
-        ("ieee" if widest > _WIDE else exact_dot(context)) if exact else "f16",  # TF32's parts need more memory
-    )
-    programs = tiles(tokens * tile.span, rows)
-    sharing = min(ENOUGH_PROGRAMS // (programs * key_heads.heads), 2 if context.tall else _MOST_PARTS)
-    parts = max(sharing, 1) if apart else 1
+    splits = (apart or tokens <= SMALL_BATCH) and not context.plain
+    rows, cells, warps, stages = _attention_tile(widest, apart or splits, exact, context)
+    shape = {"size": widest, "cache": key_heads.dtype, "heads": heads, "group": group, "tokens": tokens, "apart": apart}
+    usual = {"rows": rows, "cells": cells, "warps": warps, "stages": stages, "programs": ENOUGH_PROGRAMS * splits}
+    rows, cells, warps, stages, enough = context.tuned("attention", shape, **usual)
+    span = tiles(group, rows) * rows if apart else group
+    programs, mergeable = tiles(tokens * span, rows), warps * _MERGED_IN_A_WARP // value_heads.padded
+    sharing = min(min(enough, Counters().length) // (programs * key_heads.heads), _MOST_PARTS, mergeable)
+    parts = power_of_two(max(sharing, 1) + 1) // 2
+    dot = ("ieee" if widest > _WIDE else exact_dot(context)) if exact else "f16"  # TF32's parts need more memory
+    merged = min(mergeable // parts, rows, power_of_two(group) if apart else rows)
+    tile = AttentionTile(span, group, rows, cells, call.op.window or NO_WINDOW, call.op.scale, dot, parts, merged)
     arguments = by_head("q", q) | _addressing(table, sequences, positions, others.pop(0) if call.op.ahead else None)
-    arguments |= {"y": y.dense, "totals": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
+    arguments |= {"y": y.dense, "shared": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)
     sinks = Formula(operand(0), (others.pop(0),), q.type.shape).slot if call.op.sinks else None
     modifier = Formula(call.op.modifier, tuple(others), q.type.shape, given=1).slot if call.op.modifier else None
     arguments |= slot_arguments("sinks", "SINKS", sinks) | slot_arguments("others", "MODIFIER", modifier)
-    grid = (programs, key_heads.heads, parts)
-    if parts == 1:
-        return [Launch("attention.attention", grid, arguments, warps, stages)]
-    results = context.scratch(tokens * heads * parts * y.width, "float32")
-    totals = context.scratch(tokens * heads * parts * 2, "float32")
-    each = 32 if context.tall else 1
-    merging = {"results": results, "totals": totals, "parts": parts, "count": arguments["count"], "y": y.dense}
-    merging |= {"HEADS": heads, "V": value_heads, "PARTS": _MOST_PARTS, "ROWS": each}
-    return [
-        Launch("attention.attention", grid, arguments | {"y": results, "totals": totals}, warps, stages),
-        Launch("attention.merge_parts", (tiles(tokens * heads, each),), merging),
-    ]
+    if parts > 1:
+        results, totals = (context.scratch(tokens * heads * parts * width, "float32") for width in (y.width, 2))
+        arguments["shared"] = (results, totals, Counters())
+    return [Launch("attention.attention", (programs, key_heads.heads, parts), arguments, warps, stages)]
 
 
-def _attention_tile(size: int, apart: bool, exact: bool, context: Context) -> tuple[int, int, int, int]:
+def _attention_tile(size: int, few: bool, exact: bool, context: Context) -> tuple[int, int, int, int]:
     """Rows, cache cells, warps and stages."""
-    if context.tall:
-        return 16 if apart else 128, 128, 4, 1
     if exact or context.capability < TENSOR_CORES:  # both operands then lie in shared memory as f32
         return 8 if size > _WIDE else 16, 16, 4 if size <= 128 else 8, 1
     if size > _WIDE:
         return 16, 16, 8, 1
-    if apart:
+    if few:
         return 16, 64 if size <= 128 else 32, 4, 2
     if size > 128:
         return 32, 32, 8, 2
@@ -237,5 +233,9 @@ def unfused(call: Call, context: Context) -> list[Work]:
     arguments["cache"], arguments["scales"] = _cache(cache)
     arguments |= {"width": Count(call.op.columns) if isinstance(call.op, ops.Scores) else None}
     arguments |= {"y": y.dense, "y_stride": y.width, "C": held, "GROUP": heads // held.heads}
-    arguments |= {"WINDOW": call.op.window or NO_WINDOW, "CELLS": 128 if context.tall else max(4096 // held.padded, 4)}
+    arguments |= {"WINDOW": call.op.window or NO_WINDOW, "CELLS": unfused_cells(held, context)}
     return [Launch("attention.cache_product", (context.most(x.type.shape[0]), heads), arguments)]
+
+
+def unfused_cells(held: Heads, context: Context) -> int:
+    return int(context.tuned("unfused attention", {"size": held.padded}, cells=max(4096 // held.padded, 4))[0])

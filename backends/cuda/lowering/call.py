@@ -9,6 +9,7 @@ from ....graph.node import Op, Precision
 from ....graph.types import Dim, Symbol, TensorType
 from ...interface import aligned
 from ..layout import layout_of
+from .tuning import Question, Tuning, from_table
 
 _ELEMENTS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8_e4m3": "int8", "i32": "int32"}
 _ELEMENT_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1}
@@ -36,6 +37,12 @@ class Table(NamedTuple):
     """A kernel is given the address of these f32 values."""
 
     content: bytes
+
+
+class Counters(NamedTuple):
+    """A kernel is given the address of so many zeros, and leaves them as zeros."""
+
+    length: int = 1024
 
 
 class Generated(NamedTuple):
@@ -101,8 +108,9 @@ class Context:
     capability: int
     bucket: int
     """No first axis is longer than this in the steps that the launches serve."""
-    tall: bool = False
-    """Few, large tiles, as the interpreter's cost is for each program."""
+    tuning: Tuning = from_table
+    plain: bool = False
+    """No integer products, and no programs that share a sum: the card got the faster kernels wrong."""
     scratch_address: int = 0
     scratch_bytes: int = field(default=0, init=False)
 
@@ -114,10 +122,15 @@ class Context:
         self.scratch_bytes += aligned(pointer.nbytes)
         return pointer
 
+    def tuned(self, kind: str, shape: Mapping[str, Any], **usual: Any) -> tuple[Any, ...]:
+        """The usual values in their order, or those that replace them."""
+        return tuple((usual | dict(self.tuning(Question(self.capability, kind, shape, usual)))).values())
+
     def row_tile(self, width: int, widest: int = 2048) -> tuple[int, int]:
         """Rows and columns for a program that works row by row."""
         columns = min(power_of_two(width), widest)
-        return max((16384 if self.tall else 512) // columns, 1), columns
+        (rows,) = self.tuned("rows", {"columns": columns}, rows=max(512 // columns, 1))
+        return rows, columns
 
 
 def power_of_two(count: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple, cast
 
 from ....graph.dtypes import BF16, F32, I32
@@ -11,11 +12,12 @@ from ....graph.node import Precision
 from ....graph.ops import Map
 from ....graph.types import Dim
 from ...axes import with_trailing_axes
-from ..layout import Layout, layout_of
+from ..layout import SLAB, Layout, layout_of
 from .call import (
     Call,
     Context,
     Count,
+    Counters,
     DeclinedError,
     Launch,
     LibraryProduct,
@@ -31,11 +33,11 @@ from .call import (
 )
 from .expressions import Formula, Slot
 from .rowwise import map_launches
-from .tiles import MATVEC_TOKENS, TENSOR_CORES, MatmulTile, exact_dot, matmul_tile, matvec_tile
+from .tiles import MATVEC_TOKENS, TENSOR_CORES, MatmulTile, Matrices, exact_dot, matmul_tile, matvec_tile
 
 _SIDE_BY_SIDE = 3
 _LIBRARY_ROWS = 1024
-"""Triton gives sm_75 no tensor cores, so there a matmul dequantizes this many rows at a time for cuBLAS."""
+"""So many rows are unpacked for cuBLAS at a time, so that it finds them in the cache."""
 
 
 class Target(NamedTuple):
@@ -76,6 +78,11 @@ class Product:
         if BF16 in dtypes:  # tf32 has its range, and the digits of f16
             return "tf32" if context.capability >= TENSOR_CORES else exact_dot(context)
         return "f16"
+
+    def described(self, context: Context) -> Matrices:
+        layouts, types = [_layout(each) for each in self.matrices], [each.type.dtype.name for each in self.matrices]
+        may_round = self.precision.activation_bits <= 8 and all(layout.bits for layout in layouts) and not context.plain
+        return Matrices(layouts, "+".join(types), self.gated, may_round, len(self.matrices[0].type.shape) == 3)
 
     def groups(self) -> list["Product"]:
         """What one launch takes: a gate, or a few matrices side by side."""
@@ -126,25 +133,28 @@ def _multiply(product: Product, context: Context) -> list[Work]:
     tokens = row_total(product.x, context)
     if tokens <= MATVEC_TOKENS:
         return _matvec(product, tokens, context)
-    rows = sum(each.result.width for each in product.targets)
-    tile = matmul_tile(rows, product.x.width, tokens, product.gated, product.dot(context), context)
+    tile = matmul_tile(product.described(context), tokens, product.dot(context), context)
     prepare = _prepare(product, tile, context)
-    if context.capability < TENSOR_CORES and tile.dot == "f16":
+    if tile.method == "library":
         return [prepare, *_by_library(product, prepare, tile, context)]
-    prepared = {"x": prepare.arguments["prepared"], "T": tile, **_taken(prepare, "scales", "inner", "count")}
+    prepared = {
+        "x": prepare.arguments["prepared"],
+        "T": tile,
+        "shared": None,
+        **_taken(prepare, "scales", "inner", "count"),
+    }
+    grids = [(tiles(tokens, tile.tokens), group.row_tiles(tile.rows), tile.parts) for group in product.groups()]
+    if tile.parts > 1:
+        sums = max(map(prod, grids)) * tile.tokens * tile.rows * (1 + product.gated)
+        prepared["shared"] = (context.scratch(sums, "float32"), Counters())
     work: list[Work] = [prepare]
-    for group in product.groups():
-        grid = (tiles(tokens, tile.tokens), group.row_tiles(tile.rows))
-        work.append(Launch("matmul.matmul", grid, prepared | group.arguments(), tile.warps, _stages(context)))
+    for group, grid in zip(product.groups(), grids, strict=True):
+        work.append(Launch("matmul.matmul", grid, prepared | group.arguments(), tile.warps, tile.stages))
     return work
 
 
 def _taken(launch: Launch, *names: str) -> dict[str, Any]:
     return {name: launch.arguments[name] for name in names}
-
-
-def _stages(context: Context) -> int:
-    return 3 if context.capability in (80, 90) else 2
 
 
 def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> list[Work]:
@@ -156,10 +166,8 @@ def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> 
     shared = {"x": prologue.operands, "X": prologue.code, **row_count(x), "tokens": tokens}
     shared |= {"chosen": optional(product.chosen), "SHARING": product.sharing, "HEADS": heads}
     for group in product.groups():
-        layouts = [_layout(matrix) for matrix in group.matrices]
-        int8 = product.precision.activation_bits <= 8 and all(layout.bits for layout in layouts)
-        rows, threads = matvec_tile(layouts, group.gated, int8, tokens, context)
-        arguments = shared | group.arguments() | {"INT8": int8, "ROWS": rows, "SPAN": threads}
+        rows, threads = matvec_tile(matrices := group.described(context), tokens, context)
+        arguments = shared | group.arguments() | {"INT8": matrices.may_round, "ROWS": rows, "SPAN": threads}
         work.append(Launch("matvec.matvec", (tokens * group.row_tiles(rows),), arguments, max(threads // 32, 1)))
     return work
 
@@ -167,13 +175,15 @@ def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> 
 def _prepare(product: Product, tile: MatmulTile, context: Context) -> Launch:
     tokens, prologue = row_total(product.x, context), product.prologue.slot
     rows, width = context.row_tile(max(tile.stride, *(x.width for x in product.prologue.operands)))
-    arguments = row_count(product.x) | {
-        "x": prologue.operands,
-        "prepared": context.scratch(tokens * tile.stride, "float16" if tile.dot == "f16" else "float32"),
-        "scales": context.scratch(tokens, "float32"),
-    }
-    constants = {"X": prologue.code, "COLUMNS": product.x.width, "STRIDE": tile.stride, "ROWS": rows, "WIDTH": width}
-    return Launch("matmul.prepare", (tiles(tokens, rows),), arguments | constants)
+    arguments = row_count(product.x) | {"x": prologue.operands, "X": prologue.code, "COLUMNS": product.x.width}
+    arguments |= {"STRIDE": tile.stride, "ROWS": rows, "WIDTH": width}
+    if tile.method == "int8":
+        kernel, element, scales = "matmul.quantize", "int8", 3 * tile.stride // SLAB
+    else:
+        kernel, element, scales = "matmul.prepare", "float16" if tile.dot == "f16" else "float32", 1
+    arguments["prepared"] = context.scratch(tokens * tile.stride, element)
+    arguments["scales"] = context.scratch(tiles(tokens, 16) * 16 * scales, "float32")
+    return Launch(kernel, (tiles(tokens, rows),), arguments)
 
 
 def _by_library(product: Product, prepare: Launch, tile: MatmulTile, context: Context) -> list[Work]:
@@ -210,9 +220,8 @@ def _by_stack(product: Product, context: Context) -> list[Work]:
     choices = row_total(y, context)
     if choices <= max(MATVEC_TOKENS * used, experts):  # few experts are chosen twice
         return _matvec(product, choices, context, 1 if product.chosen else experts)
-    tile = matmul_tile(
-        y.width, product.x.width, min(choices // experts, 64), product.gated, product.dot(context), context
-    )
+    each = min(power_of_two(choices // experts), 64)
+    tile = matmul_tile(product.described(context), each, product.dot(context), context)
     prepare = _prepare(product, tile, context)
     lists = {"order": context.scratch(choices, "int32"), "spans": context.scratch(2 * experts, "int32")}
     sorting = {"chosen": optional(product.chosen), "count": Count(y.type.shape[0]), "USED": used, "WIDTH": 1024}
@@ -223,7 +232,7 @@ def _by_stack(product: Product, context: Context) -> list[Work]:
     return [
         prepare,
         Launch("matmul.sort_choices", (experts,), sorting | lists),
-        Launch("matmul.grouped_matmul", grid, arguments | product.arguments(sides=1), tile.warps, _stages(context)),
+        Launch("matmul.grouped_matmul", grid, arguments | product.arguments(sides=1), tile.warps, tile.stages),
     ]
 
 
@@ -255,7 +264,7 @@ def _unpack(
     context: Context,
 ) -> Launch:
     width = min(max(power_of_two(stride), 32), 1024)
-    rows = (16384 if context.tall else 4096) // width
+    (rows,) = context.tuned("unpack", {"columns": width}, rows=4096 // width)
     arguments = {"w": table.pointer, "indices": indices, "first": first, "count": Count(count), "y": y}
     arguments |= {"L": layout, "STRIDE": stride, "ROWS": rows, "WIDTH": width}  # type: ignore[dict-item]
     return Launch("matmul.unpack_rows", (tiles(context.most(count), rows), tiles(stride, width)), arguments)

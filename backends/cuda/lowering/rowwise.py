@@ -46,7 +46,7 @@ def top_k(call: Call, context: Context) -> list[Work]:
     if x.width > _MOST_CANDIDATES:
         raise DeclinedError(f"it chooses among at most {_MOST_CANDIDATES} values")
     keys = Formula(operand(0), (x,), x.type.shape).slot
-    rows, width = 64 if context.tall else 1, power_of_two(x.width)
+    (rows,), width = context.tuned("top_k", {}, rows=1), power_of_two(x.width)
     arguments = {"operands": keys.operands, **row_count(x), "indices": indices.dense}
     arguments |= {"KEYS": keys.code, "COLUMNS": x.width, "COUNT": indices.width}
     grid = (tiles(row_total(x, context), rows),)

@@ -72,10 +72,8 @@ def convolve(call: Call, context: Context) -> list[Work]:
     tokens, channels, taps = context.most(x.type.shape[0]), fixed_width(x), weight.width
     if taps > _MOST_TAPS:
         raise DeclinedError(f"it takes at most {_MOST_TAPS} taps, and these are {taps}")
-    if context.tall:
-        rows, columns = 32, min(power_of_two(channels), 1024)
-    else:
-        rows, columns = 1 if tokens <= _SHORT_STEP else 8, 256 if taps <= 8 else 128
+    usual = {"rows": 1 if tokens <= _SHORT_STEP else 8, "columns": 256 if taps <= 8 else 128}
+    rows, columns = context.tuned("convolution", {"tokens": tokens, "channels": channels, "taps": taps}, **usual)
     sizes = state.type.bounds[0], channels, taps, power_of_two(taps), min(tokens, taps), rows, columns
     layout, weights = (*x.strides, *weight.strides), [weight.pointer]
     if op.dynamic:
@@ -96,7 +94,7 @@ def recur(call: Call, context: Context) -> list[Work]:
     warps, stages = 1, 1  # within one warp, a token's sums need no shared memory
     may_round = call.precision.activation_bits <= 8 and context.capability >= TENSOR_CORES
     if may_round and tokens > _SHORT_STEP and shape.key_size <= _LARGEST_CHUNKED_KEY:
-        shape, warps, stages = _in_chunks(shape, context), 4, 2
+        shape, warps, stages = _in_chunks(shape), 4, 2
         grid = (tiles(tokens, _CHUNK), shape.heads)
         vectors = [context.scratch(prod(grid) * _CHUNK, "float32") for _ in range(2)]
         matrices = [context.scratch(prod(grid) * _CHUNK**2, "float32") for _ in range(1 + shape.delta)]
@@ -113,6 +111,7 @@ def _token_by_token(call: Call, context: Context) -> Recurrence:
     if key_size > _LARGEST_KEY:
         raise DeclinedError(f"it takes keys of at most {_LARGEST_KEY} values, and these have {key_size}")
     rows = power_of_two(key_size)
+    shares, columns = context.tuned("recurrence", {"keys": key_size}, shares=_SHARES, columns=min(1024 // rows, 32))
     return Recurrence(
         op.delta,
         slots,
@@ -122,15 +121,15 @@ def _token_by_token(call: Call, context: Context) -> Recurrence:
         key_size,
         value_size,
         tuple((*x.strides, 0)[:3] for x in operands),
-        1 if context.most(loads.type.shape[0]) == 1 else 2 if context.tall else _SHARES,
+        1 if context.most(loads.type.shape[0]) == 1 else shares,
         rows,
-        min(power_of_two(value_size), 128 if context.tall else min(1024 // rows, 32)),
+        min(power_of_two(value_size), columns),
     )
 
 
-def _in_chunks(shape: Recurrence, context: Context) -> Recurrence:
+def _in_chunks(shape: Recurrence) -> Recurrence:
     """A multiprocessor holds only one or two of these programs, so idle ones would wait in line."""
     rows, columns = max(shape.rows, 16), max(shape.columns, 32)
     shares = min(tiles(ENOUGH_PROGRAMS, shape.heads * tiles(shape.value_size, columns)), shape.shares)
-    doublings, depth = _CHUNK.bit_length() - 1, min(rows, 64 if context.tall else 32)
+    doublings, depth = _CHUNK.bit_length() - 1, min(rows, 32)
     return replace(shape, shares=shares, rows=rows, columns=columns, chunk=_CHUNK, doublings=doublings, depth=depth)

@@ -1,44 +1,75 @@
-"""Tile sizes. They come from registers, shared memory and the width of a card, not from timing one."""
+"""Tile sizes. They come from registers, shared memory and the width of a card, unless `tuned.py` has others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..layout import SLAB, Layout
-from .call import Context, power_of_two, tiles
+from .call import Context, Counters, tiles
 
 MATVEC_TOKENS = 4
-"""Up to here a matmul takes int8 activations and dp4a; above, f16 with a scale for each row, and tensor cores."""
+"""Up to here a matmul takes int8 activations and dp4a; above, tensor cores."""
+SMALL_BATCH = 32
+"""Up to here a step is bound by reading, so programs share each long sum until the card is full."""
 ENOUGH_PROGRAMS = 256
 """About two for each multiprocessor of a large card."""
 TENSOR_CORES = 80
 """Triton uses them from this capability on."""
 BLACKWELL = 100
 """From here on the same kernel takes more registers."""
+METHODS = ("unpack", "pipelined", "int8", "library")
+"""Of a matmul: unpack and multiply in turn; load the next weights meanwhile; multiply codes; unpack for cuBLAS."""
+_LARGE_BATCH_METHODS = {86: "int8", 89: "int8", 120: "int8", 121: "int8"}
+"""On these cards f16 products with f32 sums run at a quarter of int8's rate. On others they run at half."""
+_MOST_PARTS, _LEAST_TURNS = 8, 4
+
+
+class Matrices(NamedTuple):
+    """Those of one launch."""
+
+    layouts: Sequence[Layout]
+    types: str
+    gated: bool
+    may_round: bool
+    """Whether activations may be int8."""
+    stacked: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(layout.rows for layout in self.layouts) // (1 + self.gated)
+
+    @property
+    def columns(self) -> int:
+        return self.layouts[0].columns
+
+    def shape(self, tokens: int) -> dict[str, Any]:
+        flags = {"gated": self.gated, "int8": self.may_round, "stacked": self.stacked}
+        return {"types": self.types, "rows": self.rows, "columns": self.columns, "tokens": tokens, **flags}
 
 
 @dataclass(frozen=True)
 class MatmulTile:
+    method: str
     tokens: int
     rows: int
     depth: int
+    parts: int
+    """How many programs share the columns."""
+    warps: int
+    stages: int
     stride: int
     """Of the prepared activations, whose rows are padded with zeros."""
     dot: str
-
-    @property
-    def warps(self) -> int:
-        return 8 if self.tokens * self.rows >= (128 if self.dot == "f16" else 64) * 64 else 4
 
 
 def exact_dot(context: Context) -> str:
     return "tf32x3" if context.capability >= TENSOR_CORES else "ieee"
 
 
-def matvec_tile(layouts: Sequence[Layout], gated: bool, int8: bool, tokens: int, context: Context) -> tuple[int, int]:
+def matvec_tile(matrices: Matrices, tokens: int, context: Context) -> tuple[int, int]:
     """The rows of a program, and its threads. Each thread takes a slab, or a 128-bit load of floats, of every row."""
-    pieces = tiles(layouts[0].columns, SLAB if layouts[0].bits else 8)
-    if context.tall:
-        return min(power_of_two(max(layout.rows for layout in layouts)), 256), min(power_of_two(pieces), 64)
+    layouts, int8 = matrices.layouts, matrices.may_round
+    pieces = tiles(matrices.columns, SLAB if layouts[0].bits else 8)
     # More threads keep more loads in flight, so up to a quarter of them may idle.
     threads = next((n for n in (128, 64) if 3 * tiles(pieces, n) * n <= 4 * pieces), 32)
     if any(layout.packing for layout in layouts):
@@ -47,23 +78,63 @@ def matvec_tile(layouts: Sequence[Layout], gated: bool, int8: bool, tokens: int,
         rows = 16 if all(layout.bits <= 4 and not layout.book for layout in layouts) else 8
     else:
         rows = 4 if any(layout.bits for layout in layouts) else 8
-    rows, total = rows // (1 + gated), sum(layout.rows for layout in layouts) // (1 + gated)
-    while rows > 4 and tokens * total < ENOUGH_PROGRAMS * rows:
+    rows //= 1 + matrices.gated
+    while rows > 4 and tokens * matrices.rows < ENOUGH_PROGRAMS * rows:
         rows //= 2
+    rows, threads = context.tuned("matvec", matrices.shape(tokens), rows=rows, threads=threads)
     return rows, threads
 
 
-def matmul_tile(rows: int, columns: int, tokens: int, gated: bool, dot: str, context: Context) -> MatmulTile:
-    """Turning a weight into a float costs as much as a hundred tokens' products with it, so tiles are tall."""
-    stride = tiles(columns, 128) * 128
-    if context.tall:
-        return MatmulTile(64, min(max(power_of_two(rows), 16), 128), 128, stride, dot)
+def matmul_tile(matrices: Matrices, tokens: int, dot: str, context: Context) -> MatmulTile:
+    """A choice that these matrices rule out becomes the nearest that they allow."""
+    method = _method(matrices, tokens, dot, context)
+    height, rows, depth = _matmul_sizes(matrices, tokens, method, dot, context)
+    programs = tiles(tokens, height) * tiles(matrices.rows, rows)
+    splits = tokens <= 2 * SMALL_BATCH and not context.plain
+    usual = {"method": method, "tokens": height, "rows": rows, "depth": depth}
+    usual["parts"] = (
+        min(2 * ENOUGH_PROGRAMS // programs, _MOST_PARTS, matrices.columns // depth // _LEAST_TURNS) * splits
+    )
+    usual["warps"] = 8 if height * rows >= (128 if dot == "f16" else 64) * 64 else 4
+    usual["stages"] = 3 if context.capability in (80, 90) else 2
+    shape = matrices.shape(tokens) | {"dot": dot}
+    method, height, rows, depth, parts, warps, stages = context.tuned("matmul", shape, **usual)
+    method = method if method in methods_for(matrices, dot, context) else "unpack"
+    depth, stride = SLAB if method == "int8" else depth, tiles(matrices.columns, 128) * 128
+    launched = tiles(tokens, height) * sum(tiles(layout.rows, rows) for layout in matrices.layouts)
+    parts = 1 if matrices.stacked or launched > Counters().length else max(parts, 1)
+    parts = next(count for count in range(parts, 0, -1) if tiles(matrices.columns, depth) % count == 0)
+    return MatmulTile(method, height, rows, depth, parts, warps, stages, stride, dot)
+
+
+def methods_for(matrices: Matrices, dot: str, context: Context) -> list[str]:
+    allowed = {
+        "unpack": True,
+        "pipelined": all(layout.bits for layout in matrices.layouts),  # Triton does as much for floats
+        "int8": matrices.may_round and context.capability >= TENSOR_CORES,
+        "library": dot == "f16" and not matrices.stacked,
+    }
+    return [method for method in METHODS if allowed[method]]
+
+
+def _method(matrices: Matrices, tokens: int, dot: str, context: Context) -> str:
     if context.capability < TENSOR_CORES:
-        return MatmulTile(16, 32, 32, stride, dot)
+        wishes = ["library"]
+    elif dot != "f16" or any(layout.packing for layout in matrices.layouts):
+        wishes = []
+    else:
+        wishes = [*[_LARGE_BATCH_METHODS.get(context.capability, "")] * (tokens > 2 * SMALL_BATCH), "pipelined"]
+    return next((wish for wish in wishes if wish in methods_for(matrices, dot, context)), "unpack")
+
+
+def _matmul_sizes(matrices: Matrices, tokens: int, method: str, dot: str, context: Context) -> tuple[int, int, int]:
+    """Turning a weight into a float costs as much as a hundred tokens' products with it, so tiles are tall."""
+    if context.capability < TENSOR_CORES:
+        return 16, 32, 32
     if dot != "f16":
-        return MatmulTile(16 if tokens <= 16 else 64, 32 if gated else 64, 32, stride, dot)
+        return 16 if tokens <= 16 else 64, 32 if matrices.gated else 64, 32
     if tokens <= 64:
-        return MatmulTile(16 if tokens <= 16 else 64, 32, 128, stride, dot)
+        return 16 if tokens <= 16 else 32 if tokens <= 32 else 64, 32, 128
+    narrow = matrices.gated or tiles(tokens, 128) * tiles(matrices.rows, 128) < ENOUGH_PROGRAMS // 2
     # Either way each thread has one slab. With fewer slabs than threads, Triton shuffles them through shared memory.
-    narrow = gated or tiles(tokens, 128) * tiles(rows, 128) < ENOUGH_PROGRAMS // 2
-    return MatmulTile(128, 64, 128, stride, dot) if narrow else MatmulTile(128, 128, 64, stride, dot)
+    return (128, 64, 128) if narrow else (128, 128, 64)

@@ -45,7 +45,8 @@ def multiply_values(call: Call, context: Context) -> list[Work]:
 
     height, depth = y.type.shape[-2], a.type.shape[-1]
     if height == 1:
-        tile = 1, min(power_of_two(a.width), 16), min(power_of_two(y.width), 1024 if context.tall else 256)
+        (widest,) = context.tuned("row product", {}, columns=256)
+        tile = 1, min(power_of_two(a.width), 16), min(power_of_two(y.width), widest)
     else:
         tile = 16 if most(height) <= 16 else 64, 32, 16 if y.width <= 16 else 64
     counts = tiles(most(height), tile[0]), tiles(y.width, tile[2])

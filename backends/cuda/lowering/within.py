@@ -3,7 +3,7 @@
 from typing import Any
 
 from ....graph.within_ops import AttentionWithin, ScoresWithin
-from .attention import NO_WINDOW, AttentionTile, by_head, heads_of, slot_arguments
+from .attention import NO_WINDOW, AttentionTile, by_head, heads_of, slot_arguments, unfused_cells
 from .call import Call, Context, Count, DeclinedError, Launch, Operand, Work, tiles
 from .expressions import Formula
 from .tiles import TENSOR_CORES, exact_dot
@@ -23,6 +23,7 @@ def fused(call: Call, context: Context) -> list[Work]:
     if widest > _WIDEST_FUSED_HEAD:
         raise DeclinedError(f"it fuses heads of at most {_WIDEST_FUSED_HEAD}, and these are {max(q.width, y.width)}")
     rows, cells, warps = _tile(widest, exact, context)
+    rows, cells, warps = context.tuned("within", {"size": widest, "exact": exact}, rows=rows, cells=cells, warps=warps)
     dot = exact_dot(context) if exact else "f16"
     tile = AttentionTile(1, heads // keys.heads, rows, cells, op.window or NO_WINDOW, op.scale, dot)
     modifier = Formula(op.modifier, (), q.type.shape, given=1).slot if op.modifier else None
@@ -34,8 +35,6 @@ def fused(call: Call, context: Context) -> list[Work]:
 
 def _tile(size: int, exact: bool, context: Context) -> tuple[int, int, int]:
     """Rows, keys and warps: the largest tiles that do not spill."""
-    if context.tall:
-        return 128, 128, 4
     if exact or context.capability < TENSOR_CORES:
         return 16, 16, 4 if size <= 64 else 8
     return (64, 32, 4) if size <= 64 else (32, 32, 8) if size <= 128 else (32, 16, 8)
@@ -46,5 +45,5 @@ def unfused(call: Call, context: Context) -> list[Work]:
     kind, heads = heads_of(held), x.type.bounds[1]
     arguments = by_head("x", x) | by_head("held", held) | _places(*places)
     arguments |= {"width": Count((y if scores else x).type.shape[2]), "y": y.dense, "y_stride": y.width, "H": kind}
-    arguments |= {"GROUP": heads // kind.heads, "CELLS": 128 if context.tall else max(4096 // kind.padded, 4)}
+    arguments |= {"GROUP": heads // kind.heads, "CELLS": unfused_cells(kind, context)}
     return [Launch("within.product_within", (context.most(x.type.shape[0]), heads), arguments | {"SCORES": scores})]
