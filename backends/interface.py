@@ -189,6 +189,13 @@ class Staging(NamedTuple):
     on_host: int = 0
 
 
+class Best(NamedTuple):
+    """The largest so many values of each row, of those in its first columns."""
+
+    wanted: int
+    among: int
+
+
 class Backend(ABC):
     """One device. The questions need no hardware; only the methods that touch memory do.
 
@@ -260,6 +267,15 @@ class Backend(ABC):
     @abstractmethod
     def download(self, tensor: Tensor, sizes: Sizes) -> NDArray[Any]:
         """Valid until the device next runs."""
+
+    def upload_all(self, values: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
+        """A step's inputs, in the order of their places."""
+        for tensor, array in values:
+            self.upload(tensor, array, sizes)
+
+    def download_best(self, tensor: Tensor, sizes: Sizes, best: Best) -> NDArray[Any]:
+        """As `download`, of a matrix. Any other value than the best may be lower, unless the row is not finite."""
+        return self.download(tensor, sizes)
 
     def receive(self, tensor: Tensor, sender: Backend, source: Tensor, sizes: Sizes) -> None:
         """Copy a value from another device."""

@@ -12,6 +12,7 @@ from weakref import proxy
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backends.interface import Best
 from ..errors import ContextFullError, NumericsError, OptionError
 from ..graph.node import Graph
 from ..graph.ops import PAGE_CELLS, Input
@@ -107,11 +108,11 @@ class Session:
             self.cache.append(sequence, tokens)
         return pending
 
-    def collect(self, pending: Pending) -> Logits:
+    def collect(self, pending: Pending, best: Best | None = None) -> Logits:
         """Oldest first. The caller must check that the rows it uses are finite."""
-        return pending.output("logits")
+        return pending.output("logits", best)
 
-    def step_one(self, sequence: int, token: int) -> Logits:
+    def step_one(self, sequence: int, token: int, best: Best | None = None) -> Logits:
         """`submit` and `collect` for one token, in few calls: after a step's weights, Python runs on cold caches."""
         cache, position = self.cache, len(self.cache.tokens[sequence])
         entry, cell = divmod(position, PAGE_CELLS)
@@ -129,7 +130,7 @@ class Session:
         runner = self.loaded.runners[self._phases[0][1]]
         runner.run(inputs, sizes)
         cache.append(sequence, (token,))
-        return runner.output("logits", sizes)
+        return runner.output("logits", sizes, best)
 
     def _copy_page(self, window: int | None, source: int, target: int) -> None:
         self._runner_for(1).copy_page(window, source, target)

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+from ..backends.accelerator import SMALL_INPUT
 from ..backends.interface import Backend, aligned
 from ..graph.alias import Storage, own_results, storage_of, weight_of
 from ..graph.node import Graph, Node
@@ -54,7 +56,9 @@ def plan_memory(graph: Graph, devices: Mapping[str, Backend], repeatable: Sequen
     by_device = defaultdict(list)
     for block in blocks.values():
         by_device[block.storage.node.device].append(block)
-    return {device: _pack(own) for device, own in by_device.items()}
+    return {
+        device: _pack(own, [] if devices[device].is_host else _small_inputs(own)) for device, own in by_device.items()
+    }
 
 
 def _sizes(node: Node, device: Backend) -> list[tuple[int, int]]:
@@ -65,8 +69,15 @@ def _sizes(node: Node, device: Backend) -> list[tuple[int, int]]:
     return [*sizes, (SCRATCH, scratch)] if scratch else sizes
 
 
-def _pack(blocks: list[Block]) -> Arena:
-    """Largest first, each into the lowest gap among the blocks that it lives beside."""
+def _small_inputs(blocks: list[Block]) -> list[Block]:
+    small = [block for block in blocks if isinstance(block.storage.node.op, Input) and block.size <= SMALL_INPUT]
+    return sorted(small, key=lambda block: block.size)
+
+
+def _pack(blocks: list[Block], side_by_side: list[Block]) -> Arena:
+    """Largest first, each into the lowest gap among the blocks that it lives beside. Some go first, for one copy."""
+    for block, end in zip(side_by_side, accumulate(block.size for block in side_by_side), strict=True):
+        block.offset = end - block.size
     beside: dict[Block, list[Block]] = {}
     live: list[Block] = []
     for block in sorted(blocks, key=lambda block: block.first):
@@ -75,7 +86,7 @@ def _pack(blocks: list[Block]) -> Arena:
         for other in live:
             beside[other].append(block)
         live.append(block)
-    for block in sorted(blocks, key=lambda block: -block.size):
+    for block in sorted((block for block in blocks if block.offset < 0), key=lambda block: -block.size):
         offset = 0
         for start, size in sorted([(other.offset, other.size) for other in beside[block] if other.offset >= 0]):
             if offset + block.size <= start:

@@ -59,6 +59,8 @@ class _Placer:
     def _meant(self, node: Node) -> Placement:
         if node.layer is not None:
             return Placement(self.target.layers.get(node.layer, self.hosts[0]), "with its layer")
+        if node in self.before_layers and self.target.input:
+            return Placement(self.target.input, "with the first layer")
         if node in self.before_layers:
             return Placement(self.hosts[0], "the input stays on the host")
         return Placement(self.target.head or self.hosts[0], "with the output head")

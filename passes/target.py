@@ -14,6 +14,8 @@ class Target:
     """The layers that are not on the host. In a cluster, all of them."""
     head: str | None = None
     """Where the nodes after the last layer go, if not to the host. A graph without layers is all head."""
+    input: str | None = None
+    """Where the nodes before the first layer go, if not to the host."""
     pins: Mapping[str, Placement] = field(default_factory=dict)
     """By weight."""
     in_file: frozenset[str] = frozenset()

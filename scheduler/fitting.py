@@ -2,10 +2,10 @@
 
 snapshots, and the context down to LEAST_CONTEXT; experts or layers to the host, whichever should decode faster;
 streaming weights through a card; beyond the host's probed memory, weights left in their file; and last, the batch and
-the last few snapshots.
+the last few snapshots. A card that then has room for the embedding gets that too, which costs nothing if it is tied.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -47,6 +47,20 @@ def wanted_units(trials: Trials) -> int:
 
 def fit(trials: Trials) -> Trial:
     """If nothing fits, the arrangement that came closest with the batch as asked."""
+    trial, layers = _fit_layers(trials), len(trials.workload.layers)
+    is_model = trials.workload.trained_context and not trials.clustered
+    if is_model and trial.fits() and sum(trial.arrangement.units) >= layers > 0:
+        other = trials.run(replace(trial.arrangement, input_on_card=True))
+        if other.fits() and trials.complete(other).fits() and _fallbacks(other) == _fallbacks(trial):
+            return other
+    return trial
+
+
+def _fallbacks(trial: Trial) -> list[Mapping[str, list[str]]]:
+    return [phase.fallbacks for phase in trial.phases.values()]
+
+
+def _fit_layers(trials: Trials) -> Trial:
     wanted = wanted_arrangement(trials)
     first = _Search(trials).run(wanted)
     shortfall = sum(max(first.excess(name), 0) for name in trials.devices)

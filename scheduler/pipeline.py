@@ -25,7 +25,7 @@ class Step:
     """It takes the step out of the pipeline itself, so that Ctrl-C cannot lose one whose values are yet to come."""
     read: Callable[[str], NDArray[Any]]
 
-    def output(self, name: str) -> NDArray[Any]:
+    def output(self, name: str, best: object = None) -> NDArray[Any]:
         while self in self.pipeline.steps:
             self.pipeline.steps[0].end()
         return self.read(name)

@@ -97,6 +97,9 @@ class FrontRunner(RankRunner):
         self._pipeline.end_all_but(0)
         return self._read_now(node, sizes, result)
 
+    def output(self, name: str, sizes: Sizes, best: object = None) -> NDArray[Any]:
+        return super().output(name, sizes)
+
     def _read_now(self, node: Node, sizes: Sizes, result: int = 0) -> NDArray[Any]:
         if rank_of(node.device):
             refuse_inspection()

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.host_memory import ArrayWeight
-from ..backends.interface import FINISHED, Backend, Bindings, Event, Executable, Tensor
+from ..backends.interface import FINISHED, Backend, Best, Bindings, Event, Executable, Tensor
 from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Input, Transfer, Weight
@@ -24,17 +24,21 @@ Arrays = Mapping[str, NDArray[Any]]
 class Pending(Protocol):
     """A step that was submitted."""
 
-    def output(self, name: str) -> NDArray[Any]:
-        """Waits for it. Valid until any step is next submitted or collected."""
+    def output(self, name: str, best: Best | None = None) -> NDArray[Any]:
+        """Waits for it. Valid until any step is next submitted or collected. With `best`, only those need be right."""
 
 
 class Runner:
     def __init__(self, phase: Phase, bindings: Bindings) -> None:
         self.phase = phase
         self._devices, self._bindings = phase.target.devices, bindings
-        self._inputs = [
-            (n.op.key, self._devices[n.device], self._tensor(n)) for n in bindings.results if isinstance(n.op, Input)
-        ]
+        self._inputs: dict[Backend, list[tuple[str, Tensor]]] = {}
+        for node in sorted(
+            (n for n in bindings.results if isinstance(n.op, Input)), key=lambda n: self._tensor(n).offset
+        ):
+            self._inputs.setdefault(self._devices[node.device], []).append(
+                (cast(Input, node.op).key, self._tensor(node))
+            )
         self.sizes: Sizes = {}
         """Those of the latest run."""
         self._prepare()
@@ -86,8 +90,11 @@ class Runner:
         """Valid until the next run."""
         return self._devices[node.device].download(self._bindings.results[node][result], sizes)
 
-    def output(self, name: str, sizes: Sizes) -> NDArray[Any]:
-        return self.read(self.phase.graph.outputs[name], sizes)
+    def output(self, name: str, sizes: Sizes, best: Best | None = None) -> NDArray[Any]:
+        node = self.phase.graph.outputs[name]
+        if best:
+            return self._devices[node.device].download_best(self._tensor(node), sizes, best)
+        return self.read(node, sizes)
 
     @lazy
     def _repeated_steps(self) -> list[Executable]:
@@ -110,9 +117,8 @@ class Runner:
 
     def _upload(self, inputs: Arrays, sizes: Sizes) -> None:
         self.sizes = sizes
-        for key, device, tensor in self._inputs:
-            if key in inputs:
-                device.upload(tensor, inputs[key], sizes)
+        for device, own in self._inputs.items():
+            device.upload_all([(tensor, inputs[key]) for key, tensor in own if key in inputs], sizes)
 
     def _compile(self, nodes: Sequence[Node]) -> list[Executable]:
         steps: list[Executable] = []
@@ -144,5 +150,5 @@ class _Latest:
     def __init__(self, runner: Runner, sizes: Sizes) -> None:
         self._runner, self._sizes = runner, sizes
 
-    def output(self, name: str) -> NDArray[Any]:
-        return self._runner.output(name, self._sizes)
+    def output(self, name: str, best: Best | None = None) -> NDArray[Any]:
+        return self._runner.output(name, self._sizes, best)

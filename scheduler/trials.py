@@ -63,6 +63,8 @@ class Arrangement:
     homes: tuple[str, ...] = ()
     """In a cluster: the device of each layer, and last that of the output head."""
     snapshots: int = 0
+    input_on_card: bool = False
+    """Tokens are looked up on the card of the first layer."""
 
     def displaces_more_than(self, other: "Arrangement") -> bool:
         """From cards to the host, or from the host to their file."""
@@ -151,11 +153,13 @@ class Trials:
         streams = arrangement.streams and name not in (DECODE, MTP, VISION) and not name.startswith(DRAFT)
         # A draft model has no layers, and so nothing that comes before them.
         tables = dict.fromkeys(self.workload.tables, Placement(self.host, "the input stays on the host"))
+        pins = {} if name.startswith(DRAFT) else self._pins(graph, arrangement)
         target = Target(
             self.devices,
             layers=dict(zip(reversed(self.workload.layers), reversed(homes), strict=False)),
             head=head,
-            pins=tables if name.startswith(DRAFT) else self._pins(graph, arrangement),
+            input=homes[0] if arrangement.input_on_card else None,
+            pins=tables | pins if name.startswith(DRAFT) or arrangement.input_on_card else pins,
             in_file=arrangement.in_file | self.workload.tables,
             stream_through=self.main_card(arrangement) if streams else None,
             kv_offload=options.kv_offload,

@@ -25,7 +25,7 @@ if sys.platform == "linux" and not ON_A_CARD:
         patch.setenv("TRITON_INTERPRET", "1")
         import triton.language  # noqa: F401
 
-        for module in ("attention", "matmul", "matvec", "repack", "rowwise", "value_product", "within"):
+        for module in ("attention", "candidates", "matmul", "matvec", "repack", "rowwise", "value_product", "within"):
             __import__(f"seamline.backends.cuda.kernels.{module}")
 
 

@@ -17,8 +17,22 @@ from ...errors import DeviceError, DoesNotFitError, SeamlineWarning
 from ...graph.dtypes import I32
 from ...graph.node import Node
 from ...graph.types import Sizes
+from ..accelerator import SMALL_INPUT
 from ..host_memory import ArrayWeight
-from ..interface import Backend, Bindings, Buffer, BufferKind, DeviceSettings, Executable, Staging, Tensor, WeightData
+from ..interface import (
+    Backend,
+    Best,
+    Bindings,
+    Buffer,
+    BufferKind,
+    DeviceSettings,
+    Executable,
+    Staging,
+    Tensor,
+    WeightData,
+    aligned,
+)
+from .candidates import Candidates
 from .described import Card
 from .hardware import Hardware
 from .layout import PIECE_BYTES, cache_planes, layout_of
@@ -49,6 +63,7 @@ class CudaBackend(Card):
     tables: Tables
     _transfers: Transfers
     _loader: WeightLoader
+    _candidates: Candidates
 
     def __init__(
         self,
@@ -90,6 +105,7 @@ class CudaBackend(Card):
             ) from None
         self._loader = WeightLoader(self.hardware, self._transfers, memory[:PIECE_BYTES])
         self.tables = Tables(memory[PIECE_BYTES:], self._transfers)
+        self._candidates = Candidates(self.hardware, self._transfers, self.tables, memory[:PIECE_BYTES])
         return Buffer("compute", self._transfers.memory)
 
     def upload_weight(self, tensor: Tensor, data: WeightData, experts: Iterable[int] | None = None) -> None:
@@ -102,14 +118,42 @@ class CudaBackend(Card):
         return ArrayWeight(tensor.type, restored(stored, tensor.type))
 
     def upload(self, tensor: Tensor, values: NDArray[Any], sizes: Sizes) -> None:
-        if nbytes := extent(tensor, sizes):
-            shape = tensor.type.resolve(sizes)
-            if tensor.strides == tensor.type.strides and shape[1:] == tensor.type.bounds[1:]:
-                image = np.ascontiguousarray(values, _element(tensor)).reshape(-1).view(np.uint8)
-            else:
-                _as_values(image := np.zeros(nbytes, np.uint8), tensor, sizes)[...] = values
+        if tensor.strides == tensor.type.strides and tensor.type.resolve(sizes)[1:] == tensor.type.bounds[1:]:
+            image = np.ascontiguousarray(values, _element(tensor)).reshape(-1).view(np.uint8)
             with self.failures():
-                self._transfers.send(card_bytes(tensor, nbytes), image)
+                self._transfers.send(card_bytes(tensor, extent(tensor, sizes)), image)
+        else:
+            self._send_together([(tensor, values)], sizes)
+
+    def upload_all(self, values: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
+        """Small neighbours go in one copy, with whatever lies between their values and their bounds."""
+        runs: list[list[tuple[Tensor, NDArray[Any]]]] = []
+        for tensor, array in values:
+            if runs and _adjoins(runs[-1][-1][0], tensor):
+                runs[-1].append((tensor, array))
+            else:
+                runs.append([(tensor, array)])
+        for run in runs:
+            if run[1:]:
+                self._send_together(run, sizes)
+            else:
+                self.upload(*run[0], sizes)
+
+    def _send_together(self, run: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
+        first, last = run[0][0], run[-1][0]
+        image = np.zeros(last.offset - first.offset + extent(last, sizes), np.uint8)
+        for tensor, array in run:
+            _as_values(image[tensor.offset - first.offset :], tensor, sizes)[...] = array
+        with self.failures():
+            self._transfers.send(card_bytes(first, len(image)), image)
+
+    def download_best(self, tensor: Tensor, sizes: Sizes, best: Best) -> NDArray[Any]:
+        rows = None
+        if tensor.strides[-1] == 1 and not self.traits.plain:
+            with self.failures():
+                logits = card_bytes(tensor, extent(tensor, sizes))
+                rows = self._candidates.of(logits, tensor.type.resolve(sizes), tensor.strides[0], best)
+        return self.download(tensor, sizes) if rows is None else rows
 
     def download(self, tensor: Tensor, sizes: Sizes) -> NDArray[Any]:
         """An empty value does not wait, so a prompt's batches follow one another without a gap."""
@@ -196,7 +240,7 @@ class CudaBackend(Card):
             self.hardware.synchronize()
         for split in self._splits:
             split.close()
-        for name in ("tables", "_transfers", "_loader"):
+        for name in ("tables", "_transfers", "_loader", "_candidates"):
             self.__dict__.pop(name, None)
         for buffer in self.buffers:
             _empty(buffer)
@@ -221,6 +265,11 @@ def _gist(error: BaseException) -> str:
 def card_bytes(tensor: Tensor, nbytes: int) -> torch.Tensor:
     assert isinstance(tensor.buffer, CardBuffer)
     return tensor.buffer.on_card[tensor.offset : tensor.offset + nbytes]
+
+
+def _adjoins(first: Tensor, second: Tensor) -> bool:
+    size = aligned(first.type.nbytes)
+    return first.buffer is second.buffer and first.offset + size == second.offset and size <= SMALL_INPUT
 
 
 def _planes(cache: Tensor) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...graph.node import Node
 from ...graph.types import Sizes, Symbol
 from ..interface import Bindings, Event
-from .lowering import call_of, lower
+from .lowering import call_of
 from .lowering.call import (
     Count,
     Counters,
@@ -54,7 +54,7 @@ class CompiledSplit:
         bucket = power_of_two(max((sizes[name] for name in self._leading), default=1))
         submit = self._by_bucket.get(bucket)
         with card.failures():
-            steps = [] if submit else [self._bound(work) for work in self._work(bucket)]
+            steps = [] if submit else [self._bound(work) for work in card.traits.work(self._calls, bucket)]
             card.tables.set_sizes(self._read_sizes, sizes)
             with card.hardware.current():
                 if submit:
@@ -65,10 +65,6 @@ class CompiledSplit:
                     eager = partial(_submit, steps)
                     self._by_bucket[bucket] = card.captured(eager) if len(steps) > 1 else eager
         return card
-
-    def _work(self, bucket: int) -> list[Work]:
-        traits = self._card.traits
-        return [work for call, at in self._calls for work in lower(call, traits.context(call, bucket, at))]
 
     def close(self) -> None:
         self._by_bucket.clear()
@@ -102,7 +98,8 @@ def options_of(launch: Launch, capability: int) -> dict[str, int]:
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
     # Left to itself, ptxas spills a few registers to reach a round number: in pipelined loops, and on Blackwell.
     all_registers = _GIVEN_ALL_REGISTERS.get(launch.kernel, launch.stages > 1 or capability >= BLACKWELL)
-    return options | {"maxnreg": 255} if all_registers else options
+    registers = launch.registers or 255 * all_registers
+    return options | {"maxnreg": registers} if registers else options
 
 
 def _submit(steps: Sequence[Submit]) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from ...backends.interface import Best
 from ...errors import ParseError
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
@@ -156,6 +157,9 @@ class Generation:
         room = context + 1 - len(prompt)  # the last token is never fed back
         self.tokens_left = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
         self._sampler = new_sampler(sampling, tokenizer, vocab_size, attachments.without_images(prompt))
+        wanted = self._sampler._reads_only_best if request.top_logprobs is None else None
+        self.best = Best(*wanted) if wanted else None
+        """The logits that it needs, unless it needs all."""
         after = prompt if request.continues_prompt else ()
         self._text = TextStream(tokenizer, sampling.stop, after, sampling.shown_tokens)
         self._tokenizer, self._end_ids, self._top_logprobs = tokenizer, tokenizer.end_ids, request.top_logprobs

@@ -4,6 +4,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ...backends.interface import Best
 from ...errors import NumericsError, SeamlineError
 from ...scheduler.runner import Pending
 from ..attachment_inputs import UnreadableImageError
@@ -117,7 +118,8 @@ class Stepper:
             self._take_in()
         elif (work := self._lone) and not work.slot.generation.is_paused():
             self._steps += 1
-            self._advance(work, self._session.step_one(work.slot.sequence, work.slot.generation.tokens[-1]))
+            generation = work.slot.generation
+            self._advance(work, self._session.step_one(work.slot.sequence, generation.tokens[-1], generation.best))
             return True
         self._lone = None
         while len(self._in_flight) < self._session.steps_in_flight and (step := self._schedule.next_step()):
@@ -144,7 +146,7 @@ class Stepper:
         step, pending = self._in_flight.popleft()
         if self._speculation:
             self._speculation.observe(step, pending)
-        logits, running = self._session.collect(pending), self._schedule.running
+        logits, running = self._session.collect(pending, _best_of(step)), self._schedule.running
         first, scored = 0, sum(work.rows for work in step)
         for work in step:
             if work.scored and running.get(work.slot.generation) is work.slot:
@@ -232,3 +234,9 @@ class Stepper:
         self._session.attached.detach_all()
         if self._speculation:
             self._speculation.drafter.reset()
+
+
+def _best_of(step: list[Work]) -> Best | None:
+    """The logits that will do for all its samplers."""
+    wanted = [None if work.scored else work.slot.generation.best for work in step if work.rows or work.scored]
+    return max(filter(None, wanted)) if wanted and all(wanted) else None

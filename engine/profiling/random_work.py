@@ -3,9 +3,11 @@
 import random
 from collections import deque
 
+from ...backends.interface import Best
 from ...errors import ContextFullError
 from ...scheduler.cache.snapshots import Kind, Markers
 from ...scheduler.runner import Pending
+from ...text import Sampling
 from ..session import Feed, Session, chunks, finite
 
 
@@ -45,12 +47,13 @@ class RandomWork:
 
     def decode(self, count: int) -> None:
         session, in_flight = self._session, deque[Pending]()
+        best = Best(Sampling().top_k, session.vocab_size)  # what a reply brings back from a card
         groups = chunks(self.sequences, -(-len(self.sequences) // session.steps_in_flight))
         for position in range(self._depth, self._depth + count):
             for group in groups:
                 if len(in_flight) == len(groups):  # a sequence's next token waits for its logits
-                    finite(session.collect(in_flight.popleft()))
+                    finite(session.collect(in_flight.popleft(), best))
                 feeds = [Feed(sequence, [self._tokens[sequence][position]]) for sequence in group]
                 in_flight.append(session.submit(feeds, range(len(group))))
         for pending in in_flight:
-            finite(session.collect(pending))
+            finite(session.collect(pending, best))

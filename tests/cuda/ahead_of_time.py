@@ -128,6 +128,13 @@ def _tool(name, cubin, *flags):
         return subprocess.run([path, *flags, file.name], capture_output=True, text=True, check=True).stdout
 
 
+def _lays_threads_across_rows(source):
+    """In a load of a matrix of integers. Each thread would then read from another line of the cache."""
+    layouts = dict(re.findall(r"(#\w+) = #ttg.blocked<.*threadsPerWarp = \[(\d+), ", source))
+    loads = re.findall(r"tt.load .* : tensor<(\d+)x(\d+)x(?:\d+x)?!tt.ptr<i\d+>, (#\w+)>", source)
+    return any(int(slabs) >= 32 and int(layouts.get(layout, 1)) > 1 for _, slabs, layout in loads)
+
+
 def describe(compiled, job, grid, arguments):
     usage = _tool("cuobjdump", compiled.asm["cubin"], "-res-usage")
     # The main loop is a backward branch's span; the disassembly labels every target.
@@ -142,6 +149,7 @@ def describe(compiled, job, grid, arguments):
             if found[1].startswith("BRA") and target and target[0] in labels:
                 loops.append(len(instructions) - labels[target[0]])
     constants = {name: value for name, value in arguments.items() if not isinstance(value, (torch.Tensor, tuple))}
+    constants["FOLLOWERS"] = len(arguments.get("FOLLOWERS") or ())
     return {
         "name": compiled.name,
         "job": job,
@@ -151,6 +159,7 @@ def describe(compiled, job, grid, arguments):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "instructions": Counter(name for name in instructions if name != "NOP"),
         "loops": loops,
+        "weights_along_slabs": not _lays_threads_across_rows(compiled.asm["ttgir"]),
         "constants": {name: asdict(value) if is_dataclass(value) else value for name, value in constants.items()},
     }
 

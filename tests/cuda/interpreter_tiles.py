@@ -16,7 +16,9 @@ def large_tiles(question):
         case "attention":
             sharing = min(usual["programs"], 2 * shape["heads"] // shape["group"] * shape["tokens"]) * shape["apart"]
             return {"rows": 16 if shape["apart"] else 128, "cells": 128, "programs": sharing}
-        case "rows" | "unpack":
+        case "rows":  # small enough to follow another launch
+            return {"rows": max(1024 // shape["columns"], 1) if shape["few"] else max(16384 // shape["columns"], 1)}
+        case "unpack":
             return {"rows": max(16384 // shape["columns"], 1)}
         case "convolution":
             return {"rows": 32, "columns": min(power_of_two(shape["channels"]), 1024)}
@@ -25,7 +27,8 @@ def large_tiles(question):
         "unfused attention": {"cells": 128},
         "recurrence": {"shares": 2, "columns": 128},
         "row product": {"columns": 1024},
-        "top_k": {"rows": 64},
+        "followers": {},
+        "top_k": {"rows": 16},
     }[question.kind]
 
 

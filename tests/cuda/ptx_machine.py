@@ -134,6 +134,16 @@ class Machine:
         memory, indices = self._memory(name[1], self._address(address), values.shape[1], self.active)
         memory[indices] = values[self.active]
 
+    def _atom(self, name, target, address, source):
+        """Lane after lane."""
+        assert name[-2:] == ["add", "u32"]
+        memory, indices = self._memory("global", self._address(address), 4, self.active)
+        before = np.zeros(len(self.lanes), np.uint32)
+        for lane, own, addend in zip(self.lanes[self.active], indices, self.read(source)[self.active], strict=True):
+            before[lane] = memory[own].view(np.uint32)[0]
+            memory[own] = np.array([before[lane] + addend], np.uint32).view(np.uint8)
+        self.write(target, to_bits(before))
+
     def _cp(self, name, target=None, source=None, size=None, wanted=None):
         if source:
             reading = self.active & (self.read(wanted or size) != 0)
@@ -169,11 +179,13 @@ class Machine:
             words = [self.read(item).astype(np.uint32) for item in _items(text)]
             if "tf32" in name:
                 return [(word & np.uint32(0xFFFFE000)).view(np.float32).reshape(-1, 8, 4) for word in words]
+            if "s8" in name:
+                return [word.view(np.int8).astype(np.int32).reshape(-1, 8, 16) for word in words]
             return [word.view(np.float16).astype(np.float32).reshape(-1, 8, 8) for word in words]
 
         a0, a1, a2, a3 = matrices(a)
         product = np.block([[a0, a2], [a1, a3]]) @ np.concatenate(matrices(b), 2).transpose(0, 2, 1)
-        addends = [as_type(self.read(item), "f32") for item in _items(c)]
+        addends = [as_type(self.read(item), "s32" if "s8" in name else "f32") for item in _items(c)]
         for index, item in enumerate(_items(target)):
             part = product[:, index // 2 * 8 :][:, :8, index % 2 :: 2].reshape(-1)
             self.write(item, to_bits(part + addends[index]))

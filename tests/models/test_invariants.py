@@ -16,8 +16,7 @@ from tiny_gguf import planned_memory
 from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits, ggufs_of, quick_for, worst_kl
 
 import seamline
-from seamline.backends.cuda.lowering import call_of, lower
-from seamline.backends.cuda.lowering.call import Context
+from seamline.backends.cuda.lowering import Traits, call_of
 from seamline.benchmarks import llama_cpp, llama_cpp_logits
 from seamline.graph.splits import needs_kernel
 
@@ -25,38 +24,34 @@ from seamline.graph.splits import needs_kernel
 class Allowance(NamedTuple):
     expressions: int = 0
     """The most in a layer that no other op takes in."""
-    launches: int = 7
+    launches: int = 6
     """The most in a layer, when a card decodes."""
 
 
 ALLOWANCES = {
-    "cohere2": Allowance(0, 8),
-    "deepseek2": Allowance(3, 29),  # the latent's norm, and two that choose groups of experts
-    "gemma2": Allowance(2, 9),  # a norm before each addition
-    "gemma3": Allowance(2, 9),
-    "gemma4": Allowance(4, 15),  # also the layers' embeddings
-    "gemma4moe": Allowance(4, 16),  # also the experts' scale
-    "glm4moe": Allowance(0, 15),
-    "gpt-oss": Allowance(0, 13),
-    "gpt2": Allowance(0, 9),
-    "granitehybrid": Allowance(2, 10),  # the time step, and the gate
-    "granitemoe": Allowance(1, 13),  # the scale on the experts
-    "inkling2": Allowance(4, 28),  # the clips of q and k, and the mixes over depth for attention and for the experts
-    "inkling2_loop": Allowance(22, 134),  # those in three passes; in two also the messages, and what their gates see
-    "lfm2moe": Allowance(0, 14),
+    "deepseek2": Allowance(3, 17),  # the latent's norm, and two that choose groups of experts
+    "gemma2": Allowance(2),  # a norm before each addition
+    "gemma3": Allowance(2),
+    "gemma4": Allowance(4, 9),  # also the layers' embeddings
+    "gemma4moe": Allowance(4, 10),  # also the experts' scale
+    "glm4moe": Allowance(0, 10),
+    "gpt-oss": Allowance(0, 8),
+    "granitehybrid": Allowance(2, 8),  # the time step, and the gate
+    "granitemoe": Allowance(1, 8),  # the scale on the experts
+    "inkling2": Allowance(4, 21),  # the clips of q and k, and the mixes over depth for attention and for the experts
+    "inkling2_loop": Allowance(22, 87),  # those in three passes; in two also the messages, and what their gates see
+    "lfm2moe": Allowance(0, 8),
     "mistral3": Allowance(1),  # the scale on the queries
-    "mixtral": Allowance(0, 13),
-    "nemotron_h": Allowance(2, 8),  # the time step, and the gate
-    "nemotron_h_moe": Allowance(2, 10),
-    "phi3": Allowance(0, 8),
-    "phimoe": Allowance(1, 16),  # the experts' weights
-    "qwen2moe": Allowance(2, 15),  # those, and the shared expert's gate
-    "qwen35": Allowance(3, 10),  # the norms of q and k, and the gate
-    "qwen35moe": Allowance(4, 18),  # also the shared expert's gate
-    "qwen3moe": Allowance(0, 13),
-    "qwen3next": Allowance(5, 19),  # also the decay, whose matrix is interleaved with that of β
-    "qwen3vlmoe": Allowance(0, 13),
-    "starcoder2": Allowance(0, 9),
+    "mixtral": Allowance(0, 8),
+    "nemotron_h": Allowance(2),  # the time step, and the gate
+    "nemotron_h_moe": Allowance(2, 7),
+    "phimoe": Allowance(1, 9),  # the experts' weights
+    "qwen2moe": Allowance(2, 10),  # those, and the shared expert's gate
+    "qwen35": Allowance(3, 9),  # the norms of q and k, and the gate
+    "qwen35moe": Allowance(4, 13),  # also the shared expert's gate
+    "qwen3moe": Allowance(0, 8),
+    "qwen3next": Allowance(5, 12),  # also the decay, whose matrix is interleaved with that of β
+    "qwen3vlmoe": Allowance(0, 8),
 }
 WIDE = {"gpt2": {"n_embd": 128}, "granitehybrid": {"hidden_size": 128, "mamba_d_head": 32}}
 """Cards fuse no head below 32."""
@@ -119,10 +114,11 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_a_layer_decodes_in_few_launches(name, quantize):
     plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize, strict=True)
-    launches = Counter()
-    for node in filter(needs_kernel, plan.phases["decode"].graph.nodes):
-        launches[node.layer] += len(lower(call_of(node), Context(89, 1)))
-    assert max(launches[layer] for layer in plan.layers) <= ALLOWANCES.get(name, Allowance()).launches
+    nodes = list(filter(needs_kernel, plan.phases["decode"].graph.nodes))
+    # A layer's first norm may follow the launch that ends the layer before.
+    ends = [max(index for index, node in enumerate(nodes) if node.layer == layer) + 1 for layer in plan.layers]
+    totals = [len(Traits(89).work([(call_of(node), 0) for node in nodes[:end]], 1)) for end in ends]
+    assert max(np.diff(totals)) <= ALLOWANCES.get(name, Allowance()).launches
 
 
 @each_model

@@ -54,6 +54,14 @@ class Sampler:
         self._kernel: Kernel | None = None
         self._whole_chain: Callable[[Logits, float], int] | None = None
 
+    @property
+    def _reads_only_best(self) -> tuple[int, int] | None:
+        """If the rest cannot change a draw: how many of the largest logits it reads, and among how many."""
+        bans = self._penalties.bans
+        only_few_bans = not self._constraint and self._penalties.only_bans and len(bans) <= _MOST_STRUCK_TOKENS
+        is_enough = only_few_bans and self._drawer.needs_only_best and not self._processors
+        return (self._drawer.wanted + len(bans), self._drawable) if is_enough else None
+
     def sample(self, logits: Logits) -> int:
         """Draw the next token and remember it. `logits` is left unchanged, and must be finite."""
         if self._whole_chain and (token := self._whole_chain(logits, next(self._uniforms))) >= 0:
@@ -87,8 +95,7 @@ class Sampler:
 
     def _start_kernel(self, new_kernel: Callable[..., Kernel]) -> None:
         sampling, penalties = self._sampling, self._penalties
-        only_few_bans = not self._constraint and penalties.only_bans and len(penalties.bans) <= _MOST_STRUCK_TOKENS
-        is_whole = only_few_bans and self._drawer.needs_only_best and not self._processors
+        is_whole = self._reads_only_best is not None
         self._kernel = new_kernel(
             self._vocab_size,
             self._drawable,

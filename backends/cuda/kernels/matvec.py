@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .primitives import dot4, largest_magnitude, reciprocal, store_product
+from .rowwise import follow
 from .slabs import load_slabs, quad, scale_and_minimum, split4, tile_rows, weight_tile
 
 
@@ -59,7 +60,7 @@ def _int8_sums(
 ) -> tl.tuple:  # fmt: skip
     sums = tl.zeros((row.shape[0], SPAN), tl.float32)
     up_sums = tl.zeros((row.shape[0], SPAN), tl.float32)
-    totals = tl.zeros((SPAN, 8), tl.float32)
+    total = 0.0
     for start in range(0, L.columns // 32, SPAN):
         slab = start + tl.arange(0, SPAN)
         column = slab[:, None] * 32 + tl.arange(0, 32)[None, :]
@@ -67,12 +68,12 @@ def _int8_sums(
         loaded = load_slabs(w, first, row, slab[None, :], L, SPAN)
         if up is not None:
             up_loaded = load_slabs(up, first, row, slab[None, :], UP, SPAN)
-        totals += tl.sum(tl.reshape(summands, (SPAN, 8, 4)), 2)
+        total += tl.sum(tl.sum(summands, 0), 0)  # now, or older Tritons keep all its terms in registers
         quantized = _quantized(values)
         sums += _slab_products(loaded, quantized, L)
         if up is not None:
             up_sums += _slab_products(up_loaded, quantized, UP)
-    return tl.sum(sums, 1), tl.sum(up_sums, 1), tl.sum(tl.sum(totals, 0), 0)
+    return tl.sum(sums, 1), tl.sum(up_sums, 1), total
 
 
 @triton.jit
@@ -119,10 +120,11 @@ def _rows(
 
 @triton.jit
 def matvec(
-    x: tl.tuple, inner: tensor, count: tensor, tokens: tensor, chosen: tensor, up: tensor,
+    x: tl.tuple, inner: tensor, count: tensor, tokens: tensor, chosen: tensor, up: tensor, followers: tl.tuple,
     w0: tensor, e0: tl.tuple, y0: tensor, w1: tensor, e1: tl.tuple, y1: tensor, w2: tensor, e2: tl.tuple, y2: tensor,
     X: constexpr, L0: constexpr, L1: constexpr, L2: constexpr, UP: constexpr, E0: constexpr, E1: constexpr,
     E2: constexpr, INT8: constexpr, SHARING: constexpr, HEADS: constexpr, ROWS: constexpr, SPAN: constexpr,
+    FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
     """Up to three matrices, side by side. With experts, a token is a choice, and `SHARING` of them have one x."""
     # Programs that read the same weights are neighbours, so that all but one find them in the cache.
@@ -144,3 +146,5 @@ def matvec(
             if w2 is not None:
                 if tile >= END1:
                     _rows(x, w2, None, e2, y2, tile - END1, at, X, L2, None, E2, INT8, ROWS, SPAN)
+    if followers is not None:
+        follow(followers, FOLLOWERS, CODES)

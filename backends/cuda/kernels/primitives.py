@@ -55,10 +55,10 @@ else:
 
 
 @triton.jit
-def arrives_last(counter: tensor, PROGRAMS: constexpr) -> tensor:
-    """Of programs that share a result, the last sees what all stored before, if it loads with ".cg". None waits."""
+def arrives_last(counter: tensor, programs: tensor) -> tensor:
+    """Of programs that share a result, the last sees what all of them stored before. None waits."""
     tl.debug_barrier()  # one thread counts for all
-    last = tl.atomic_add(counter, 1, sem="acq_rel") == PROGRAMS - 1
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
     tl.store(counter, 0, last)
     return last
 
@@ -67,6 +67,13 @@ def arrives_last(counter: tensor, PROGRAMS: constexpr) -> tensor:
 def largest_magnitude(x: tensor, AXIS: constexpr) -> tensor:
     """Compared as integers, so that a NaN wins and reaches the result."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def in_order(x: tensor) -> tensor:
+    """Integers in the order of these floats, with a NaN above all."""
+    bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
+    return tl.where(x == x, bits ^ (bits >> 31 & 0x7FFFFFFF), 0x7FFFFFFF)
 
 
 @triton.jit

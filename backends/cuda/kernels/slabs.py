@@ -31,15 +31,26 @@ def _plane(w: tensor, AT: constexpr, TYPE: constexpr) -> tensor:
 
 
 @triton.jit
+def _along_slabs(start: tensor, index: tensor) -> tensor:
+    """Triton lays threads along the most contiguous axis, and its versions settle a tie differently.
+
+    So slabs are said to come in pairs, but unaligned, which keeps it from loading two in one thread.
+    """
+    PAIR: constexpr = min(index.shape[1], 2)
+    return tl.load(tl.max_contiguous(tl.multiple_of(start + index, [1, 1]), [1, PAIR]))
+
+
+@triton.jit
 def _words(w: tensor, first: tensor, index: tensor, AT: constexpr, BITS: constexpr) -> tl.tuple:
-    at = _plane(w, AT, tl.int32) + first * BITS
     if BITS == 1:
-        words = (tl.load(at + index),)
+        words = (_small(w, first, index, AT, 4),)
     elif BITS == 2:
-        low, high = tl.split(tl.load(at + (index * 2)[:, :, None] + tl.arange(0, 2)[None, None, :]))
-        words = (low, high)
+        both = _small(w, first, index, AT, 8)
+        words = (both.to(tl.int32), (both >> 32).to(tl.int32))
     else:
-        four = at + (index * BITS)[:, :, None] + tl.arange(0, 4)[None, None, :]
+        PAIR: constexpr = min(index.shape[1], 2)
+        offsets = (index * BITS)[:, :, None] + tl.arange(0, 4)[None, None, :]
+        four = _plane(w, AT, tl.int32) + first * BITS + tl.max_contiguous(offsets, [1, PAIR, 4])
         words = split4(tl.load(four))
         if BITS == 8:
             words = words + split4(tl.load(four + 4))
@@ -49,13 +60,13 @@ def _words(w: tensor, first: tensor, index: tensor, AT: constexpr, BITS: constex
 @triton.jit
 def _small(w: tensor, first: tensor, index: tensor, AT: constexpr, BYTES: constexpr) -> tensor:
     if BYTES == 1:
-        value = tl.load(_plane(w, AT, tl.uint8) + first + index)
+        value = _along_slabs(_plane(w, AT, tl.uint8) + first, index)
     elif BYTES == 2:
-        value = tl.load(_plane(w, AT, tl.uint16) + first + index)
+        value = _along_slabs(_plane(w, AT, tl.uint16) + first, index)
     elif BYTES == 4:
-        value = tl.load(_plane(w, AT, tl.int32) + first + index)
+        value = _along_slabs(_plane(w, AT, tl.int32) + first, index)
     else:
-        value = tl.load(_plane(w, AT, tl.int64) + first + index)
+        value = _along_slabs(_plane(w, AT, tl.int64) + first, index)
     return value
 
 
@@ -79,9 +90,7 @@ def load_slabs(w: tensor, first: tensor, row: tensor, slab: tensor, L: constexpr
 def _load_planes(w: tensor, first: tensor, row: tensor, slab: tensor, L: constexpr) -> tl.tuple:
     SLABS: constexpr = L.columns // 32
     BLOCKS: constexpr = SLABS // L.block_slabs
-    # Told that these are not contiguous, Triton leaves a slab's scales in the thread that has its codes.
-    index = tl.max_contiguous(row * SLABS + slab, [1, 1])
-    block = tl.max_contiguous(row * BLOCKS + slab // L.block_slabs, [1, 1])
+    index, block = row * SLABS + slab, row * BLOCKS + slab // L.block_slabs
     if L.factor_bytes > 0:
         factors = _small(w, first * BLOCKS, block, L.at_factors, L.factor_bytes)
     else:
@@ -225,12 +234,14 @@ def slab_values(loaded: tl.tuple, L: constexpr) -> tensor:
 @triton.jit
 def _quad_codes(loaded: tl.tuple, Q: constexpr, L: constexpr) -> tensor:
     codes = quad(loaded, Q, L)
+    if L.zero != 0:  # with its top bit set, no byte borrows from the next
+        codes = (codes | -0x7F7F7F80) - L.zero * 0x01010101 ^ -0x7F7F7F80
     return _join4(codes.to(tl.int8), (codes >> 8).to(tl.int8), (codes >> 16).to(tl.int8), (codes >> 24).to(tl.int8))
 
 
 @triton.jit
 def slab_codes(loaded: tl.tuple, L: constexpr) -> tensor:
-    """[rows, 32] as signed bytes, from one slab of each row."""
+    """[rows, 32] as signed bytes less their zero, from one slab of each row."""
     ROWS: constexpr = loaded[2].shape[0]
     halves = ()
     for half in tl.static_range(2):

@@ -5,12 +5,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .primitives import loop_bound, product
+from .rowwise import follow
 
 
 @triton.jit
 def multiply_values(
-    a: tensor, b: tensor, y: tensor, count: tensor, height: tensor, depth: tensor, width: tensor, S: constexpr
-) -> None:
+    a: tensor, b: tensor, y: tensor, count: tensor, height: tensor, depth: tensor, width: tensor, followers: tl.tuple,
+    S: constexpr, FOLLOWERS: constexpr, CODES: constexpr,
+) -> None:  # fmt: skip
     """A program has one tile of one matrix. Two axes count the matrices, and `count` bounds the first."""
     tile, matrix = tl.program_id(0) % (S.row_tiles * S.column_tiles), tl.program_id(0) // (S.row_tiles * S.column_tiles)
     outer, inner = (matrix // S.inner).to(tl.int64), (matrix % S.inner).to(tl.int64)
@@ -31,3 +33,5 @@ def multiply_values(
                 factors = tl.load(left + k[None, :] * S.a_step, present & (k[None, :] < steps), 0.0)
                 total = product(factors, values, total, S)
         tl.store(y + outer * S.y_outer + inner * S.y_inner + row * S.y_row + column, total, present & inside)
+    if followers is not None:
+        follow(followers, FOLLOWERS, CODES)

@@ -1,6 +1,6 @@
 """Turns a node into launches. The same code says what is supported, and how much scratch it takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
@@ -11,6 +11,7 @@ from .. import OLDEST_CAPABILITY
 from ..layout import PIECE_BYTES, has_layout
 from . import attention, matrices, rowwise, state, value_product, within
 from .call import Call, Context, DeclinedError, Operand, Work
+from .followers import with_followers
 from .tuning import Tuning, from_table
 
 _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
@@ -57,6 +58,11 @@ class Traits:
     def context(self, call: Call, bucket: int, scratch_address: int = 0) -> Context:
         plain = FAMILIES.get(type(call.op)) in self.plain
         return Context(OLDEST_CAPABILITY if plain else self.capability, bucket, self.tuning, plain, scratch_address)
+
+    def work(self, calls: Iterable[tuple[Call, int]], bucket: int) -> list[Work]:
+        """Of consecutive calls, each with the address of its scratch."""
+        work = [each for call, at in calls for each in lower(call, self.context(call, bucket, at))]
+        return work if self.plain else with_followers(work, Context(self.capability, bucket, self.tuning))
 
 
 def lower(call: Call, context: Context) -> list[Work]:

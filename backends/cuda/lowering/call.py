@@ -58,6 +58,8 @@ class Launch(NamedTuple):
     arguments: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
+    registers: int = 0
+    """The most that a thread may have, if not left to the assembler."""
 
 
 class LibraryProduct(NamedTuple):
@@ -129,7 +131,7 @@ class Context:
     def row_tile(self, width: int, widest: int = 2048) -> tuple[int, int]:
         """Rows and columns for a program that works row by row."""
         columns = min(power_of_two(width), widest)
-        (rows,) = self.tuned("rows", {"columns": columns}, rows=max(512 // columns, 1))
+        (rows,) = self.tuned("rows", {"columns": columns, "few": self.bucket <= 4}, rows=max(512 // columns, 1))
         return rows, columns
 
 

@@ -32,8 +32,19 @@ from .call import (
     tiles,
 )
 from .expressions import Formula, Slot
+from .followers import NO_FOLLOWERS
 from .rowwise import map_launches
-from .tiles import MATVEC_TOKENS, TENSOR_CORES, MatmulTile, Matrices, exact_dot, matmul_tile, matvec_tile
+from .tiles import (
+    BLACKWELL,
+    MATVEC_TOKENS,
+    TENSOR_CORES,
+    THREE_PROGRAMS,
+    MatmulTile,
+    Matrices,
+    exact_dot,
+    matmul_tile,
+    matvec_tile,
+)
 
 _SIDE_BY_SIDE = 3
 _LIBRARY_ROWS = 1024
@@ -81,7 +92,9 @@ class Product:
 
     def described(self, context: Context) -> Matrices:
         layouts, types = [_layout(each) for each in self.matrices], [each.type.dtype.name for each in self.matrices]
-        may_round = self.precision.activation_bits <= 8 and all(layout.bits for layout in layouts) and not context.plain
+        # Bytes would triple the error of an encoder's q8_0 weights.
+        allowed = self.precision.activation_bits <= 8 and not self.precision.rounds_weights and not context.plain
+        may_round = allowed and all(layout.bits for layout in layouts)
         return Matrices(layouts, "+".join(types), self.gated, may_round, len(self.matrices[0].type.shape) == 3)
 
     def groups(self) -> list["Product"]:
@@ -164,11 +177,13 @@ def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> 
         work = map_launches(product.prologue.expression, product.prologue.operands, x, context)
         prologue = cast(Slot, Formula(operand(0), (x,), x.type.shape).deferring_slot)
     shared = {"x": prologue.operands, "X": prologue.code, **row_count(x), "tokens": tokens}
-    shared |= {"chosen": optional(product.chosen), "SHARING": product.sharing, "HEADS": heads}
+    shared |= {"chosen": optional(product.chosen), "SHARING": product.sharing, "HEADS": heads, **NO_FOLLOWERS}
     for group in product.groups():
         rows, threads = matvec_tile(matrices := group.described(context), tokens, context)
         arguments = shared | group.arguments() | {"INT8": matrices.may_round, "ROWS": rows, "SPAN": threads}
-        work.append(Launch("matvec.matvec", (tokens * group.row_tiles(rows),), arguments, max(threads // 32, 1)))
+        is_full = matrices.may_round and rows * (1 + group.gated) == 16 and context.capability < BLACKWELL
+        grid, registers = (tokens * group.row_tiles(rows),), THREE_PROGRAMS * is_full
+        work.append(Launch("matvec.matvec", grid, arguments, max(threads // 32, 1), registers=registers))
     return work
 
 

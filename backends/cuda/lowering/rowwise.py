@@ -10,6 +10,7 @@ from ....graph.types import upper_bound
 from ...axes import pieces_of, with_trailing_axes
 from .call import Call, Context, Count, DeclinedError, Launch, Operand, Work, power_of_two, row_count, row_total, tiles
 from .expressions import WIDEST_REDUCTION, Formula
+from .followers import NO_FOLLOWERS
 
 _MOST_COLUMN_TILES = 32
 _MOST_CANDIDATES = 4096
@@ -35,7 +36,7 @@ def map_launches(whole: Expression, operands: Sequence[Operand], y: Operand, con
         column_tiles = min(tiles(upper_bound(width), columns), _MOST_COLUMN_TILES) if piece.pointwise else 1
         result = y.dense._replace(address=y.address + 4 * first, nbytes=y.dense.nbytes - 4 * first)
         arguments = {"operands": slot.operands, "y": result, **row_count(y), "width": Count(width), "F": slot.code}
-        arguments |= {"STRIDE": y.width, "ROWS": rows, "WIDTH": columns}
+        arguments |= {"STRIDE": y.width, "ROWS": rows, "WIDTH": columns, **NO_FOLLOWERS}
         grid = (tiles(row_total(y, context), rows), column_tiles)
         launches.append(Launch("rowwise.map_rows", grid, arguments, 8 if columns > 1024 else 4))
     return launches

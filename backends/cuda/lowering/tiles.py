@@ -17,9 +17,11 @@ TENSOR_CORES = 80
 """Triton uses them from this capability on."""
 BLACKWELL = 100
 """From here on the same kernel takes more registers."""
+THREE_PROGRAMS = 168
+"""With so many registers, three programs of four warps share a multiprocessor. Older Tritons would take more."""
 METHODS = ("unpack", "pipelined", "int8", "library")
 """Of a matmul: unpack and multiply in turn; load the next weights meanwhile; multiply codes; unpack for cuBLAS."""
-_LARGE_BATCH_METHODS = {86: "int8", 89: "int8", 120: "int8", 121: "int8"}
+_SLOW_F16 = (86, 89, 120, 121)
 """On these cards f16 products with f32 sums run at a quarter of int8's rate. On others they run at half."""
 _MOST_PARTS, _LEAST_TURNS = 8, 4
 
@@ -95,7 +97,7 @@ def matmul_tile(matrices: Matrices, tokens: int, dot: str, context: Context) -> 
     usual["parts"] = (
         min(2 * ENOUGH_PROGRAMS // programs, _MOST_PARTS, matrices.columns // depth // _LEAST_TURNS) * splits
     )
-    usual["warps"] = 8 if height * rows >= (128 if dot == "f16" else 64) * 64 else 4
+    usual["warps"] = 8 if height * rows >= (128 if dot == "f16" else 64) * 64 and method != "int8" else 4
     usual["stages"] = 3 if context.capability in (80, 90) else 2
     shape = matrices.shape(tokens) | {"dot": dot}
     method, height, rows, depth, parts, warps, stages = context.tuned("matmul", shape, **usual)
@@ -123,7 +125,9 @@ def _method(matrices: Matrices, tokens: int, dot: str, context: Context) -> str:
     elif dot != "f16" or any(layout.packing for layout in matrices.layouts):
         wishes = []
     else:
-        wishes = [*[_LARGE_BATCH_METHODS.get(context.capability, "")] * (tokens > 2 * SMALL_BATCH), "pipelined"]
+        # With a gate, or two scales to a slab, the work around int8 products outlasts the f16 ones.
+        is_lean = not matrices.gated and not any(layout.halves for layout in matrices.layouts)
+        wishes = [*["int8"] * (is_lean and tokens > 64 and context.capability in _SLOW_F16), "pipelined"]
     return next((wish for wish in wishes if wish in methods_for(matrices, dot, context)), "unpack")
 
 
@@ -133,6 +137,8 @@ def _matmul_sizes(matrices: Matrices, tokens: int, method: str, dot: str, contex
         return 16, 32, 32
     if dot != "f16":
         return 16 if tokens <= 16 else 64, 32 if matrices.gated else 64, 32
+    if method == "int8":  # a slab for each thread, and each sum is held twice
+        return 32 if matrices.gated else 64, 128, SLAB
     if tokens <= 64:
         return 16 if tokens <= 16 else 32 if tokens <= 32 else 64, 32, 128
     narrow = matrices.gated or tiles(tokens, 128) * tiles(matrices.rows, 128) < ENOUGH_PROGRAMS // 2

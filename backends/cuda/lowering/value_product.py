@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ....graph.types import Dim, upper_bound
 from ...axes import Axis, broadcast_strides, leading_axes
 from .call import Call, Context, Count, DeclinedError, Launch, Work, power_of_two, tiles
+from .followers import NO_FOLLOWERS
 from .tiles import exact_dot
 
 
@@ -59,8 +60,5 @@ def multiply_values(call: Call, context: Context) -> list[Work]:
         "width": Count(y.type.shape[-1]),
     }
     grid = (most(outer.dim) * outer.times * inner.bound * counts[0] * counts[1],)
-    return [
-        Launch(
-            "value_product.multiply_values", grid, {"a": a.pointer, "b": b.pointer, "y": y.dense, **sizes, "S": shape}
-        )
-    ]
+    arguments = {"a": a.pointer, "b": b.pointer, "y": y.dense, **sizes, "S": shape, **NO_FOLLOWERS}
+    return [Launch("value_product.multiply_values", grid, arguments)]

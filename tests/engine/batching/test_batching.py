@@ -337,7 +337,7 @@ def test_a_pipeline_is_kept_full_with_separate_groups_and_following_chunks(paths
             in_flight.append(self)
             depths.append(len(in_flight))
 
-        def output(self, name):
+        def output(self, name, best=None):
             assert in_flight.pop(0) is self
             return self.logits
 

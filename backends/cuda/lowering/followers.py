@@ -1,0 +1,60 @@
+"""Small row-wise launches join the one before them. Its last program to finish runs them, one after another.
+
+So a router's choice, or a norm between two products, costs no launch. Each starts when all before it is done, as it
+would on its own, so values may share memory as planned.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .call import Context, Counters, Launch, Work, tiles
+
+NO_FOLLOWERS = {"followers": None, "FOLLOWERS": None, "CODES": None}
+"""Arguments of each kernel that can take some."""
+_MOST_TURNS = 4
+"""Each waits for memory, which takes about as long as a launch."""
+_VALUES_IN_A_WARP = 1024
+
+
+@dataclass(frozen=True)
+class Follower:
+    inner: int
+    tiles: int
+    rows: int
+    width: int
+    columns: int
+    """Between the rows of an expression's result; or those that top-k chooses among."""
+    chosen: int
+    """0 for an expression."""
+
+
+def with_followers(work: Iterable[Work], context: Context) -> list[Work]:
+    (most_turns,), joined = context.tuned("followers", {}, turns=_MOST_TURNS), list[Work]()
+    for each in work:
+        last = joined[-1] if joined else None
+        both = _joined(last, each, most_turns) if isinstance(last, Launch) and isinstance(each, Launch) else None
+        joined[len(joined) - bool(both) :] = [both or each]
+    return joined
+
+
+def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
+    if "followers" not in leader.arguments or launch.kernel not in ("rowwise.map_rows", "rowwise.top_k"):
+        return None
+    own, room = launch.arguments, leader.warps * _VALUES_IN_A_WARP
+    rows, width, (row_tiles, column_tiles, *_) = own["ROWS"], own["WIDTH"], (*launch.grid, 1)
+    if column_tiles > 1:  # only a pointwise expression has several, and it takes any width
+        width = max(room // rows, width)
+    span = own["STRIDE"] if column_tiles > 1 else width
+    if rows * width > room or row_tiles * tiles(span, width) > most_turns:
+        return None
+    if launch.kernel == "rowwise.top_k":
+        pointers, code, sizes = (own["indices"], own["count"]), own["KEYS"], (own["COLUMNS"], own["COUNT"])
+    else:
+        pointers, code, sizes = (own["y"], own["count"], own["width"]), own["F"], (own["STRIDE"], 0)
+    before = leader.arguments
+    added = {
+        "followers": (*(before["followers"] or (Counters(),)), (own["operands"], *pointers)),
+        "FOLLOWERS": (*(before["FOLLOWERS"] or ()), Follower(own["inner"], row_tiles, rows, width, *sizes)),
+        "CODES": (*(before["CODES"] or ()), code),
+    }
+    return leader._replace(arguments={**before, **added})

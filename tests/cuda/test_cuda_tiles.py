@@ -1,0 +1,60 @@
+"""The tiles of real models, each method of a matmul, and the table that chooses."""
+
+import pytest
+from op_cases import Maker
+from real_tiles import asked_of_real_models, by_method, check_tile, different
+from tiny_models import quick_for
+
+import seamline
+from seamline.backends.cuda.lowering import call_of, tuning
+from seamline.formats.quants import BLOCK_FORMATS
+
+
+def test_real_models_get_the_tiles_that_these_tests_are_for():
+    asked = [*asked_of_real_models(89), *asked_of_real_models(90)]
+    matmuls = [each.usual for each in asked if each.kind == "matmul"]
+    assert {8, 16} <= {each.usual["rows"] for each in asked if each.kind == "matvec"}
+    assert (128, 128, 64) in {(each["tokens"], each["rows"], each["depth"]) for each in matmuls}
+    assert {"unpack", "pipelined", "int8"} == {each["method"] for each in matmuls}
+    assert any(each["parts"] > 1 for each in matmuls)
+    heads_of_128 = [each for each in asked if each.kind == "attention" and each.shape["size"] == 128]
+    assert {each.usual["programs"] > 0 for each in heads_of_128} == {True, False}
+
+
+@pytest.mark.parametrize("kind", quick_for(["matvec", "matmul", "attention"], "matvec", "attention"))
+def test_each_tile_of_a_real_model_gives_the_references_values(kind, card):
+    for question in different(each for capability in (89, 90) for each in asked_of_real_models(capability)):
+        if question.kind == kind:
+            check_tile(question)
+
+
+def test_the_tile_of_a_long_prompt_gives_the_references_values(card):
+    sizes = {"tokens": 128, "rows": 128, "depth": 64}
+    check_tile(next(each for each in asked_of_real_models(90) if sizes.items() <= each.usual.items()))
+
+
+@pytest.mark.parametrize(
+    "dtype", quick_for([*map(str, BLOCK_FORMATS), "iq2_xs"], "q4_k", "q6_k", "q2_k", "q4_0", "q8_0")
+)
+@pytest.mark.parametrize("method", ["pipelined", "int8"])
+def test_each_method_multiplies_each_type(method, dtype, card):
+    check_tile(by_method(method, dtype))
+
+
+@pytest.mark.parametrize("method", ["unpack", "pipelined", "int8", "library"])
+@pytest.mark.parametrize(("types", "gated"), [("q4_k+q5_1", True), ("q4_k+q8_0+q6_k", False)])
+def test_each_method_takes_gates_neighbours_and_parts(method, types, gated, card):
+    check_tile(by_method(method, types, gated, parts=4))
+
+
+def test_the_table_chooses_by_card_and_shape(monkeypatch):
+    def method(capability, rows):
+        m = Maker()
+        graph = m.g.finish(y=m.g.linear(m.floats(m.symbol("T", 64), 256), m.weight(rows, 256, dtype="q8_0")))
+        call = call_of(graph.outputs["y"])
+        traits = seamline.backends.cuda.lowering.Traits(capability)
+        return traits.work([(call, 0)], 64)[-1].arguments["T"].method
+
+    key = "matmul types=q8_0 rows=96 columns=256 tokens=64 gated=False int8=True stacked=False dot=f16"
+    monkeypatch.setattr(tuning, "TUNED", {90: {key: {"method": "int8"}}})
+    assert (method(90, 96), method(90, 64), method(80, 96)) == ("int8", "pipelined", "pipelined")
