@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import warnings
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def open_card(settings: DeviceSettings, capability: int | None, graphs: bool) ->
 def _real_card(settings: DeviceSettings, claimed: int | None, graphs: bool) -> Backend:
     from .backend import CudaBackend
     from .hardware import Hardware
+    from .self_test import plain_families
 
     name, index = settings.name, int(settings.name.partition(":")[2])
     if index >= (count := import_module("torch").cuda.device_count()):
@@ -75,7 +77,9 @@ def _real_card(settings: DeviceSettings, claimed: int | None, graphs: bool) -> B
         capability = hardware.capability()
         if capability < OLDEST_CAPABILITY:
             raise DeviceError(f"{name} is sm_{capability} and is not used: cards from sm_{OLDEST_CAPABILITY} on run.")
-        free = hardware.check()
+        hardware.check()
+        plain = plain_families(partial(CudaBackend, settings, capability, hardware, False), product_name(name))
+        free = hardware.free_bytes()
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise DeviceError(f"{name} cannot be used: {cause}. Check that torch's build suits the card.") from None
@@ -83,7 +87,13 @@ def _real_card(settings: DeviceSettings, claimed: int | None, graphs: bool) -> B
         raise DeviceError(f"{name} is sm_{capability}, not sm_{claimed}. Only a described card needs /sm.")
     if settings.budget is None or settings.budget > free:
         settings = replace(settings, budget=free, budget_is_probed=True)
-    return CudaBackend(settings, capability, hardware, graphs)
+    if plain:
+        doubt = (
+            f"{name} gave wrong values in the test of its {' and '.join(sorted(plain))} kernels, so it uses slower "
+            "ones that passed. Another version of Triton may mend that"
+        )
+        settings = replace(settings, doubts=(*settings.doubts, doubt))
+    return CudaBackend(settings, capability, hardware, graphs, plain)
 
 
 def _interpreting() -> bool:

@@ -47,8 +47,8 @@ class Hardware:
         major, minor = self.cuda.get_device_capability(self.index)
         return int(10 * major + minor)
 
-    def check(self) -> int:
-        """Runs one of torch's kernels and builds Triton's launcher. Gives the free bytes."""
+    def check(self) -> None:
+        """Runs one of torch's kernels and builds Triton's launcher."""
         self.zeros(1)
         try:
             with self.current():
@@ -56,7 +56,6 @@ class Hardware:
         except (subprocess.CalledProcessError, AssertionError, OSError, ImportError) as error:
             raise RuntimeError(f"Triton cannot start ({error})") from None
         self.release()
-        return self.free_bytes()
 
     def free_bytes(self) -> int:
         return int(self.cuda.mem_get_info(self.index)[0])

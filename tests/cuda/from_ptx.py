@@ -1,5 +1,6 @@
 """Runs op cases from the PTX that a card would be given: from_ptx.py CAPABILITY REGEX.
 
+The names `tile-KIND-N` stand for the tiles of real models, and `self-test-FAMILY` for a card's own test.
 It prints, as JSON, what went wrong in each case, and the instructions that were executed.
 """
 
@@ -7,14 +8,19 @@ import json
 import re
 import sys
 import traceback
+from functools import partial
 
 import torch
 from ahead_of_time import pretend
 from cuda_cases import CASES, check_on
 from guarded_interpreter import flattened
 from ptx_machine import Machine
+from real_tiles import asked_of_real_models, check_tile
 
+from seamline.backends.cuda import self_test
 from seamline.backends.cuda.hardware import Interpreter
+from seamline.backends.cuda.samples import SAMPLES
+from seamline.backends.devices import open_devices
 
 
 class PtxHardware(Interpreter):
@@ -35,15 +41,22 @@ class PtxHardware(Interpreter):
         self.executed |= machine.executed
 
 
-def fault_of(case):
+def fault_of(check):
     try:
-        check_on("cuda:0", case)
+        return check()
     except Exception:
         return traceback.format_exc(limit=-3)
-    return None
+
+
+def checks(capability):
+    yield from ((case.name, lambda case=case: check_on("cuda:0", case) and None) for case in CASES)
+    for family in SAMPLES:
+        yield f"self-test-{family}", lambda family=family: self_test.fault_of(family, open_devices("cuda:0")[0])
+    for number, question in enumerate(asked_of_real_models(capability) if "tile-" in sys.argv[2] else ()):
+        yield f"tile-{question.kind}-{number}", partial(check_tile, question)
 
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), hardware := PtxHardware())
-    faults = {case.name: fault_of(case) for case in CASES if re.search(sys.argv[2], case.name)}
+    faults = {name: fault_of(check) for name, check in checks(int(sys.argv[1])) if re.search(sys.argv[2], name)}
     print(json.dumps({"faults": faults, "executed": sorted(hardware.executed)}))

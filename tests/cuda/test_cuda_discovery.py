@@ -9,7 +9,7 @@ import torch
 from tiny_gguf import write_tiny
 
 import seamline
-from seamline.backends.cuda import discovery
+from seamline.backends.cuda import discovery, self_test
 from seamline.backends.cuda.hardware import Hardware
 from seamline.backends.devices import open_devices
 from seamline.cli.main import execute
@@ -41,7 +41,9 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
-    monkeypatch.setattr(Hardware, "check", lambda hardware: 8 * GiB)
+    monkeypatch.setattr(Hardware, "check", lambda hardware: None)
+    monkeypatch.setattr(Hardware, "free_bytes", lambda hardware: 8 * GiB)
+    monkeypatch.setattr(self_test, "plain_families", lambda *_: frozenset())
     return tmp_path
 
 
@@ -60,6 +62,13 @@ def test_the_devices_command_lists_each_card(machine, capsys, monkeypatch):
     assert re.findall(r"(cuda:\d) +Card \d, sm_86, 8.0 GiB free", capsys.readouterr().out) == ["cuda:0", "cuda:1"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert execute(["devices"]) == 0 and "CUDA_VISIBLE_DEVICES hides" in capsys.readouterr().out
+
+
+def test_the_plan_warns_of_kernels_that_failed_their_test(machine, model, monkeypatch):
+    monkeypatch.setattr(self_test, "plain_families", lambda *_: frozenset({"attention"}))
+    plan = seamline.plan(model, devices="cuda:0")
+    assert any("cuda:0 gave wrong values in the test of its attention kernels" in each for each in plan.warnings)
+    assert plan.trial.devices["cuda:0"].traits.plain == {"attention"}
 
 
 def failing_check(hardware):

@@ -48,7 +48,7 @@ def check_kernel(kernel, capability):
     assert kernel["name"] == "rotate_and_write" or not count(kernel, "STL", "LDL")
     in_chunks = kernel["name"] == "recur" and kernel["constants"]["R"]["chunk"] > 1
     if in_chunks or kernel["name"] in ("matmul", "grouped_matmul", "attention", "attention_within", "prepare_chunks"):
-        assert count(kernel, "HMMA", "HGMMA")
+        assert count(kernel, "HMMA", "HGMMA", "IMMA", "IGMMA")
     if kernel["name"] == "matvec":
         check_matvec(kernel, kernel["constants"])
 
@@ -60,9 +60,10 @@ def check_matvec(kernel, constants):
     # Its activations are eight more, or one of floats.
     for_weights = constants["ROWS"] * sum(layout["bits"] // 4 if layout["bits"] else 1 for layout in layouts)
     assert wide_loads >= for_weights + (8 if constants["INT8"] else 1)
+    assert kernel["weights_along_slabs"]
     if constants["INT8"]:
         assert count(kernel, "IDP") >= 8 * constants["ROWS"] * len(layouts)
-    if constants["INT8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts):
+    if constants["INT8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts) and not constants["FOLLOWERS"]:
         looks_up = any(layout["book"] for layout in layouts)  # in a code book, as MXFP4 does
         assert instructions_per_weight(kernel, constants, layouts) <= (6 if looks_up else 4)
 
@@ -79,14 +80,15 @@ def instructions_per_weight(kernel, constants, layouts):
 @pytest.mark.parametrize(
     ("capability", "jobs"),
     [
-        pytest.param(90, [["short-q4:512"]], marks=slow),
+        (90, [["short-q4"]]),
+        pytest.param(90, [["short-q4:8,512"]], marks=slow),
         (80, [["short-q8"]]),
         pytest.param(75, [["short-q8"]], marks=slow),
         *(pytest.param(capability, EVERY_SCENARIO, marks=slow) for capability in (75, 80, 89, 90, 120)),
         pytest.param(89, OTHER_SHAPES, marks=slow),
         pytest.param(89, (("Q1_0:512", "NVFP4:512"), ("Q2_0", "F8_E4M3:512")), marks=slow),
     ],
-    ids=lambda value: value if isinstance(value, int) else value[0][0].partition(":")[0],
+    ids=lambda value: value if isinstance(value, int) else value[0][0],
 )
 def test_kernels_fit_the_card_and_use_it(capability, jobs):
     with ThreadPoolExecutor() as pool:
@@ -94,6 +96,12 @@ def test_kernels_fit_the_card_and_use_it(capability, jobs):
         kernels = [kernel for group in groups for kernel in group]
     assert {"matvec", "attention", "rotate_and_write"} <= {kernel["name"] for kernel in kernels}
     check_kernels(kernels, capability)
+    if 80 <= capability < 100:  # three programs share a multiprocessor
+        assert all(
+            each["registers"] <= 168
+            for each in kernels
+            if each["job"].startswith("short-q") and each["name"] == "matvec"
+        )
 
 
 @slow
@@ -144,6 +152,7 @@ QUICK_CASES = "^(unrounded-(q4_k|iq4_xs)|linear-q4_k-71|attention-plain-few|head
 ONE_OF_EACH_KIND = (
     "^(?!attention-(pairing|.*-few)|take_rows-q|linear-[a-z0-9_]+-(1|9|71)$)|^linear-(f32|bf16|q6_k|iq2_xs)-"
 )
+REAL_TILES = ("self-test-[^r]|self-test-rec", "tile-matvec|tile-attention", "tile-matmul")
 
 
 @pytest.mark.parametrize("cases", [QUICK_CASES, pytest.param(ONE_OF_EACH_KIND, marks=slow)], ids=["some", "each kind"])
@@ -151,3 +160,9 @@ def test_the_ptx_itself_gives_the_references_values(cases):
     report = output_of("from_ptx.py", 89, cases)
     assert {name: fault for name, fault in report["faults"].items() if fault} == {}
     assert {"dp4a", "prmt", "mma"} <= set(report["executed"])
+
+
+@pytest.mark.parametrize("cases", ["self-test-rows", *(pytest.param(each, marks=slow) for each in REAL_TILES)])
+def test_the_ptx_of_real_models_tiles_and_of_the_self_test_gives_the_references_values(cases):
+    report = output_of("from_ptx.py", 89, cases)
+    assert report["faults"] and {name: fault for name, fault in report["faults"].items() if fault} == {}
