@@ -22,7 +22,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FOLDER = f"llama.cpp-{VERSION}"
 
-_CMAKE_OPTIONS = (
+CMAKE_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
     "-DLLAMA_OPENSSL=OFF",
@@ -43,9 +43,9 @@ def source() -> Path:
 def build(avx2_only: bool = False) -> Path:
     """The folder of llama.cpp's programs and libraries, built if need be."""
     if avx2_only:
-        options = [*(option for option in _CMAKE_OPTIONS if "NATIVE" not in option), *_AVX2_OPTIONS]
+        options = [*(option for option in CMAKE_OPTIONS if "NATIVE" not in option), *_AVX2_OPTIONS]
         return cmake_build(f"{FOLDER}/build-avx2", source, options, ["llama"])
-    return cmake_build(f"{FOLDER}/build-native", source, _CMAKE_OPTIONS, PROGRAMS)
+    return cmake_build(f"{FOLDER}/build-native", source, CMAKE_OPTIONS, PROGRAMS)
 
 
 def cmake_build(name: str, tree: Callable[[], Path], options: Sequence[str], targets: Sequence[str]) -> Path:

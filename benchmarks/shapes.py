@@ -576,6 +576,11 @@ def _write_data(path: Path, tensors: list[_Tensor], fill: bool) -> None:
         file.truncate(_aligned(end))
 
 
+def random_matrix(dtype: dtypes.DType, dims: Dims, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Its stored bytes, drawn as those of a file are."""
+    return _run_pool(TYPE_NUMBERS[dtype], rng)[rng.integers(0, _POOL_RUNS, prod(dims) // _RUN)]
+
+
 def _aligned(offset: int) -> int:
     return offset + -offset % GGUF_DEFAULT_ALIGNMENT
 

@@ -1,0 +1,1 @@
+"""The check of a real card. `benchmarks/gpu_check.py` is its command."""

@@ -1,0 +1,85 @@
+"""What an offline machine lacks: packed on one with a network, and used from a bare checkout with no install."""
+
+import os
+import re
+import shutil
+import sys
+import tarfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+from zipfile import ZipFile
+
+from ..processes import BenchmarkError, run
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / "gpu-bundle"
+LLAMA_CPP = "llama.cpp.tar.xz"
+MOST_BYTES = 48 << 20
+"""With the checkout, it should fit a transfer of 64 MiB."""
+_LACKING = ("gguf", "platformdirs", "pillow")
+"""What the check imports, and an image with torch, transformers, llvmlite and pytest may not have."""
+_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
+_TOOLS = ("llama-bench", "batched-bench")
+_SOURCES = ("CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include", "licenses", "src", "vendor")
+_OTHER_BACK_END = re.compile(r"ggml/src/ggml-(?!cpu$|cuda$)[^/]+")
+
+
+def pack(python_version: str) -> int:
+    """Gives its size."""
+    from .. import llama_cpp
+    from ..peer_cache import whole_or_absent
+
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    wanted = [each for each in dependencies if re.split(r"[^\w-]", each)[0] in _LACKING]
+    target = [f"--python-version={python_version}", *(f"--platform={each}" for each in _PLATFORMS)]
+    with whole_or_absent(FOLDER) as draft:
+        run(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", *target, "-d", draft, *wanted)
+        write_trimmed(llama_cpp.source(), draft / LLAMA_CPP)
+        size = sum(file.stat().st_size for file in draft.iterdir())
+        if size > MOST_BYTES:
+            raise BenchmarkError(f"The bundle would take {size >> 20} MiB, and the limit is {MOST_BYTES >> 20}.")
+        shutil.rmtree(FOLDER, ignore_errors=True)
+    return size
+
+
+def write_trimmed(source: Path, archive: Path) -> None:
+    """All of llama.cpp that its two benchmarks need, with CUDA."""
+
+    def if_needed(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if member.isdir() and _OTHER_BACK_END.fullmatch(member.name) else member
+
+    with tarfile.open(archive, "w:xz", preset=1) as contents, TemporaryDirectory() as scratch:
+        for name in (*_SOURCES, *(f"tools/{tool}" for tool in _TOOLS)):
+            contents.add(source / name, name, filter=if_needed)
+        listing = Path(scratch, "CMakeLists.txt")  # the original names every tool
+        lines = ["find_package(Threads REQUIRED)", *(f"add_subdirectory({tool})" for tool in _TOOLS)]
+        listing.write_text("\n".join(lines) + "\n", "utf-8")
+        contents.add(listing, "tools/CMakeLists.txt")
+
+
+@contextmanager
+def opened() -> Iterator[None]:
+    """Meanwhile this process and its children can import the wheels, and this checkout as `seamline`."""
+    with TemporaryDirectory(prefix="seamline-site-") as site:
+        Path(site, "seamline").symlink_to(ROOT, target_is_directory=True)
+        wheels = {wheel.name.partition("-")[0].lower(): wheel for wheel in FOLDER.glob("*.whl")}
+        for name in (name for name in _LACKING if not _is_installed(name)):
+            if name not in wheels:
+                raise BenchmarkError(
+                    f"{name} is not installed, and not in {FOLDER}. Run `pip install -e '.[cuda,test]'`, or bring "
+                    "that folder from a machine where `python -m benchmarks.gpu_check --pack` has run."
+                )
+            with ZipFile(wheels[name]) as contents:
+                contents.extractall(site)
+        search = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
+        with patch.dict(os.environ, PYTHONPATH=search), patch.object(sys, "path", [site, *sys.path]):
+            yield
+
+
+def _is_installed(name: str) -> bool:
+    return any(metadata.distributions(name=name))
