@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -19,11 +20,14 @@ from ..processes import BenchmarkError, run
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "gpu-bundle"
 LLAMA_CPP = "llama.cpp.tar.xz"
+HEADERS = "spare-headers"
+"""A folder in that archive, for those that a small CUDA toolkit lacks."""
 MOST_BYTES = 48 << 20
 """With the checkout, it should fit a transfer of 64 MiB."""
 _LACKING = ("gguf", "platformdirs", "pillow")
 """What the check imports, and an image with torch, transformers, llvmlite and pytest may not have."""
-_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
+_NVML = "nvidia-nvml-dev==13.0.*"
+_PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64", "manylinux2010_x86_64")
 _TOOLS = ("llama-bench", "batched-bench")
 _SOURCES = ("CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include", "licenses", "src", "vendor")
 _OTHER_BACK_END = re.compile(r"ggml/src/ggml-(?!cpu$|cuda$)[^/]+")
@@ -35,11 +39,15 @@ def pack(python_version: str) -> int:
     from ..peer_cache import whole_or_absent
 
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    wanted = [each for each in dependencies if re.split(r"[^\w-]", each)[0] in _LACKING]
+    wanted = [_NVML, *(each for each in dependencies if re.split(r"[^\w-]", each)[0] in _LACKING)]
     target = [f"--python-version={python_version}", *(f"--platform={each}" for each in _PLATFORMS)]
     with whole_or_absent(FOLDER) as draft:
         run(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", *target, "-d", draft, *wanted)
-        write_trimmed(llama_cpp.source(), draft / LLAMA_CPP)
+        (nvml,) = draft.glob("nvidia_nvml*.whl")
+        with ZipFile(nvml) as wheel:
+            header = wheel.read(next(name for name in wheel.namelist() if name.endswith("/nvml.h")))
+        nvml.unlink()
+        write_trimmed(llama_cpp.source(), draft / LLAMA_CPP, header)
         size = sum(file.stat().st_size for file in draft.iterdir())
         if size > MOST_BYTES:
             raise BenchmarkError(f"The bundle would take {size >> 20} MiB, and the limit is {MOST_BYTES >> 20}.")
@@ -47,19 +55,21 @@ def pack(python_version: str) -> int:
     return size
 
 
-def write_trimmed(source: Path, archive: Path) -> None:
+def write_trimmed(source: Path, archive: Path, nvml_header: bytes) -> None:
     """All of llama.cpp that its two benchmarks need, with CUDA."""
 
     def if_needed(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if member.isdir() and _OTHER_BACK_END.fullmatch(member.name) else member
 
-    with tarfile.open(archive, "w:xz", preset=1) as contents, TemporaryDirectory() as scratch:
+    # The original list names every tool.
+    tools = "find_package(Threads REQUIRED)\n" + "".join(f"add_subdirectory({tool})\n" for tool in _TOOLS)
+    with tarfile.open(archive, "w:xz", preset=1) as contents:
         for name in (*_SOURCES, *(f"tools/{tool}" for tool in _TOOLS)):
             contents.add(source / name, name, filter=if_needed)
-        listing = Path(scratch, "CMakeLists.txt")  # the original names every tool
-        lines = ["find_package(Threads REQUIRED)", *(f"add_subdirectory({tool})" for tool in _TOOLS)]
-        listing.write_text("\n".join(lines) + "\n", "utf-8")
-        contents.add(listing, "tools/CMakeLists.txt")
+        for name, data in {"tools/CMakeLists.txt": tools.encode(), f"{HEADERS}/nvml.h": nvml_header}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            contents.addfile(member, BytesIO(data))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import shutil
 import tarfile
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -36,14 +37,18 @@ def build(setting: Setting) -> Path:
     with locked(folder):
         if not (configured := folder / "configured").exists():
             target = f"-DCMAKE_CUDA_ARCHITECTURES={capability}-real"
-            configure = ("cmake", "-S", source, "-B", folder, *llama_cpp.CMAKE_OPTIONS, *_OPTIONS, target)
             shutil.rmtree(folder, ignore_errors=True)
-            try:
-                run(*configure)
-            except BenchmarkError as error:
-                if "CUDA::cublas" not in str(error):
-                    raise
-                run(*configure, *_torchs_cublas())
+            _configure(
+                source / bundle.HEADERS,
+                "cmake",
+                "-S",
+                source,
+                "-B",
+                folder,
+                *llama_cpp.CMAKE_OPTIONS,
+                *_OPTIONS,
+                target,
+            )
             configured.touch()
         jobs = ["-n"] if setting.rehearse else ["-j", setting.facts["cores"]]
         steps = run("ninja", "-C", folder, *jobs, "llama-bench", "llama-batched-bench").splitlines()
@@ -52,12 +57,29 @@ def build(setting: Setting) -> Path:
     return folder / "bin" / "llama-bench"
 
 
-def _torchs_cublas() -> list[str]:
-    """CMake's options for a toolkit that has only the compiler: the wheel that torch brings has the rest."""
+def _configure(headers: Path, *command: str | Path) -> None:
+    """A toolkit may be little more than its compiler."""
+    command += (f"-DCMAKE_CUDA_FLAGS=-Xcompiler=-idirafter{headers}",)  # the toolkit's own come first
+    remedies: dict[str, Callable[[], list[str]]] = {
+        "CUDA::cublas": lambda: _torchs_cublas(headers),
+        "CUDA::cuda_driver": lambda: ["-DGGML_CUDA_NO_VMM=ON"],
+    }
+    while True:
+        try:
+            run(*command)
+            return
+        except BenchmarkError as error:
+            if not (lacking := next((name for name in remedies if name in str(error)), None)):
+                raise
+            command += tuple(remedies.pop(lacking)())
+
+
+def _torchs_cublas(headers: Path) -> list[str]:
+    """CMake's options for the wheel that torch brings."""
     wheels = [each for name in ("nvidia-cublas", "nvidia-cublas-cu12") for each in metadata.distributions(name=name)]
     files = {file.name.partition(".so")[0]: Path(file.locate()) for wheel in wheels[:1] for file in wheel.files or ()}
     if not files.keys() >= {"libcublas", "libcublasLt", "cublas_v2.h"}:
         raise NotApplicableError("The CUDA toolkit has no cuBLAS. Install it, or give --llama-bench.")
-    libraries = [f"-DCUDA_{name}_LIBRARY={files[f'lib{name}']}" for name in ("cublas", "cublasLt")]
-    # Last, as that folder also has the runtime's headers, of another version than the compiler's.
-    return [*libraries, f"-DCMAKE_CUDA_FLAGS=-Xcompiler=-idirafter{files['cublas_v2.h'].parent}"]
+    for name in (name for name in files if name.endswith(".h")):
+        shutil.copy(files[name], headers)
+    return [f"-DCUDA_{name}_LIBRARY={files[f'lib{name}']}" for name in ("cublas", "cublasLt")]

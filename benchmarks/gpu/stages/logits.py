@@ -1,5 +1,6 @@
 """A full-size model's logits on the card, against the cpu back end's with f32 activations."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,13 +14,22 @@ from ..conversation import conversation, conversation_options, worst_error
 from ..setting import Model, Workload
 from ..worker import Worker
 
-_MARGIN, _LEAST, _MOST = 3, 0.01, 0.3
+_MARGIN, _LEAST, _MOST = 2, 0.01, 0.6
 """Rounding errors grow with a model's depth, so the limit is a multiple of the cpu's own, within these bounds."""
 
 
 def run(worker: Worker) -> None:
     workload = worker.setting.workload
-    worker.run({model.name: partial(_compare, model, workload) for model in workload.models})
+    models = [*filter(None, map(_shallow, workload.models)), *workload.models]
+    worker.run({model.name: partial(_compare, model, workload) for model in models})
+
+
+def _shallow(model: Model) -> Model | None:
+    """The same kernels and tiles, with too few layers for rounding to hide a small mistake."""
+    layers = model.shape.count("full_attention_interval") or 2
+    if layers >= model.shape.layers:
+        return None
+    return Model(f"{model.name}-{layers}l", replace(model.shape, layers=layers), model.mix)
 
 
 def _compare(model: Model, workload: Workload) -> dict[str, float]:
