@@ -8,10 +8,11 @@ import tarfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import import_module, metadata
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from unittest.mock import patch
 from zipfile import ZipFile
 
@@ -22,6 +23,9 @@ FOLDER = ROOT / "gpu-bundle"
 LLAMA_CPP = "llama.cpp.tar.xz"
 HEADERS = "spare-headers"
 """A folder in that archive, for those that a small CUDA toolkit lacks."""
+CHECKPOINTS = "checkpoints"
+_NEWEST = ("inkling2", "inkling2_loop")
+"""The architectures whose tiny checkpoints are packed, as transformers 5.17 cannot make them."""
 MOST_BYTES = 48 << 20
 """With the checkout, it should fit a transfer of 64 MiB."""
 _LACKING = ("gguf", "platformdirs", "pillow")
@@ -48,7 +52,9 @@ def pack(python_version: str) -> int:
             header = wheel.read(next(name for name in wheel.namelist() if name.endswith("/nvml.h")))
         nvml.unlink()
         write_trimmed(llama_cpp.source(), draft / LLAMA_CPP, header)
-        size = sum(file.stat().st_size for file in draft.iterdir())
+        for name in _NEWEST:
+            shutil.copytree(from_tests("tiny_models").checkpoint(name), draft / CHECKPOINTS / name)
+        size = sum(file.stat().st_size for file in draft.rglob("*"))
         if size > MOST_BYTES:
             raise BenchmarkError(f"The bundle would take {size >> 20} MiB, and the limit is {MOST_BYTES >> 20}.")
         shutil.rmtree(FOLDER, ignore_errors=True)
@@ -89,6 +95,11 @@ def opened() -> Iterator[None]:
         search = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
         with patch.dict(os.environ, PYTHONPATH=search), patch.object(sys, "path", [site, *sys.path]):
             yield
+
+
+def from_tests(module: str) -> ModuleType:
+    sys.path.extend(str(ROOT / folder) for folder in ("tests", "tests/cuda"))
+    return import_module(module)
 
 
 def _is_installed(name: str) -> bool:

@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from .bundle import ROOT
+from .bundle import from_tests
 from .journal import ITEMS, SETTING_UP, Record, Status
 from .setting import Setting
 from .stages import STAGES
@@ -72,11 +71,6 @@ def card_still_works() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def from_tests(module: str) -> ModuleType:
-    sys.path.extend(str(ROOT / folder) for folder in ("tests", "tests/cuda"))
-    return import_module(module)
 
 
 def main(stage: str, setting: Setting) -> None:

@@ -41,6 +41,7 @@ def test_one_wrong_row_of_logits_fails():
         logits.judge(other, noise, exact)
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_replay_that_runs_nothing_fails(interpreter, monkeypatch):
     monkeypatch.setattr(Interpreter, "capture", lambda *_: list)
@@ -82,7 +83,8 @@ def test_the_report_gives_shares_of_the_card_and_of_llama_cpp(tmp_path):
 
 
 def test_pytests_failures_and_import_errors_are_items(tmp_path):
-    (tmp_path / "test_some.py").write_text("def test_good(): pass\ndef test_bad(): assert 1 == 2\n")
+    bodies = {"good": "pass", "bad": "assert 1 == 2", "new": "raise ValueError('Unrecognized model identifier: x')"}
+    (tmp_path / "test_some.py").write_text("".join(f"def test_{name}(): {body}\n" for name, body in bodies.items()))
     (tmp_path / "test_broken.py").write_text("import no_such_package\n")
     Journal(tmp_path).add(Record(*FACTS, "passed", {"free_bytes": 0}))
     script = (
@@ -91,8 +93,8 @@ def test_pytests_failures_and_import_errors_are_items(tmp_path):
         "run_selection(worker.Worker('tests', setting.Setting(pathlib.Path.cwd())), ['.'])"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    broken, good, bad = (record for record in Journal(tmp_path).records("tests") if record.item != ITEMS)
-    assert (broken.status, good.status, bad.status) == ("failed", "passed", "failed")
+    broken, good, bad, new = (record for record in Journal(tmp_path).records("tests") if record.item != ITEMS)
+    assert (broken.status, good.status, bad.status, new.status) == ("failed", "passed", "failed", "skipped")
     assert "no_such_package" in broken.value
     assert "assert 1 == 2" in bad.value
 
@@ -116,7 +118,7 @@ def test_each_problem_asks_the_models_question_and_takes_the_candidate(interpret
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("kind", ["matmul", "attention"])
+@pytest.mark.parametrize("kind", ["matmul", pytest.param("attention", marks=pytest.mark.slow)])
 def test_a_wrong_candidate_fails_and_one_that_does_not_compile_is_skipped(kind, interpreter, monkeypatch):
     def faulty(hardware, kernel, grid, arguments):
         if arguments.get("num_stages") == 7:

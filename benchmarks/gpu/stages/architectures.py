@@ -7,8 +7,9 @@ import numpy as np
 from seamline import load
 
 from ...processes import BenchmarkError
+from ..bundle import CHECKPOINTS, FOLDER, from_tests
 from ..setting import CARD
-from ..worker import Worker, from_tests
+from ..worker import Worker
 
 _STEPS = (40, 6, 1, 1)
 """Longer together than every window of these models, and than a page."""
@@ -20,8 +21,9 @@ def run(worker: Worker) -> None:
 
 
 def compare(name: str) -> dict[str, float]:
-    tiny = from_tests("tiny_models")
-    folder, pieces = tiny.checkpoint(name), np.split(np.array(tiny.TOKENS), np.cumsum(_STEPS))[:-1]
+    tiny, packed = from_tests("tiny_models"), FOLDER / CHECKPOINTS / name
+    folder = packed if packed.exists() else tiny.checkpoint(name)
+    pieces = np.split(np.array(tiny.TOKENS), np.cumsum(_STEPS))[:-1]
     logits = []
     for devices in ("cpu", CARD):
         with load(folder, devices=devices, threads=1, batch=_STEPS[0], strict=True) as llm:

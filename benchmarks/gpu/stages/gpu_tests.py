@@ -1,15 +1,19 @@
 """The tests marked `gpu`. The stage `ops` takes those of the op table, and `tests` all others."""
 
+import re
 from functools import partial
 
 import pytest
 
 from ...processes import BenchmarkError
-from ..worker import Item, Worker
+from ..worker import Item, NotApplicableError, Worker
 
 _OPS = "tests/cuda/test_cuda_ops.py"
 _FIRST = ("replay", "convolve-", "recur-", "cuda_state")
 """Words in the names of those that a short run must reach."""
+_NO_ORACLE = re.compile(
+    r"^E .*(Unrecognized model identifier: \w+|No module named 'sentence_transformers')", re.MULTILINE
+)
 _REHEARSED = "test_cuda_ops or test_cuda_expressions"
 
 
@@ -41,8 +45,10 @@ class _Plugin:
     def _run(self, test: pytest.Item) -> None:
         self._problems.clear()
         test.ihook.pytest_runtest_protocol(item=test, nextitem=None)  # another process may take the next
+        if lack := _NO_ORACLE.search(problems := "\n".join(self._problems)):
+            raise NotApplicableError(f"What it compares with is missing or too old. {lack[1]}")
         if self._problems:
-            _fail("\n".join(self._problems))
+            _fail(problems)
 
 
 def _fail(message: str) -> None:
