@@ -55,7 +55,7 @@ class Workload:
         return self.dense, self.hybrid
 
 
-_LARGE = Workload(*map(_published, ("llama-3.1-8b", "qwen3.5-4b", "llama-3.2-1b")))
+_LARGE = Workload(_published("llama-3.1-8b"), _published("qwen3.5-4b"), _published("llama-3.2-1b"))
 _SMALL = replace(_LARGE, dense=_LARGE.on_cpu, hybrid=_published("qwen3.5-0.8b"))
 _TINY = Model("rehearsal-dense", Shape("llama", 1, 64, 64, 2, 1, 32, 288, 512, 1e4), "Q8_0")
 _HYBRID_KEYS = {**delta_keys(1, 1, size=32, rope_dims=8), "full_attention_interval": 2}

@@ -161,3 +161,23 @@ def test_the_table_merges_what_is_there_and_passes_ruff(known, tmp_path, monkeyp
     assert runpy.run_path(file)["TUNED"] == (after if known else {})
     for command in (["check"], ["format", "--check"]):
         subprocess.run([sys.executable, "-m", "ruff", *command, "--config", ROOT / "pyproject.toml", file], check=True)
+
+
+@pytest.mark.interpreter
+def test_timed_launches_keep_their_indices_when_the_arena_is_reused(interpreter, monkeypatch):
+    def launch(_, kernel, grid, arguments):
+        if "positions" in arguments:
+            seen.append(arguments["positions"])
+
+    def timed(work, *_):
+        for positions in seen:
+            positions.fill_(-7)
+        seen.clear()
+        return len(work())
+
+    seen = []
+    monkeypatch.setattr(Interpreter, "launch", launch)
+    monkeypatch.setattr("seamline.benchmarks.gpu.tiles.trial.seconds_of", timed)
+    Trial(next(each for each in problems(REHEARSAL).values() if each.question.kind == "attention"), 1).seconds({}, 1)
+    assert seen
+    assert all(positions.tolist() == [REHEARSAL.depths[1]] for positions in seen)

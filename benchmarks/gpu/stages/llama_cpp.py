@@ -35,7 +35,8 @@ def _batched(bench: Path, point: Point, workload: Workload) -> list[float]:
     if not bench.exists():
         raise NotApplicableError(f"Several sequences need {bench}.")
     context = point.sequences * (point.depth + workload.generate + _PADDING)
-    runs = ",".join([str(workload.generate)] * (1 + workload.repeats))  # the first warms up
+    # The first run warms up. The last is a spare, as the program may exit before its last line is written.
+    runs = ",".join([str(workload.generate)] * (workload.repeats + 2))
     sizes = f"-c {context} -npp {max(point.depth, 1)} -pps -ntg {runs} -npl {point.sequences} --output-format jsonl"
     try:
         output = processes.run(bench, "-m", point.model.file, *_FLAGS, *sizes.split())
@@ -43,6 +44,6 @@ def _batched(bench: Path, point: Point, workload: Workload) -> list[float]:
         if "out of memory" in str(error):
             raise NotApplicableError("It does not fit this card.") from None
         raise
-    if not (speeds := [float(speed) for speed in re.findall(r'"speed_tg": ([\d.]+)', output)][1:]):
+    if not (speeds := re.findall(r'"speed_tg": ([\d.]+)', output)[1 : 1 + workload.repeats]):
         raise processes.BenchmarkError(f"{bench} printed no speeds:\n{output[-2000:]}")
-    return speeds
+    return [float(speed) for speed in speeds]

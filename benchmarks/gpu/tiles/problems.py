@@ -34,7 +34,6 @@ class Case:
     outputs: list[Node] = field(default_factory=list)
     copies: int = 1
     pages: int = 0
-    _indices: dict[str, Node] = field(default_factory=dict)
 
     def floats(self, *shape: int) -> Node:
         """With a row for each token."""
@@ -43,16 +42,14 @@ class Case:
 
     def ints(self, values: NDArray[Any]) -> Node:
         self.inputs[name := f"i{len(self.inputs)}"] = values.astype(np.int32)
-        self._indices[name] = self.g.input(name, (Symbol("T", self.tokens),) if values.ndim == 1 else values.shape, I32)
-        return self._indices[name]
+        return self.g.input(name, (Symbol("T", self.tokens),) if values.ndim == 1 else values.shape, I32)
 
     def weight(self, values: NDArray[Any], shape: tuple[int, ...], dtype: str) -> Node:
         self.weights[name := f"w{len(self.weights)}"] = values
         return self.g.weight(name, shape, DTYPES[dtype])
 
     def finish(self) -> Graph:
-        """Launches are replayed with no new upload. As outputs, indices keep their memory to themselves."""
-        return self.g.finish(**{f"y{index}": node for index, node in enumerate(self.outputs)}, **self._indices)
+        return self.g.finish(**{f"y{index}": node for index, node in enumerate(self.outputs)})
 
 
 class Problem(NamedTuple):

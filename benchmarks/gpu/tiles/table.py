@@ -10,7 +10,7 @@ from .candidates import Tile
 
 def tuned_source(capability: int, winners: Mapping[str, Tile]) -> str:
     """What the file has now, with these. An empty tile says that the usual one won."""
-    table = {**tuned.TUNED, capability: {**tuned.TUNED.get(capability, {}), **winners}}
+    table: dict[int, Mapping[str, Tile]] = {**tuned.TUNED, capability: {**tuned.TUNED.get(capability, {}), **winners}}
     lines = []
     # A value to a line, with a comma after each, is a form that ruff leaves alone.
     for number, tiles in sorted(table.items()):

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 import seamline
@@ -33,7 +34,7 @@ class Trial:
 
     def results(self, tile: Tile) -> Results:
         with self._compiled(tile) as program:
-            return {name: y for name, y in program(**self._case.inputs).items() if name not in self._case.inputs}
+            return program(**self._case.inputs)
 
     def seconds(self, tile: Tile, repeats: int) -> float:
         """Of the launches alone, for one copy of the work."""
@@ -68,8 +69,17 @@ def _recording(hardware: Hardware) -> Iterator[list[Callable[[], object]]]:
     launches: list[Callable[[], object]] = []
 
     def record(method: Callable[..., object], *arguments: object) -> None:
-        launches.append(partial(method, *arguments))
+        launches.append(partial(method, *map(_with_own_indices, arguments)))
         method(*arguments)
 
     with patch.multiple(hardware, launch=partial(record, hardware.launch), multiply=partial(record, hardware.multiply)):
         yield launches
+
+
+def _with_own_indices(argument: Any) -> Any:
+    """Later launches reuse the inputs' memory. Stale floats cost a replay nothing, but stale indices lead anywhere."""
+    if type(argument) is dict:
+        return {name: _with_own_indices(value) for name, value in argument.items()}
+    if type(argument) is tuple:
+        return tuple(map(_with_own_indices, argument))
+    return argument.clone() if isinstance(argument, torch.Tensor) and argument.dtype == torch.int32 else argument
