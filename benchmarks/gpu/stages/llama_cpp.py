@@ -36,7 +36,7 @@ def _batched(bench: Path, point: Point, workload: Workload) -> list[float]:
         raise NotApplicableError(f"Several sequences need {bench}.")
     context = point.sequences * (point.depth + workload.generate + _PADDING)
     # The first run warms up. The last is a spare, as the program may exit before its last line is written.
-    runs = ",".join([str(workload.generate)] * (workload.repeats + 2))
+    runs = ",".join(map(str, [*[workload.generate] * (1 + workload.repeats), _PADDING // 2]))
     sizes = f"-c {context} -npp {max(point.depth, 1)} -pps -ntg {runs} -npl {point.sequences} --output-format jsonl"
     try:
         output = processes.run(bench, "-m", point.model.file, *_FLAGS, *sizes.split())
