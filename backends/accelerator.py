@@ -7,8 +7,6 @@ from ..graph.ops import TakeRows
 
 OFFLOAD_TOKENS = 32
 """From this batch on, an accelerator gains more on a matmul than sending it the weight costs."""
-SMALL_INPUT = 256 << 10
-"""Inputs of up to so many bytes lie side by side, as sending that much costs about what starting a copy does."""
 
 
 def batch_is_large(node: Node) -> bool:

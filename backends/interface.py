@@ -20,6 +20,8 @@ from ..graph.types import Sizes, Symbol, TensorType
 
 ALIGNMENT = 256
 """Every tensor starts at a multiple of this many bytes."""
+SMALL_INPUT = 256 << 10
+"""A card's inputs of up to so many bytes lie side by side, as sending them costs about what starting a copy does."""
 
 BufferKind = Literal["weights", "cache", "compute"]
 

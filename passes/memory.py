@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..backends.accelerator import SMALL_INPUT
-from ..backends.interface import Backend, aligned
+from ..backends.interface import SMALL_INPUT, Backend, aligned
 from ..graph.alias import Storage, own_results, storage_of, weight_of
 from ..graph.node import Graph, Node
 from ..graph.ops import Cache, Input, Weight

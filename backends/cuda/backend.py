@@ -17,9 +17,9 @@ from ...errors import DeviceError, DoesNotFitError, SeamlineWarning
 from ...graph.dtypes import I32
 from ...graph.node import Node
 from ...graph.types import Sizes
-from ..accelerator import SMALL_INPUT
 from ..host_memory import ArrayWeight
 from ..interface import (
+    SMALL_INPUT,
     Backend,
     Best,
     Bindings,

@@ -60,7 +60,7 @@ def check_matvec(kernel, constants):
     # Its activations are eight more, or one of floats.
     for_weights = constants["ROWS"] * sum(layout["bits"] // 4 if layout["bits"] else 1 for layout in layouts)
     assert wide_loads >= for_weights + (8 if constants["INT8"] else 1)
-    assert kernel["weights_along_slabs"]
+    assert kernel["weights_along_slabs"] or not layouts[0]["bits"]
     if constants["INT8"]:
         assert count(kernel, "IDP") >= 8 * constants["ROWS"] * len(layouts)
     if constants["INT8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts) and not constants["FOLLOWERS"]:

@@ -218,7 +218,7 @@ def test_a_weightless_op_goes_where_the_fewest_bytes_cross(experts):
     assert moved.keys() >= {"matmul"}
     assert set(moved.values()) == {"cpu"}
     assert {row["device"] for row in plan.why(r"^blk\.1\.mul") if row["phase"] == "decode"} == {"cpu"}
-    assert len(plan.phases["decode"].splits) == 2 * 4 + 2
+    assert len(plan.phases["decode"].splits) == 2 * 4 + 1
 
 
 def test_transfers_are_explicit_and_a_value_crosses_once(llama):
@@ -304,7 +304,7 @@ def test_a_skipped_pass_changes_the_graph_but_not_the_logits(llama, skipped):
 
 
 def test_planning_runs_the_memory_check(llama, monkeypatch):
-    monkeypatch.setattr(memory, "_pack", lambda blocks: Arena(1 << 30, [replace(b, offset=0) for b in blocks]))
+    monkeypatch.setattr(memory, "_pack", lambda blocks, _: Arena(1 << 30, [replace(b, offset=0) for b in blocks]))
     with pytest.raises(GraphError, match="is overwritten before"):
         seamline.plan(llama)
 

@@ -98,7 +98,7 @@ def test_the_fewest_cards_are_used_and_unequal_ones_filled(long):
 
 
 def test_experts_leave_a_card_before_layers_do(experts):
-    whole = total(seamline.plan(experts, devices="sim"), "sim:0")
+    whole = total(seamline.plan(experts, devices="sim", override_tensor=["token_embd=cpu"]), "sim:0")
     plan = seamline.plan(experts, devices=f"sim@{whole - 1}B")
     assert plan.to_dict()["devices"][0]["layers"] == 4
     assert plan.choices[0].startswith("the experts of ")
@@ -231,7 +231,7 @@ def test_the_context_stays_whole_where_no_card_holds_a_cache(long, options):
 
 
 def test_all_layers_stay_and_experts_give_way(experts):
-    whole = total(seamline.plan(experts, devices="sim"), "sim:0")
+    whole = total(seamline.plan(experts, devices="sim", override_tensor=["token_embd=cpu"]), "sim:0")
     plan = seamline.plan(experts, devices=f"sim@{whole - 1}B", gpu_layers=99)
     assert plan.fits
     assert plan.choices[0].startswith("the experts of ")

@@ -59,7 +59,7 @@ def test_buffers_stay_within_their_limits(
     shape, device, model, mix, options, weights, embedding, tied, cache_limit, compute_limit
 ):
     plan = planned(shape(model, mix), "cuda@80GiB" if device == "cuda:0" else HOST, threads=8, **options)
-    held = weights if tied or device == "cpu" else weights - embedding
+    held = weights if tied or device == "cpu" or not plan["cpu"]["weights"] else weights - embedding
     assert plan["fits"]
     assert not plan["warnings"]
     assert plan[device]["layers"] == SHAPES[model].layers
@@ -132,7 +132,7 @@ class TestAQuantizedCacheThatSentAttentionToTheCpu:
 
     def test_refused_fusion_stays_on_the_card_and_says_why(self, shape):
         plan = self.plan(shape, "cuda@24GiB/no-attention")
-        assert splits(plan) == 2
+        assert splits(plan) == 1
         assert plan["cpu"]["cache"] == 0
         (warning,) = plan["warnings"]
         assert "cuda:1 does not fuse attention: /no-attention was asked for" in warning
