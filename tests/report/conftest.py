@@ -10,6 +10,7 @@ from seamline.benchmarks.shapes import write_shape
 CARD, HOST = "cuda@1GiB", "cpu@2GiB"
 SET_UPS = {
     "one card": {"devices": f"{CARD},{HOST}"},
+    "input on the host": {"devices": f"{CARD},{HOST}", "override_tensor": ["token_embd=cpu"]},
     "two cards": {"devices": f"{CARD},cuda@2GiB,{HOST}", "tensor_split": (1, 1), "gpu_layers": 14},
     "eight cards": {"devices": [CARD] * 8 + [HOST], "tensor_split": [1] * 8, "kv_offload": False},
     "streaming": {"devices": f"{CARD},{HOST}", "gpu_layers": 0},

@@ -48,7 +48,7 @@ def test_layers_are_named_by_range(planned):
 
 
 def test_streamed_weights_stand_apart_from_values(planned):
-    title, (_, card) = section(planned("one card", override_tensor=["token_embd=cpu"]), "Prefill")
+    title, (_, card) = section(planned("input on the host"), "Prefill")
     assert (card["Values in"], "Weights in" in card) == ("1.0 MiB", False)  # 512 tokens of 512 floats
     assert title == "Prefill: 2 splits; up to 1.0 MiB of values cross in a step"
 

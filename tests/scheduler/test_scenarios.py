@@ -36,34 +36,29 @@ def splits(plan, phase=None):
 
 
 @pytest.mark.parametrize(
-    ("model", "mix", "options", "weights", "embedding", "tied", "cache_limit", "compute_limit"),
+    ("model", "mix", "options", "weights", "cache_limit", "compute_limit"),
     [
-        ("qwq-32b", "Q4_K_M", {"context": 16384}, 18926.01, 417.66, False, 4096, 160),
-        ("phi-3-mini", "Q4_0", {"context": 4096}, 2074.66, 52.84, False, 1000, 64),
+        ("qwq-32b", "Q4_K_M", {"context": 16384}, 18926.01, 4096, 160),
+        ("phi-3-mini", "Q4_0", {"context": 4096}, 2074.66, 1000, 64),
         (
             "gemma-3-12b",
             "Q4_K_M",
             {"context": 4500, "cache_type_k": "q8_0", "cache_type_v": "q8_0"},
             6956.32,
-            787.69,
-            True,
             425,
             130,
         ),
-        ("llama-3.1-8b", "Q8_0", {"context": 131072}, 8137.64, 532.31, False, 16384, 128),
-        ("granite-1b-a400m", "F32", {"context": 4096}, 5091.20, 192.01, True, 192, 64),
+        ("llama-3.1-8b", "Q8_0", {"context": 131072}, 8137.64, 16384, 128),
+        ("granite-1b-a400m", "F32", {"context": 4096}, 5091.20, 192, 64),
     ],
 )
 @pytest.mark.parametrize("device", ["cuda:0", "cpu"])
-def test_buffers_stay_within_their_limits(
-    shape, device, model, mix, options, weights, embedding, tied, cache_limit, compute_limit
-):
+def test_buffers_stay_within_their_limits(shape, device, model, mix, options, weights, cache_limit, compute_limit):
     plan = planned(shape(model, mix), "cuda@80GiB" if device == "cuda:0" else HOST, threads=8, **options)
-    held = weights if tied or device == "cpu" or not plan["cpu"]["weights"] else weights - embedding
     assert plan["fits"]
     assert not plan["warnings"]
     assert plan[device]["layers"] == SHAPES[model].layers
-    assert held - 0.1 <= plan[device]["weights"] / MiB <= held * 1.03
+    assert weights - 0.1 <= plan[device]["weights"] / MiB <= weights * 1.03
     assert cache_limit * 0.9 <= plan[device]["cache"] / MiB <= cache_limit
     assert plan[device]["compute"] / MiB <= compute_limit
 
