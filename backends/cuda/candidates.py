@@ -48,12 +48,13 @@ class Candidates:
         with self._hardware.current():
             self._hardware.launch(select, (groups // _LANES, rows), arguments)
         results = self._transfers.fetch(found.view(torch.uint8)).view(np.int32).reshape(rows, 2, _ROOM)
-        if results[:, 0, 0].max() >= _ROOM:  # many are equal
-            return None
         self._clear(rows, columns)
-        for row, (ids, values) in enumerate(results):
-            self._written.append((row, own := ids[1 : 1 + ids[0]]))
-            self._rows[row, own] = values[1 : 1 + ids[0]].view(np.float32)
+        for row, (ids, bits) in enumerate(results):
+            own, values = ids[1 : 1 + ids[0]], bits[1 : 1 + ids[0]].view(np.float32)
+            if ids[0] >= _ROOM or not np.isfinite(values).all():  # many are equal, or some took a better one's place
+                return None
+            self._written.append((row, own))
+            self._rows[row, own] = values
         return self._rows[:rows]
 
     def _clear(self, rows: int, columns: int) -> None:

@@ -7,6 +7,7 @@ would on its own, so values may share memory as planned.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ....graph.types import upper_bound
 from .call import Context, Counters, Launch, Work, tiles
 
 NO_FOLLOWERS = {"followers": None, "FOLLOWERS": None, "CODES": None}
@@ -44,7 +45,7 @@ def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
     rows, width, (row_tiles, column_tiles, *_) = own["ROWS"], own["WIDTH"], (*launch.grid, 1)
     if column_tiles > 1:  # only a pointwise expression has several, and it takes any width
         width = max(room // rows, width)
-    span = own["STRIDE"] if column_tiles > 1 else width
+    span = upper_bound(own["width"].dim) if "width" in own else width
     if rows * width > room or row_tiles * tiles(span, width) > most_turns:
         return None
     if launch.kernel == "rowwise.top_k":

@@ -94,9 +94,8 @@ def matmul_tile(matrices: Matrices, tokens: int, dot: str, context: Context) -> 
     programs = tiles(tokens, height) * tiles(matrices.rows, rows)
     splits = tokens <= 2 * SMALL_BATCH and not context.plain
     usual = {"method": method, "tokens": height, "rows": rows, "depth": depth}
-    usual["parts"] = (
-        min(2 * ENOUGH_PROGRAMS // programs, _MOST_PARTS, matrices.columns // depth // _LEAST_TURNS) * splits
-    )
+    parts = min(2 * ENOUGH_PROGRAMS // programs, _MOST_PARTS, matrices.columns // depth // _LEAST_TURNS)
+    usual["parts"] = max(parts, 1) if splits else 1
     usual["warps"] = 8 if height * rows >= (128 if dot == "f16" else 64) * 64 and method != "int8" else 4
     usual["stages"] = 3 if context.capability in (80, 90) else 2
     shape = matrices.shape(tokens) | {"dot": dot}
