@@ -70,7 +70,7 @@ def test_check_names_the_node_that_overflows(cli, tmp_path):
 
 def test_graph_shows_what_each_pass_did(cli, tiny):
     def after(stage):
-        return cli("graph", tiny, "--devices", "sim", "--after", stage).out
+        return cli("graph", tiny, "--devices", "sim", "-ngl", 2, "--after", stage).out
 
     marks = {"precision": "{f32}", "place": " sim:0 ", "fuse": "= attention", "split": "= transfer", "memory": " @ "}
     for before, stage in itertools.pairwise(["build", *marks]):

@@ -48,6 +48,7 @@ def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
     span = upper_bound(own["width"].dim) if "width" in own else width
     if rows * width > room or row_tiles * tiles(span, width) > most_turns:
         return None
+    pointers: tuple[object, ...]
     if launch.kernel == "rowwise.top_k":
         pointers, code, sizes = (own["indices"], own["count"]), own["KEYS"], (own["COLUMNS"], own["COUNT"])
     else:
