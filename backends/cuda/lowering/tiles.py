@@ -124,8 +124,8 @@ def _method(matrices: Matrices, tokens: int, dot: str, context: Context) -> str:
     elif dot != "f16" or any(layout.packing for layout in matrices.layouts):
         wishes = []
     else:
-        # With a gate, or two scales to a slab, the work around int8 products outlasts the f16 ones.
-        is_lean = not matrices.gated and not any(layout.halves for layout in matrices.layouts)
+        # With two scales to a slab, the work around int8 products outlasts the f16 ones. Several matrices spill.
+        is_lean = len(matrices.layouts) == 1 and not matrices.layouts[0].halves
         wishes = [*["int8"] * (is_lean and tokens > 64 and context.capability in _SLOW_F16), "pipelined"]
     return next((wish for wish in wishes if wish in methods_for(matrices, dot, context)), "unpack")
 
