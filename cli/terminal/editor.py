@@ -39,7 +39,11 @@ class Editor:
 
     def read(self) -> str:
         with _signals_kept():
-            return self._session.prompt(handle_sigint=False)
+            try:
+                return self._session.prompt(handle_sigint=False)
+            except SystemExit:  # during its first drawing, it would leave the terminal's modes as it set them
+                self._session.app.renderer.reset()
+                raise
 
 
 @contextmanager

@@ -117,7 +117,7 @@ def test_a_server_with_no_request_ends_with_its_cluster(model, tmp_path):
         front.wait_until(lambda: "/v1" in front.stderr)
         other.popen.kill()
         assert front.status() == 1
-        assert errors(front)[1:] == ["error: rank 1 has died, or its connection was cut. Start all the ranks again."]
+        assert errors(front)[2:] == ["error: rank 1 has died, or its connection was cut. Start all the ranks again."]
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_a_checkpoint_replies_as_in_transformers(name):
 @pytest.mark.parametrize("devices", quick_for(["cpu", "sim"], "cpu"))
 def test_so_it_does_on_other_devices_in_several_steps(name, devices):
     folder = seeing_checkpoint(name)
-    assert worst_kl(*both_logits(folder, folder, mmproj=True, devices=devices, batch=96)) < KL_LIMIT
+    assert worst_kl(*both_logits(folder, folder, mmproj=True, devices=devices, batch=102)) < KL_LIMIT
 
 
 @pytest.mark.programs
