@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from ..backends.interface import SMALL_INPUT, Backend, aligned
 from ..graph.alias import Storage, own_results, storage_of, weight_of
+from ..graph.dtypes import I32
 from ..graph.node import Graph, Node
 from ..graph.ops import Cache, Input, Weight
 from ..graph.splits import needs_kernel
@@ -69,7 +70,9 @@ def _sizes(node: Node, device: Backend) -> list[tuple[int, int]]:
 
 
 def _small_inputs(blocks: list[Block]) -> list[Block]:
-    small = [block for block in blocks if isinstance(block.storage.node.op, Input) and block.size <= SMALL_INPUT]
+    """Or of integers, as page tables are. Activations would fill a copy with the gap up to their bounds."""
+    inputs = (block for block in blocks if isinstance(block.storage.node.op, Input))
+    small = (block for block in inputs if block.size <= SMALL_INPUT or block.storage.node.type.dtype == I32)
     return sorted(small, key=lambda block: block.size)
 
 

@@ -140,7 +140,7 @@ class Answer(Response, Generic[Schema]):
             blocks = takewhile(lambda _: not exchange.is_closed, json_blocks(whole))
             return await in_worker(list, blocks, is_large=is_large or bool(self._texts and self._texts.texts > _MANY))
         self._shared.reserve(exchange, len(job.requests))
-        await in_worker(exchange.submit, batcher_of(service.llm), job.requests)
+        await in_worker(lambda: exchange.submit(batcher_of(service.llm), job.requests))  # which may load a model
         if not job.streams:
             result = []
             for block in json_blocks(await self._gather(job, exchange)):

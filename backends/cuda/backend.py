@@ -36,7 +36,7 @@ from .candidates import Candidates
 from .described import Card
 from .hardware import Hardware
 from .layout import PIECE_BYTES, cache_planes, layout_of
-from .lowering.call import Pointer
+from .lowering.call import Context, Pointer
 from .repacking import restored
 from .split import CompiledSplit, Submit
 from .tables import Tables
@@ -103,7 +103,8 @@ class CudaBackend(Card):
                 f"the system refused {staging.on_host >> 20} MiB of pinned memory for {self.name} ({_gist(error)}). "
                 "Lower the batch, or free some of the host's memory."
             ) from None
-        self._loader = WeightLoader(self.hardware, self._transfers, memory[:PIECE_BYTES])
+        context = Context(self.capability, 1, self.traits.tuning)
+        self._loader = WeightLoader(self.hardware, self._transfers, memory[:PIECE_BYTES], context)
         self.tables = Tables(memory[PIECE_BYTES:], self._transfers)
         self._candidates = Candidates(self.hardware, self._transfers, self.tables, memory[:PIECE_BYTES])
         return Buffer("compute", self._transfers.memory)
@@ -126,10 +127,10 @@ class CudaBackend(Card):
             self._send_together([(tensor, values)], sizes)
 
     def upload_all(self, values: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
-        """Small neighbours go in one copy, with whatever lies between their values and their bounds."""
+        """Neighbours go in one copy, with the little that lies between their values and their bounds."""
         runs: list[list[tuple[Tensor, NDArray[Any]]]] = []
         for tensor, array in values:
-            if runs and _adjoins(runs[-1][-1][0], tensor):
+            if runs and _adjoins(runs[-1][-1][0], tensor, sizes):
                 runs[-1].append((tensor, array))
             else:
                 runs.append([(tensor, array)])
@@ -267,9 +268,10 @@ def card_bytes(tensor: Tensor, nbytes: int) -> torch.Tensor:
     return tensor.buffer.on_card[tensor.offset : tensor.offset + nbytes]
 
 
-def _adjoins(first: Tensor, second: Tensor) -> bool:
+def _adjoins(first: Tensor, second: Tensor, sizes: Sizes) -> bool:
     size = aligned(first.type.nbytes)
-    return first.buffer is second.buffer and first.offset + size == second.offset and size <= SMALL_INPUT
+    touches = first.buffer is second.buffer and first.offset + size == second.offset
+    return touches and size - extent(first, sizes) <= SMALL_INPUT
 
 
 def _planes(cache: Tensor) -> list[torch.Tensor]:

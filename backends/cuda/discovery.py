@@ -87,13 +87,13 @@ def _real_card(settings: DeviceSettings, claimed: int | None, graphs: bool) -> B
         raise DeviceError(f"{name} is sm_{capability}, not sm_{claimed}. Only a described card needs /sm.")
     if settings.budget is None or settings.budget > free:
         settings = replace(settings, budget=free, budget_is_probed=True)
-    if plain:
-        doubt = (
-            f"{name} gave wrong values in the test of its {' and '.join(sorted(plain))} kernels, so it uses slower "
-            "ones that passed. Another version of Triton may mend that"
-        )
-        settings = replace(settings, doubts=(*settings.doubts, doubt))
-    return CudaBackend(settings, capability, hardware, graphs, plain)
+    doubts = [
+        f"{name} failed the test of its {family} kernels ({fault}), so it uses slower ones that passed. "
+        "Another version of Triton may mend that"
+        for family, fault in plain.items()
+    ]
+    settings = replace(settings, doubts=(*settings.doubts, *doubts))
+    return CudaBackend(settings, capability, hardware, graphs, frozenset(plain))
 
 
 def _interpreting() -> bool:

@@ -1,21 +1,24 @@
 """A small graph for each family of kernels, with the tiles and instructions that real models get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats.codec import encode
+from ...formats.codec import decode, encode
 from ...graph import Builder, Node, Rotary, Symbol
-from ...graph.dtypes import F16, F32, I32, Q4_0, DType
+from ...graph.dtypes import F16, F32, I32, Q4_K, Q6_K, DType
+from ...graph.expressions import operand
 from ...graph.fused_ops import Attention
+from ...graph.matmuls import Linear, Projection
 from ...graph.ops import PAGE_CELLS
 from ...graph.state_ops import FROM_ZERO, NO_SLOT
 from ...graph.within_ops import AttentionWithin
+from .lowering.tuning import Question
 
 COLUMNS = Symbol("S", 3 * PAGE_CELLS)
-_HEAD, _WIDTH = 128, 1024
+_HEAD = 128
 
 
 class Sample:
@@ -35,16 +38,35 @@ class Sample:
 
     def weight(self, dtype: DType, *shape: int) -> Node:
         node = self.g.weight(f"w{len(self.values)}", shape, dtype)
-        self.values[node] = encode(self._random.uniform(-1, 1, shape).astype(np.float32), dtype)
+        if not dtype.quantized:
+            self.values[node] = encode(self._random.uniform(-1, 1, shape).astype(np.float32), dtype)
+            return node
+        blocks = self._random.integers(0, 256, (1024, dtype.block_bytes), np.uint8)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(decode(blocks, dtype)).max(-1)
+        chosen = self._random.choice(blocks[(sizes > 0.5) & (sizes < 8)], node.type.nbytes // dtype.block_bytes)
+        self.values[node] = chosen.reshape(*shape[:-1], -1)
         return node
 
 
+def as_in_a_large_model(question: Question) -> Mapping[str, Any]:
+    """Lowering narrows the tiles of a small matrix, so that it fills the card. This undoes that."""
+    shape, usual = question.shape, question.usual
+    if question.kind == "matvec" and shape["int8"]:
+        return {"rows": 16 if shape["types"] == Q4_K.name else 8}
+    if question.kind == "matmul" and (usual["tokens"], usual["rows"]) == (128, 64) and not shape["gated"]:
+        return {"rows": 128, "depth": 64}
+    return {}
+
+
 def _matmuls(s: Sample) -> list[Node]:
-    g, quantized = s.g, s.weight(Q4_0, 128, _WIDTH)
-    products = [g.linear(s.floats(tokens, _WIDTH), quantized) for tokens in (1, 8, 128)]
-    floats = [g.linear(s.floats(128, 128), s.weight(dtype, 128, 128)) for dtype in (F16, F32)]
+    g, gate, products = s.g, Linear((Projection((False, False), operand(0) * operand(1)),)), []
+    for tokens, rows, columns in ((1, 32, 4096), (8, 32, 1024), (128, 128, 256)):
+        x, (first, second) = s.floats(tokens, columns), (s.weight(Q4_K, rows, columns) for _ in range(2))
+        products += [g.linear(x, first), g.linear(x, s.weight(Q6_K, rows, columns)), g.apply(gate, x, first, second)]
+    products += [g.linear(s.floats(128, 128), s.weight(dtype, 128, 128)) for dtype in (F16, F32)]
     chosen = s.given(np.arange(128).reshape(-1, 1) % 2)
-    return [*products, *floats, g.expert_linear(s.floats(128, 128), s.weight(Q4_0, 2, 64, 128), chosen)]
+    return [*products, g.expert_linear(s.floats(128, 256), s.weight(Q4_K, 2, 32, 256), chosen)]
 
 
 def _attention(s: Sample) -> list[Node]:

@@ -8,13 +8,15 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 from numpy.typing import NDArray
+from triton.errors import TritonError
 
 from ...errors import DeviceError, DoesNotFitError, OptionError
 from ...formats.atomic import replace_when_done
@@ -26,48 +28,61 @@ from ..cpu.kernel_cache import cache_root
 from ..host_memory import ArrayWeight
 from ..interface import Backend, Best, Bindings, DeviceSettings, Tensor
 from ..reference import ReferenceBackend
-from .samples import COLUMNS, SAMPLES, Sample
+from .described import Card
+from .samples import COLUMNS, SAMPLES, Sample, as_in_a_large_model
 
-OpenCard = Callable[[frozenset[str]], Backend]
+OpenCard = Callable[[frozenset[str]], Card]
 """Given the families that are to be plain."""
 _TOLERANCE = 0.03
-"""Of the largest value. int8 activations are within a third of it, and a wrong instruction is far outside."""
+"""Of the largest value. int8 activations are within half of it, and a wrong instruction is far outside."""
 _SIZES = {COLUMNS.name: COLUMNS.bound}
 
 
-def plain_families(open_card: OpenCard, product: str) -> frozenset[str]:
-    """Those that only their plain kernels get right. It raises if one has no right kernels at all."""
+class Fault(NamedTuple):
+    what: str
+    lasts: bool = True
+    """Unlike an error of the driver, which may be gone at the next start."""
+
+
+def plain_families(open_card: OpenCard, product: str) -> dict[str, str]:
+    """Those that only their plain kernels get right, each with its fault. It raises if those are wrong too."""
     path = cache_root() / "cards" / f"{_digest(product)}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):
-        return frozenset(json.loads(path.read_bytes())["plain"]) & frozenset(SAMPLES)
-    plain = frozenset[str]()
+        return {family: str(what) for family, what in dict(json.loads(path.read_bytes())["plain"]).items()}
+    faults: dict[str, Fault] = {}
     for family in SAMPLES:
-        if fault_of(family, open_card(plain)) and (fault := fault_of(family, open_card(plain := plain | {family}))):
-            raise DeviceError(
-                f"{product} fails Seamline's test of its {family} kernels: {fault}. "
-                f"Try another version of Triton than {triton.__version__}, or use devices=cpu."
-            )
-    with suppress(OSError, OptionError):  # then the next start tests again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_when_done(path) as partial:
-            partial.write_text(json.dumps({"card": product, "plain": sorted(plain)}), "utf-8")
+        if fault := fault_of(family, open_card(frozenset(faults))):
+            faults[family] = fault
+            if again := fault_of(family, open_card(frozenset(faults))):
+                raise DeviceError(
+                    f"{product} fails Seamline's test of its {family} kernels: {fault.what}; with plain ones, "
+                    f"{again.what}. Try another version of Triton than {triton.__version__}, or use devices=cpu."
+                )
+    plain = {family: fault.what for family, fault in faults.items()}
+    if all(fault.lasts for fault in faults.values()):
+        with suppress(OSError, OptionError):  # then the next start tests again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replace_when_done(path) as partial:
+                partial.write_text(json.dumps({"card": product, "plain": plain}), "utf-8")
     return plain
 
 
-def fault_of(family: str, card: Backend) -> str | None:
+def fault_of(family: str, card: Card) -> Fault | None:
     outputs = SAMPLES[family](sample := Sample())
     graph = sample.g.finish(**{f"y{number}": node for number, node in enumerate(outputs)})
     expected = _results(ReferenceBackend(DeviceSettings("reference")), graph, sample, outputs)
+    card.traits = replace(card.traits, tuning=as_in_a_large_model)
     try:
         card.allocate_staging(card.staging_size(0))
         for node, ours, right in zip(outputs, _results(card, graph, sample, outputs), expected, strict=True):
-            if not (error := np.abs(ours - right).max() / np.abs(right).max()) <= _TOLERANCE:
-                return f"{node.op.name} of {node.type} is off by {error:.0%}"
-        return None if family != "rows" or _finds_the_best(card) else "it picks the wrong logits"
+            if not (distance := np.abs(ours - right).max() / np.abs(right).max()) <= _TOLERANCE:
+                operands = " and ".join(str(each.type) for each in node.inputs[:2])
+                return Fault(f"{node.op.name} of {operands} is off by {distance:.0%}")
+        return None if family != "rows" or _finds_the_best(card) else Fault("it picks the wrong logits")
     except DoesNotFitError as error:  # which says nothing of the kernels
         raise DeviceError(str(error)) from None
     except DeviceError as error:
-        return str(error).partition(". ")[0]
+        return Fault(str(error).partition(". ")[0], isinstance(error.__cause__, TritonError))
     finally:
         card.close()
 

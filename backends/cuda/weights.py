@@ -14,7 +14,7 @@ from ..interface import WeightData, aligned
 from .hardware import Hardware
 from .kernels.repack import repack, untangle
 from .layout import PIECE_BYTES, layout_of
-from .lowering.call import tiles
+from .lowering.call import Context, tiles
 from .packed import packing_of
 from .repacking import bit_table, place_table
 from .transfers import Bytes, Transfers
@@ -30,8 +30,9 @@ class _Piece(NamedTuple):
 
 
 class WeightLoader:
-    def __init__(self, hardware: Hardware, transfers: Transfers, staging: torch.Tensor) -> None:
+    def __init__(self, hardware: Hardware, transfers: Transfers, staging: torch.Tensor, context: Context) -> None:
         self._hardware, self._transfers = hardware, transfers
+        self._tile = context.tuned("repack", {}, blocks=32, width=32)
         self._tables, self._blocks = staging[:_TABLE_ROOM], staging[_TABLE_ROOM:]
 
     def load(self, target: torch.Tensor, data: WeightData, experts: Iterable[int] | None) -> None:
@@ -55,7 +56,7 @@ class WeightLoader:
         self._transfers.send(bit_room, bits.view(np.uint8))
         self._transfers.send(place_room, places.reshape(-1).view(np.uint8))
         row_blocks = kind.bounds[-1] // kind.dtype.block_values
-        each, width = (1024, 128) if self._hardware.interpreted else (32, 32)
+        each, width = self._tile
         arguments = {
             "w": target,
             "bits": bit_room.view(torch.int32),

@@ -6,12 +6,16 @@ import sys
 
 from ..processes import BenchmarkError
 from . import worker
-from .setting import Setting
+from .setting import UNTESTED, Setting
 
 if __name__ == "__main__":
     job, setting = sys.argv[1], Setting.from_json(sys.argv[2])
     try:
-        if job == "facts":
+        if job == UNTESTED or (job != "facts" and setting.facts.get(UNTESTED)):
+            from seamline.backends.cuda import self_test
+
+            self_test.plain_families = lambda open_card, product: {}
+        if job in ("facts", UNTESTED):
             from .card import facts
 
             print(json.dumps(facts()))

@@ -42,7 +42,7 @@ def facts() -> dict[str, Any]:
         "capability": card.capability,
         "free_bytes": card.hardware.free_bytes(),
         "plain": sorted(card.traits.plain),
-        "warnings": [str(warning.message) for warning in caught],
+        "warnings": [*(str(warning.message) for warning in caught), *card.settings.doubts],
         "versions": versions | {"llvmlite": version("llvmlite")},
         "cpu": cpu_name(),
         "cores": len(os.sched_getaffinity(0)),

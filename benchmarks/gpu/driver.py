@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import psutil
 from filelock import FileLock, Timeout
@@ -16,7 +17,7 @@ from ..processes import BenchmarkError
 from . import report
 from .bundle import ROOT
 from .journal import SETTING_UP, WRONG, Record
-from .setting import FACTS, Setting
+from .setting import FACTS, UNTESTED, Setting
 from .stages import STAGES, Stage
 
 _WORKER = (sys.executable, "-m", "seamline.benchmarks.gpu")
@@ -25,6 +26,8 @@ _STAGE_SECONDS = 540
 _MOST_WORKERS = 16
 _WORKER_BYTES = 2 << 30
 _LAST_LINES = 60
+_OPENING_SECONDS = 240
+_SELF_TEST = (FACTS[0], "self-test")
 
 
 class Child:
@@ -81,24 +84,41 @@ def check(
             _run_stages(setting, stages, deadline, test_seconds)
         finally:
             print(f"\n{report.write(setting)}\nThe report and its files are in {setting.out}.")
-    statuses = {record.status for record in journal.records() if record.stage in names}
+    statuses = {
+        record.status
+        for record in journal.records()
+        if record.stage in names or (record.stage, record.item) == _SELF_TEST
+    }
     return "passed" in statuses and statuses.isdisjoint(WRONG)
 
 
 def _meet_the_card(setting: Setting) -> None:
-    child = Child("facts", setting)
-    try:
-        failed = child.process.wait()
-    finally:
-        output = child.close()
-    if failed:
-        raise BenchmarkError(output.strip() or f"Opening the card ended with status {failed}.")
-    facts = json.loads(next(line for line in output.splitlines() if line.startswith('{"card"')))
+    setting.journal.forget(lambda record: (record.stage, record.item) == _SELF_TEST)
+    facts, output = _facts("facts", setting)
+    if facts is None:  # the stages can show where a card goes wrong, so they must run without its self-test
+        facts = _facts(UNTESTED, setting)[0]
+        if facts is None:
+            raise BenchmarkError(output)
+        facts[UNTESTED] = True
+        setting.journal.add(Record(*_SELF_TEST, "failed", output))
     known = setting.facts or facts
     if known["card"] != facts["card"]:
         raise BenchmarkError(f"{setting.out} has results of {known['card']}, not {facts['card']}. Give another --out.")
     # The free memory chose the models, which must stay the same.
     setting.journal.add(Record(*FACTS, "passed", facts | {"free_bytes": known["free_bytes"]}))
+
+
+def _facts(job: str, setting: Setting) -> tuple[dict[str, Any] | None, str]:
+    child, status = Child(job, setting), None
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            status = child.process.wait(_OPENING_SECONDS)
+    finally:
+        output = child.close()
+    if status == 0:
+        return json.loads(next(line for line in output.splitlines() if line.startswith('{"card"'))), output
+    ending = "took too long" if status is None else f"ended with status {status}"
+    return None, output.strip() or f"Opening the card {ending}."
 
 
 def _run_stages(setting: Setting, stages: Sequence[Stage], deadline: float, test_seconds: float) -> None:

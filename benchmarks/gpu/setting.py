@@ -12,6 +12,8 @@ from .journal import Journal
 
 CARD = "cuda:0"
 FACTS = ("card", "facts")
+UNTESTED = "untested"
+"""The job that opens a card without its self-test, and the fact that all others must too."""
 _ROOM_FOR_8B = 20 << 30
 """For the peer in bf16."""
 

@@ -28,6 +28,7 @@ def large_tiles(question):
         "recurrence": {"shares": 2, "columns": 128},
         "row product": {"columns": 1024},
         "followers": {},
+        "repack": {"blocks": 1024, "width": 128},
         "top_k": {"rows": 16},
     }[question.kind]
 

@@ -1,5 +1,6 @@
 """Small cases that run with the tiles which lowering gives to real models, and with each method of a matmul."""
 
+import os
 import tempfile
 from dataclasses import replace
 from functools import cache, partial
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from cuda_cases import check_on, stored_weight
-from interpreter_tiles import use
+from interpreter_tiles import large_tiles, use
 from op_cases import FLOAT_TYPES, INT8, ROUNDED_CACHE, Case, attention
 
 import seamline
@@ -80,6 +81,8 @@ def check_tile(question):
 
     def tuning(asked):
         given.append(asked.kind)
+        if asked.kind == "repack":  # the PTX runs the real one
+            return large_tiles(asked) if os.environ.get("TRITON_INTERPRET") else {}
         fewer_parts = (
             {"programs": min(question.usual["programs"], 16)} if asked.kind == question.kind == "attention" else {}
         )

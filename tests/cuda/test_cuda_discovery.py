@@ -43,7 +43,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
     monkeypatch.setattr(Hardware, "check", lambda hardware: None)
     monkeypatch.setattr(Hardware, "free_bytes", lambda hardware: 8 * GiB)
-    monkeypatch.setattr(self_test, "plain_families", lambda *_: frozenset())
+    monkeypatch.setattr(self_test, "plain_families", lambda *_: {})
     return tmp_path
 
 
@@ -65,9 +65,9 @@ def test_the_devices_command_lists_each_card(machine, capsys, monkeypatch):
 
 
 def test_the_plan_warns_of_kernels_that_failed_their_test(machine, model, monkeypatch):
-    monkeypatch.setattr(self_test, "plain_families", lambda *_: frozenset({"attention"}))
+    monkeypatch.setattr(self_test, "plain_families", lambda *_: {"attention": "it is off"})
     plan = seamline.plan(model, devices="cuda:0")
-    assert any("cuda:0 gave wrong values in the test of its attention kernels" in each for each in plan.warnings)
+    assert any("cuda:0 failed the test of its attention kernels (it is off)" in each for each in plan.warnings)
     assert plan.trial.devices["cuda:0"].traits.plain == {"attention"}
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from tiny_models import quick_for
 
 from seamline import DeviceError
 from seamline.backends.cuda import self_test
@@ -34,13 +35,15 @@ def verdict(interpreter, tmp_path, monkeypatch):
 
     def verdict(hardware, family, product="Card"):
         monkeypatch.setattr(self_test, "SAMPLES", {family: SAMPLES[family]})
-        return self_test.plain_families(partial(CudaBackend, DeviceSettings("cuda:0"), 90, hardware, False), product)
+        return set(
+            self_test.plain_families(partial(CudaBackend, DeviceSettings("cuda:0"), 90, hardware, False), product)
+        )
 
     return verdict
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["usual", "plain"])
-@pytest.mark.parametrize("family", SAMPLES)
+@pytest.mark.parametrize("family", quick_for(SAMPLES, "rows", "attention", "recurrence"))
 def test_each_family_passes(family, plain, card):
     opened = open_devices(card)[0]
     families = frozenset([family] * plain)
@@ -54,8 +57,12 @@ def test_each_family_passes(family, plain, card):
 @pytest.mark.parametrize(
     ("family", "is_wrong"),
     [
-        pytest.param("matmul", lambda name, given: name == "matmul" and given["T"].dot == "tf32x3", marks=slow),
-        pytest.param("matmul", lambda name, given: given.get("INT8"), marks=slow),
+        pytest.param(
+            "matmul",
+            lambda name, given: name == "matmul" and (given["T"].rows, given["T"].depth) == (128, 64),
+            marks=slow,
+        ),
+        pytest.param("matmul", lambda name, given: given.get("INT8") and given["ROWS"] == 16, marks=slow),
         ("attention", lambda name, given: name == "attention" and given["A"].parts > 1),
         ("recurrence", lambda name, given: name == "prepare_chunks"),
         ("rows", lambda name, given: given.get("followers")),
@@ -83,3 +90,13 @@ def test_a_verdict_is_for_one_product_and_a_damaged_one_is_none(verdict, tmp_pat
     for path in tmp_path.glob("cards/*"):
         path.write_text(content)
     assert verdict(Faulty(lambda *_: False), "rows", "Other") == set()
+
+
+@pytest.mark.interpreter
+def test_an_error_of_the_driver_is_not_remembered(verdict):
+    def fails(name, _):
+        if name == "select":
+            raise RuntimeError("CUDA: out of memory")
+
+    assert verdict(Faulty(fails), "rows") == {"rows"}
+    assert verdict(Faulty(lambda *_: False), "rows") == set()

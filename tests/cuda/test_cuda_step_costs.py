@@ -73,10 +73,12 @@ def test_tokens_are_looked_up_on_the_card_if_the_table_is_tied_or_has_room(tied,
 @pytest.mark.interpreter
 @pytest.mark.parametrize("shape", [WIDE, replace(EXPERTS, layers=1, vocab=3000)], ids=["dense", "experts"])
 def test_a_token_takes_one_upload_one_graph_and_under_4_kb_back(shape, cuda, tmp_path, monkeypatch):
+    for module in ("passes.memory", "backends.cuda.backend"):  # so that the page table counts as large
+        monkeypatch.setattr(f"seamline.{module}.SMALL_INPUT", 256)
     log, send, fetch = [], Transfers.send, Transfers.fetch
     monkeypatch.setattr(Transfers, "send", lambda *given: log.append("up") or send(*given))
     monkeypatch.setattr(Transfers, "fetch", lambda ring, source: log.append(len(source)) or fetch(ring, source))
-    with seamline.load(write_tiny(tmp_path / "model.gguf", shape), devices="cuda:0") as llm:
+    with seamline.load(write_tiny(tmp_path / "model.gguf", replace(shape, context=4096)), devices="cuda:0") as llm:
         llm.generate([1, 2], max_tokens=5, seed=0, ignore_eos=True)
     assert log[-6:] == ["up", 2048] * 3
     assert len(cuda.graphs[-1].launches) <= 3 + (6 if shape is WIDE else 8)  # with the look-up, its row and the head

@@ -25,7 +25,9 @@ from seamline.benchmarks.processes import BenchmarkError
 CHILD = """
 import json, os, subprocess, sys, time
 
-if sys.argv[1] == "facts":
+if sys.argv[1] == "facts" and os.environ.get("FAULT"):
+    sys.exit(os.environ["FAULT"])
+if sys.argv[1] in ("facts", "untested"):
     facts = {"card": os.environ.get("CARD", "A"), "capability": 90, "free_bytes": 1 << 40, "plain": ["matmul"]}
     sys.exit(print(json.dumps(facts | {"warnings": ["it is hot"], "versions": {}, "cpu": "", "cores": 2})))
 if sys.argv[1] == "build":
@@ -134,6 +136,14 @@ def test_the_build_runs_beside_untimed_stages_only(check, monkeypatch):
     monkeypatch.setattr(driver, "run_stage", look)
     check("", "ops", "logits", "speed", "llama.cpp", "tests")
     assert building == {"ops": True, "logits": True, "speed": False, "llama.cpp": False, "tests": False}
+
+
+def test_a_card_that_fails_its_self_test_is_still_checked(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", "rope is off")
+    assert check("works", "ops") == 1
+    assert (tmp_path / "ran").read_text() == "ops works\n" and "rope is off" in (tmp_path / "report.md").read_text()
+    monkeypatch.delenv("FAULT")
+    assert check("works", "ops") == 0
 
 
 def test_the_results_of_two_cards_are_not_mixed(check, monkeypatch):

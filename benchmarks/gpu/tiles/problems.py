@@ -103,7 +103,8 @@ def problems(workload: Workload) -> dict[str, Problem]:
     for phase in plan.phases.values():
         for node in filter(needs_kernel, phase.graph.nodes):
             for question in _questions(node, card) if node.device == CARD else ():
-                if question.kind in KINDS and question.shape["tokens"] in (*workload.sequences, workload.prompt):
+                is_own = question.kind in KINDS and question.capability == card.capability  # not a plain family's
+                if is_own and question.shape["tokens"] in (*workload.sequences, workload.prompt):
                     found.setdefault(question.key, Problem(question, node, workload))
     in_order = sorted(found.values(), key=lambda problem: problem.question.shape["tokens"])
     by_kind = [[each for each in in_order if each.question.kind == kind][: workload.cases] for kind in KINDS]
