@@ -5,7 +5,7 @@ streaming weights through a card; beyond the host's probed memory, weights left 
 the last few snapshots. A card that then has room for the embedding gets that too, which costs nothing if it is tied.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -51,13 +51,15 @@ def fit(trials: Trials) -> Trial:
     is_model = trials.workload.trained_context and not trials.clustered
     if is_model and trial.fits() and sum(trial.arrangement.units) >= layers > 0:
         other = trials.run(replace(trial.arrangement, input_on_card=True))
-        if other.fits() and trials.complete(other).fits() and _fallbacks(other) == _fallbacks(trial):
+        if other.fits() and trials.complete(other).fits() and _is_as_smooth(other, trial):
             return other
     return trial
 
 
-def _fallbacks(trial: Trial) -> list[Mapping[str, list[str]]]:
-    return [phase.fallbacks for phase in trial.phases.values()]
+def _is_as_smooth(other: Trial, trial: Trial) -> bool:
+    """A large table stays on the host, and the work around its look-up may then cross twice."""
+    pairs = ((phase, trial.phases[name]) for name, phase in other.phases.items() if name in trial.phases)
+    return all(new.fallbacks == old.fallbacks and len(new.splits) <= len(old.splits) for new, old in pairs)
 
 
 def _fit_layers(trials: Trials) -> Trial:

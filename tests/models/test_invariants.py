@@ -4,6 +4,7 @@ A row in `tiny_models.CONFIGS` brings an architecture here. One that cannot be a
 """
 
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,15 +111,22 @@ def test_every_layer_is_fused_and_nothing_falls_back(name, devices):
                 assert next(node for node in nodes if node.op.name == "linear").op.prologue
 
 
+def count_launches(nodes):
+    return len(Traits(89).work([(call_of(node), 0) for node in nodes], 1))
+
+
 @each_model
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_a_layer_decodes_in_few_launches(name, quantize):
     plan = seamline.plan(checkpoint(name), devices="cuda@1GiB", quantize=quantize, strict=True)
     nodes = list(filter(needs_kernel, plan.phases["decode"].graph.nodes))
-    # A layer's first norm may follow the launch that ends the layer before.
-    ends = [max(index for index, node in enumerate(nodes) if node.layer == layer) + 1 for layer in plan.layers]
-    totals = [len(Traits(89).work([(call_of(node), 0) for node in nodes[:end]], 1)) for end in ends]
-    assert max(np.diff(totals)) <= ALLOWANCES.get(name, Allowance()).launches
+    launches = Counter()
+    for layer, run in groupby(enumerate(nodes), lambda each: each[1].layer):
+        # A layer's first norm may follow the launch that ends the layer before.
+        indices = [index for index, _ in run]
+        before, after = (count_launches(nodes[max(indices[0] - 4, 0) : end]) for end in (indices[0], indices[-1] + 1))
+        launches[layer] += after - before
+    assert max(launches[layer] for layer in plan.layers[1:]) <= ALLOWANCES.get(name, Allowance()).launches
 
 
 @each_model

@@ -114,7 +114,7 @@ def test_a_plugin_gets_placement_and_fusion():
     folder = checkpoint("olmo2")
     with seamline.load(folder, devices="sim,sim", tensor_split=[1, 1], plugin=EXAMPLE, strict=True) as llm:
         assert worst_kl(expected_logits(folder), llm.logits(TOKENS)) < KL_LIMIT
-        assert all(own["weights"] for own in llm.memory().values())
+        assert all(llm.memory()[card]["weights"] for card in ("sim:0", "sim:1"))
         nodes = llm.plan.phases["decode"].graph.nodes
     ops = Counter(node.op.name for node in nodes)
     gates = sum(

@@ -232,7 +232,7 @@ def test_a_full_disk_is_one_warning(tiny, folder, monkeypatch):
 
 def test_a_prefix_that_leads_to_logits_that_are_not_finite_is_not_kept(tiny, folder, monkeypatch):
     in_a_new_load(tiny, PROMPT[:70], 1, prompt_cache=folder)
-    monkeypatch.setattr(Session, "collect", lambda _, pending: pending.output("logits") * np.nan)
+    monkeypatch.setattr(Session, "collect", lambda _, pending, best: pending.output("logits") * np.nan)
     with pytest.raises(seamline.NumericsError):
         in_a_new_load(tiny, PROMPT, prompt_cache=folder, batch=32)
     assert not entries(folder, "kv")
