@@ -182,7 +182,8 @@ def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> 
         rows, threads = matvec_tile(matrices := group.described(context), tokens, context)
         arguments = shared | group.arguments() | {"INT8": matrices.may_round, "ROWS": rows, "SPAN": threads}
         is_full = matrices.may_round and rows * (1 + group.gated) == 16 and context.capability < BLACKWELL
-        grid, registers = (tokens * group.row_tiles(rows),), THREE_PROGRAMS * is_full
+        is_one_turn = matrices.columns <= threads * SLAB  # a loop's sums would spill
+        grid, registers = (tokens * group.row_tiles(rows),), THREE_PROGRAMS * (is_full and is_one_turn)
         work.append(Launch("matvec.matvec", grid, arguments, max(threads // 32, 1), registers=registers))
     return work
 
