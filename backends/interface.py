@@ -82,7 +82,7 @@ class Buffer:
     def nbytes(self) -> int:
         return self.memory.nbytes
 
-    @property
+    @lazy
     def address(self) -> int:
         return int(self.memory.ctypes.data)
 

@@ -11,7 +11,7 @@ from operator import add
 from llvmlite import ir
 
 from seamline.backends.cpu import backend
-from seamline.backends.cpu.dsl import Value, i8, i16, i32, maximum, minimum, primitives, select, stack, u8
+from seamline.backends.cpu.dsl import Value, i8, i16, i32, join, maximum, minimum, primitives, select, stack, u8, u16
 from seamline.backends.cpu.dsl.function import current
 from seamline.backends.cpu.isa import HOST, ISAS, runnable_isas
 
@@ -31,12 +31,19 @@ def _shuffle_bytes(entries, codes):
     return picked.load(len(codes))
 
 
+def _permute_shorts(low, indices, high):
+    table = stack(u16, 2 * len(low))
+    table.store(join([low, high]))
+    return table.gather((indices & 2 * len(low) - 1).to(i32))
+
+
 DEFINITIONS = {
     "avx512.vpdpbusd.256": lambda sums, a, b: sums + _sums_of(4, a.view(u8), b.view(i8)),
     "avx2.pmadd.ub.sw": lambda a, b: maximum(minimum(_sums_of(2, a.view(u8), b.view(i8)), 32767), -32768).to(i16),
     "avx2.pmadd.wd": lambda a, b: _sums_of(2, a, b),
     "avx2.psign.b": lambda a, b: select(b < 0, -a, select(b > 0, a, 0)),
     "avx2.pshuf.b": _shuffle_bytes,
+    "avx512.vpermi2var.hi.256": _permute_shorts,
 }
 
 

@@ -7,13 +7,12 @@ import llvmlite
 import numpy as np
 
 from ...formats.codec import decode, encode
-from ...formats.quants import PACKED_FORMATS
 from ...graph.alias import alias_of, storage_of, weight_of
 from ...graph.dtypes import I32
 from ...graph.lazy import lazy
 from ...graph.node import Node, Precision
 from ...graph.ops import Cache, Weight
-from ...graph.types import Sizes, TensorType
+from ...graph.types import Sizes
 from ..host_memory import ArrayWeight, HostMemoryBackend, upload_spans
 from ..host_pages import switch_to_huge_pages
 from ..interface import (
@@ -32,7 +31,7 @@ from ..interface import (
 from .isa import Isa, best_isa
 from .kernels.activations import TILE_TOKENS
 from .kernels.repack import repack
-from .layout import Layout
+from .layout import layout_of
 from .lowering import lower
 from .lowering.call import Call, Context, DeclinedError, Operand
 from .pool import ThreadPool
@@ -83,15 +82,10 @@ class CpuBackend(HostMemoryBackend):
     def stored_size(self, weight: Weight) -> int:
         if weight.dense:
             return 4 * prod(weight.type.bounds)
-        if _stays_packed(weight.type):
-            return weight.type.nbytes
         *experts, rows, columns = weight.type.bounds
-        return prod(experts) * Layout(weight.type.dtype, self.isa.lanes).matrix_bytes(rows, columns)
+        return prod(experts) * layout_of(weight.type.dtype, self.isa.lanes).matrix_bytes(rows, columns)
 
     def upload_weight(self, tensor: Tensor, data: WeightData, experts: Iterable[int] | None = None) -> None:
-        if _stays_packed(tensor.type):
-            super().upload_weight(tensor, data, experts)
-            return
         dtype, shape = tensor.type.dtype, tensor.type.bounds
         if tensor.dense_weight:
             values = tensor.bytes(4 * prod(shape)).reshape(-1, 4 * shape[-1])
@@ -99,7 +93,7 @@ class CpuBackend(HostMemoryBackend):
                 values[span] = data.rows(span) if dtype == I32 else decode(data.rows(span), dtype).view(np.uint8)
                 data.release()
             return
-        layout, (height, columns) = Layout(dtype, self.isa.lanes), shape[-2:]
+        layout, (height, columns) = layout_of(dtype, self.isa.lanes), shape[-2:]
         for matrix, first, span in upload_spans(tensor.type, experts):
             source = np.ascontiguousarray(data.rows(span))
             bands = tensor.address + matrix * layout.matrix_bytes(height, columns) + layout.matrix_bytes(first, columns)
@@ -110,14 +104,12 @@ class CpuBackend(HostMemoryBackend):
             data.release()
 
     def download_weight(self, tensor: Tensor) -> WeightData:
-        if _stays_packed(tensor.type):
-            return super().download_weight(tensor)
         if tensor.dense_weight:
             stored = tensor.bytes(4 * prod(tensor.type.bounds))
             own_type = stored if tensor.type.dtype == I32 else encode(stored.view(np.float32), tensor.type.dtype)
             return ArrayWeight(tensor.type, own_type)
         stored = tensor.bytes(self.stored_size(Weight("", tensor.type)))
-        return RepackedWeight(tensor.type, Layout(tensor.type.dtype, self.isa.lanes), stored)
+        return RepackedWeight(tensor.type, layout_of(tensor.type.dtype, self.isa.lanes), stored)
 
     def compile(self, nodes: Sequence[Node], bindings: Bindings) -> Executable:
         slices: list[list[Stage]] = [[]]
@@ -168,10 +160,6 @@ class _CompiledSplit:
         return FINISHED
 
 
-def _stays_packed(kind: TensorType) -> bool:
-    return len(kind.shape) > 1 and kind.dtype in PACKED_FORMATS
-
-
 def _call(node: Node, bindings: Bindings | None = None) -> Call:
     """Without bindings, every address is 0."""
     operands = [_operand(source) for source in node.inputs]
@@ -192,7 +180,7 @@ def _bound(operand: Operand, tensor: Tensor) -> Operand:
 def _operand(node: Node) -> Operand:
     match weight_of(node) or storage_of(node).node.op:
         case Weight(in_file=in_file, dense=False):
-            return Operand(node.type, node.type.strides, "file" if in_file or _stays_packed(node.type) else "bands")
+            return Operand(node.type, node.type.strides, "file" if in_file else "bands")
         case Cache(holds=holds):
             return Operand(node.type, node.type.strides, holds)
     alias = alias_of(node)

@@ -8,10 +8,17 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple, TypeAlias
 
+from ...formats.quants import Piece
+
 Words: TypeAlias = Any
 """u32, as a kernel's value or an array."""
 
-QUADS = 8
+Bits: TypeAlias = Sequence[int]
+"""For each bit of an item, lowest first, the number of a bit in the file's block; or `~` that, if it is inverted."""
+
+SLAB = 32
+"""The columns that share one activation scale."""
+QUADS = SLAB // 4
 
 
 class Part(NamedTuple):
@@ -39,16 +46,12 @@ def parts_of(bits: int, quad: int) -> list[Part]:
 
 def unpack_quad(bits: int, word: Callable[[int], Words], quad: int, up: int = 0) -> Words:
     """Each code is shifted `up` by so many bits, at no cost."""
-    return reduce(or_, (_shifted(word(p.word), p.lowest + up - p.shift) & p.mask << up for p in parts_of(bits, quad)))
+    return reduce(or_, (shifted(word(p.word), p.lowest + up - p.shift) & p.mask << up for p in parts_of(bits, quad)))
 
 
-def pack_quads(bits: int, quads: Sequence[Words]) -> list[Words]:
-    words: list[list[Words]] = [[] for _ in range(bits)]
-    for quad, codes in enumerate(quads):
-        for part in parts_of(bits, quad):
-            words[part.word].append(_shifted(codes & part.mask, part.shift - part.lowest))
-    return [reduce(or_, parts) for parts in words]
+def bits_of(pieces: Sequence[Piece]) -> list[int]:
+    return [8 * piece.byte + piece.shift + bit for piece in pieces for bit in range(piece.bits)]
 
 
-def _shifted(word: Words, up: int) -> Words:
+def shifted(word: Words, up: int) -> Words:
     return word << up if up >= 0 else word >> -up

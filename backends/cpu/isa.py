@@ -22,7 +22,8 @@ _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 
 _FAR, _NEAR = 1024, 256
 """Most processors' own prefetchers stop at the end of a page. Zen 4's does best if ours stays behind it."""
-_AMD = HOST == X86 and binding.get_host_cpu_features().get("sse4a", False)
+_HOST_HAS = binding.get_host_cpu_features() if HOST == X86 else {}
+_ZEN_4 = _HOST_HAS.get("sse4a") and not _HOST_HAS.get("avxvnni")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Isa:
     schedule_for: str = ""
     """The processor whose timings order the instructions. LLVM's default for Arm is a small core, and spills tiles."""
     fetch_ahead: int = _FAR
-    """How far ahead of their use weights are fetched, in bytes."""
+    """How far ahead of one token's use weights are fetched, in bytes."""
 
     @property
     def portable(self) -> bool:
@@ -47,11 +48,13 @@ class Isa:
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni", *filter(_HOST_HAS.get, ["avx512vbmi"]))
+"""All but the first processors with VNNI can also permute bytes, which halves the work of a grid's look-ups."""
 
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512vnni", (*_AVX512, "avx512vnni"), 16, 32, "vnni", X86, fetch_ahead=_NEAR if _AMD else _FAR),
+        Isa("avx512vnni", _VNNI, 16, 32, "vnni", X86, fetch_ahead=_NEAR if _ZEN_4 else _FAR),
         Isa("avx512", _AVX512, 16, 32, "maddubs", X86),
         Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, "vnni", X86),
         Isa("avx2", _AVX2, 8, 16, "maddubs", X86),
@@ -77,7 +80,7 @@ def _host_features() -> set[str]:
     if HOST == ARM:
         return set(ISAS["neondot"].features if arm_has_dot_product() else ())
     if HOST == X86:
-        return {feature for feature, present in binding.get_host_cpu_features().items() if present}
+        return {feature for feature, present in _HOST_HAS.items() if present}
     return set()
 
 

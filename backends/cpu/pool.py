@@ -16,7 +16,7 @@ from .jit import address_of
 from .kernels.dispatch import DESK_SLOTS, THREADS_PER_DESK, Shared, run_step, serve
 from .tasks import TaskTable
 
-_KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 # CPython's own locks are the portable way to sleep: they need no GIL, and any thread may release one.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -29,8 +29,8 @@ class ThreadPool:
     """`threads` counts the caller, who works too. It runs one table at a time."""
 
     def __init__(self, threads: int, isa: Isa) -> None:
-        self._run_step = _KERNEL(address_of(run_step(), isa))
-        serve_natively = _KERNEL(address_of(serve(), isa))
+        self._run_step = KERNEL(address_of(run_step(), isa))
+        serve_natively = KERNEL(address_of(serve(), isa))
         state = _new_state(threads)
         state[[Shared.ACQUIRE, Shared.RELEASE, Shared.YIELD]] = [_address(f) for f in (_acquire, _release, _yield())]
         self._slots = np.array([(state.ctypes.data, thread) for thread in range(threads)], np.int64)

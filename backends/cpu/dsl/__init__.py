@@ -6,8 +6,18 @@ from .function import target
 from .kernel import Bytes, Float, Floats, Int, Ints, Kernel, Longs, Size, Work
 from .maths import LOWEST, cos_and_sin, erf, exp, exp2_negative, floor, log, round_to_int, softplus, sqrt, tanh
 from .memory import Pointer, Variable, stack, table
-from .primitives import broadcast_item, flushing_denormals, fma, look_up, narrow_to_f16, pause, widen_f16
+from .primitives import (
+    broadcast_item,
+    flushing_denormals,
+    fma,
+    look_up,
+    look_up_shorts,
+    narrow_to_f16,
+    pause,
+    widen_f16,
+)
 from .values import (
+    UNSIGNED,
     Element,
     Index,
     OnUse,
@@ -33,6 +43,7 @@ from .values import (
 
 __all__ = [
     "LOWEST",
+    "UNSIGNED",
     "Bytes",
     "Dot",
     "Element",
@@ -74,6 +85,7 @@ __all__ = [
     "join",
     "log",
     "look_up",
+    "look_up_shorts",
     "loop",
     "maximum",
     "minimum",

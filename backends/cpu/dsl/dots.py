@@ -23,19 +23,19 @@ def wants_signed_bytes() -> bool:
     return target().dot in ("maddubs", "sdot")
 
 
-def byte_dot(largest: int, *, signed: bool = False) -> Dot:
-    """For i8 activations, and weights that are u8 up to `largest`, or i8."""
+def byte_dot(largest: int, start: Value | None = None, *, signed: bool = False) -> Dot:
+    """For i8 activations, and weights that are u8 up to `largest`, or i8. The total begins at `start`."""
     assert signed or largest <= 127 or not wants_signed_bytes()
     match target().dot:
         case "vnni" | "sdot":
-            return _FourAtOnce()
+            return _FourAtOnce(start)
         case "maddubs":
-            return _SignMoved() if signed else _InPairs(largest)
-    return _Widened()
+            return _SignMoved(128, start) if signed else _InPairs(largest, start)
+    return _Widened(start)
 
 
-def short_dot() -> Dot:
-    return _LongMultiplies() if target().architecture == ARM else _Shorts()
+def short_dot(start: Value | None = None) -> Dot:
+    return _LongMultiplies(start) if target().architecture == ARM else _Shorts(start)
 
 
 def dot_bytes(weights: Sequence[Value], activations: Sequence[Value], largest: int) -> Value:
@@ -52,8 +52,8 @@ def even_and_odd(vector: Value) -> tuple[Value, Value]:
 
 
 class _FourAtOnce:
-    def __init__(self) -> None:
-        self._sums = i32(0, target().lanes)
+    def __init__(self, start: Value | None) -> None:
+        self._sums = i32(0, target().lanes) if start is None else start
 
     def add(self, weights: Value, activations: Value) -> None:
         self._sums = primitives.add_byte_quads(self._sums, weights, activations)
@@ -76,22 +76,22 @@ class _Widened(_Shorts):
 class _LongMultiplies:
     """These become Arm's smlal and smlal2. Neighbours are added once, at the end."""
 
-    def __init__(self) -> None:
-        self._sums = i32(0, 2 * target().lanes)
+    def __init__(self, start: Value | None) -> None:
+        self._sums, self._start = i32(0, 2 * target().lanes), start
 
     def add(self, weights: Value, activations: Value) -> None:
         self._sums += weights.to(i32) * activations.to(i32)
 
     def total(self) -> Value:
-        return primitives.add_neighbours(self._sums)
+        return primitives.add_neighbours(self._sums) + (0 if self._start is None else self._start)
 
 
 class _InPairs:
     """Stays in 16 bits for as long as no sum can overflow: widening is the costly step."""
 
-    def __init__(self, largest: int) -> None:
+    def __init__(self, largest: int, start: Value | None) -> None:
         self._run = 32767 // (2 * largest * 127)
-        self._wide = _Shorts()
+        self._wide = _Shorts(start)
         self._narrow, self._count = i16(0, 2 * target().lanes), 0
 
     def add(self, weights: Value, activations: Value) -> None:
@@ -114,9 +114,6 @@ class _InPairs:
 
 class _SignMoved(_InPairs):
     """x86 multiplies unsigned by signed, so the weight's sign moves to the activation."""
-
-    def __init__(self) -> None:
-        super().__init__(128)
 
     def add(self, weights: Value, activations: Value) -> None:
         super().add(select(weights < 0, -weights, weights), primitives.with_sign_of(activations, weights))

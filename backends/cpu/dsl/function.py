@@ -14,6 +14,7 @@ class Function:
     def __init__(self, name: str, parameters: Sequence[Any], isa: Isa) -> None:
         self.isa = isa
         self.stack_bytes = 0
+        self.tables: dict[object, Any] = {}
         self.module = ir.Module(name)
         self.llvm = ir.Function(self.module, ir.FunctionType(ir.VoidType(), parameters), name)
         self.llvm.attributes.add("nounwind")

@@ -119,12 +119,13 @@ def stack(element: Element, count: int) -> Pointer:
 
 
 def table(element: Element, values: Iterable[float]) -> Pointer:
-    """A constant array."""
-    entries = [element(value).llvm for value in values]
-    module = current().module
-    array = ir.GlobalVariable(module, ir.ArrayType(element.llvm(), len(entries)), module.get_unique_name("table"))
-    array.initializer = ir.Constant(array.value_type, entries)
-    array.global_constant, array.linkage, array.type = True, "private", POINTER
+    """A constant array. Equal ones are one, and so share their place in the cache."""
+    module, key = current().module, (element, tuple(values))
+    if (array := current().tables.get(key)) is None:
+        entries = element(key[1]).llvm.constant
+        array = ir.GlobalVariable(module, ir.ArrayType(element.llvm(), len(entries)), module.get_unique_name("table"))
+        array.initializer, current().tables[key] = ir.Constant(array.value_type, entries), array
+        array.global_constant, array.linkage, array.type = True, "private", POINTER
     return Pointer(array, element)
 
 

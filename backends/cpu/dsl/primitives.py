@@ -1,16 +1,18 @@
 """The few operations that know the instruction set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 
 from llvmlite import ir
 
 from ..isa import ARM, X86
 from .function import current, target
-from .memory import Pointer, stack
+from .memory import Pointer, stack, table
 from .values import Element, Operand, Value, f16, f32, i8, i16, i32, intrinsic, join, minimum, select, u8, u16, u32
 
 _FLUSH_RESULTS_AND_OPERANDS = 1 << 15 | 1 << 6
+_MOST_PERMUTED_SHORTS = 1024
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -51,13 +53,65 @@ def look_up(entries: Sequence[int], codes: Value) -> Value:
         book = u8([entry & 0xFF for entry in entries])
         return join([_neon("tbl1.v16i8", book, book, part) for part in codes.parts(16)])
     if isa.portable:
-        choices = [u8(entry & 0xFF, codes.lanes) for entry in entries]
-        for bit in (1, 2, 4, 8):
-            is_set = (codes & bit).differs(0)
-            choices = [select(is_set, high, low) for low, high in zip(choices[::2], choices[1::2], strict=True)]
-        return choices[0]
+        return _chosen([u8(entry & 0xFF, codes.lanes) for entry in entries], [(codes, 1 << n) for n in range(4)])
     repeated = u8([entry & 0xFF for entry in entries] * (len(codes) // 16))
     return _x86("avx2.pshuf.b", "avx512.pshuf.b.512", u8, repeated, codes)
+
+
+def look_up_shorts(entries: Sequence[int], low: Value, high: Value) -> Callable[[int], Value]:
+    """Begins to find one of a power of two of entries for each u8 lane, whose index comes as two bytes.
+
+    The result gives, as u16, those of the even lanes (0) or of the odd ones (1). Call it as late as possible.
+    """
+    if "avx512vbmi" in target().features:
+        planes = cache(lambda: [_permuted([e >> shift & 0xFF for e in entries], low, high) for shift in (0, 8)])
+        return lambda odd: _paired(*planes(), odd)
+    indices = [_paired(low, high, odd) for odd in (0, 1)]
+    if target().lanes == 16 and len(entries) <= _MOST_PERMUTED_SHORTS:
+        return lambda odd: _permuted(entries, indices[odd])
+    # Plain loads beat a gather, which some processors' microcode also slows tenfold; and they beat extracting lanes.
+    shorts, waiting, lanes = table(u16, entries), stack(u16, len(low)), len(low) // 2
+    for odd, each in enumerate(indices):
+        _hidden(waiting + odd * lanes).store(each)
+
+    def loaded(first: int) -> Value:
+        found = u16(0, 8)
+        for lane in range(8):
+            entry = shorts[waiting[first + lane].to(u32)]
+            found = found.like(current().builder.insert_element(found.llvm, entry.llvm, i32(lane).llvm))
+        return settled(found)
+
+    return lambda odd: join([loaded(odd * lanes + first) for first in range(0, lanes, 8)])
+
+
+def _paired(low: Value, high: Value, odd: int) -> Value:
+    low, high = low.view(u16), high.view(u16)
+    return low >> 8 | high & 0xFF00 if odd else low & 0xFF | high << 8
+
+
+def _permuted(entries: Sequence[int], indices: Value, *higher: Value) -> Value:
+    """One instruction picks from two registers of entries, and the indices' further bits choose among such pairs."""
+    lanes, element = len(indices), indices.element
+    parts = [element(entries[first : first + lanes]) for first in range(0, len(entries), lanes)]
+    names = (f"avx512.vpermi2var.{'qi' if element == u8 else 'hi'}.{bits}" for bits in (256, 512))
+    permute = partial(_x86, *names, element)
+    choices = [permute(first, indices, second) for first, second in zip(parts[::2], parts[1::2], strict=True)]
+    bits = [(each, 1 << bit) for each in (indices, *higher) for bit in range(element.bits)]
+    return _chosen(choices, bits[lanes.bit_length() :])
+
+
+def _chosen(choices: Sequence[Value], bits: Sequence[tuple[Value, int]]) -> Value:
+    """By these bits of these vectors, the lowest first."""
+    for vector, bit in bits[: len(choices).bit_length() - 1]:
+        is_set = (vector & bit).differs(0)
+        choices = [select(is_set, high, low) for low, high in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
+def _hidden(pointer: Pointer) -> Pointer:
+    """The same address, so that LLVM leaves in memory what is stored there."""
+    signature = ir.FunctionType(pointer.llvm.type, [pointer.llvm.type])
+    return Pointer(current().builder.asm(signature, "", "=r,0", [pointer.llvm], side_effect=False), pointer.element)
 
 
 def broadcast_item(source: Pointer, index: int) -> Value:

@@ -44,6 +44,8 @@ class Element:
 f16, f32, f64 = Element("f", 16), Element("f", 32), Element("f", 64)
 i8, i16, i32, i64 = Element("i", 8), Element("i", 16), Element("i", 32), Element("i", 64)
 u8, u16, u32 = Element("u", 8), Element("u", 16), Element("u", 32)
+UNSIGNED = {1: u8, 2: u16, 4: u32}
+"""By size in bytes."""
 boolean = Element("u", 1)
 
 

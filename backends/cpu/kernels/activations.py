@@ -1,12 +1,14 @@
 """Rounds activations to integers, with one scale per slab of 32, for multiplying by quantized weights.
 
-A slab is its codes, then four f32: the scale, and the sum of the codes (all, the first 16, the last 16).
+A slab is its codes, then four facts: the scale and the sum of the codes, as f32; and as i32, what a dot product with
+weights whose zero point is `ZERO` must start from, for all the codes and for the first 16.
 Tokens lie in tiles; within a tile, slab by slab. So a matmul reads a tile from start to end.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..bit_fields import SLAB
 from ..dsl import (
     Bytes,
     Int,
@@ -26,13 +28,12 @@ from ..dsl import (
     select,
     total,
 )
-from ..layout import SLAB
 from .expressions import Formula, Row, Source
 from .rows import Extent
 
 TILE_TOKENS = 64
-SCALE, SUM, FIRST_HALF_SUM = range(3)
-FACTS = 4
+SCALE, SUM, START, FIRST_HALF_START = range(FACTS := 4)
+ZERO = 128
 
 
 def code_bytes(bits: int) -> int:
@@ -89,6 +90,6 @@ def _store_slab(values: Value, slab: Pointer, bits: int) -> None:
     else:
         # A quad's even columns come first, as widening its bytes in place gives them.
         slab.view(i16).store(codes.to(i16).shuffle(quad + i for quad in range(0, SLAB, 4) for i in (0, 2, 1, 3)))
-    first, last = (total(half).to(f32) for half in codes.parts(SLAB // 2))
-    for index, value in enumerate((size * (1 / top), first + last, first, last)):
-        (slab + code_bytes(bits)).view(f32)[index] = value
+    first, last = map(total, codes.parts(SLAB // 2))
+    for index, value in enumerate((size * (1 / top), (first + last).to(f32), (first + last) * -ZERO, first * -ZERO)):
+        (slab + code_bytes(bits)).view(value.element)[index] = value

@@ -24,8 +24,10 @@ from ..dsl import (
     i64,
     loop,
     narrow_to_f16,
+    stack,
     target,
     transpose,
+    u8,
     u16,
     unrolled,
     widen_f16,
@@ -134,18 +136,23 @@ def _codes(source: Pointer, dtype: DType, count: int, upper_nibble: bool) -> Val
 def write_rows(work: Work, cache: Bytes, rows: Heads, slots: Ints, *, shape: CacheShape, transposed: bool) -> None:
     """A unit is one token."""
     for token in work.units():
-        slot = slots[token].to(i64)
         for head in loop(shape.heads):
-            page = shape.head_of(cache, slot // PAGE_CELLS, head)
-            (_write_key if transposed else _write_value)(shape, page, slot % PAGE_CELLS, rows.at(token, head))
+            write_head(shape, cache, slots[token], head, rows.at(token, head), transposed)
+
+
+def write_head(shape: CacheShape, cache: Pointer, slot: Value, head: Value, row: Pointer, transposed: bool) -> None:
+    page = shape.head_of(cache, slot // PAGE_CELLS, head)
+    (_write_key if transposed else _write_value)(shape, page, slot.to(i64) % PAGE_CELLS, row)
 
 
 def _write_key(shape: CacheShape, page: Pointer, cell: Value, row: Pointer) -> None:
     dtype = shape.dtype
     if not dtype.quantized:
-        for dim in loop(shape.head_size):
-            value = row[dim] if dtype == F32 else narrow_to_f16(row[dim])
-            page.view(value.element)[dim * PAGE_CELLS + cell] = value
+        element = f32 if dtype == F32 else u16
+        narrowed, column = stack(element, shape.head_size), page.view(element) + cell
+        _write_value(shape, narrowed.view(u8), i64(0), row)
+        for dim, _ in unrolled(0, shape.head_size, 2 * TURN):
+            column[dim * PAGE_CELLS] = narrowed[dim]
         return
     for index in loop(shape.head_size // BLOCK):
         block = page + index * (PAGE_CELLS * dtype.block_bytes)

@@ -1,42 +1,14 @@
-"""Reads and writes the integers of a block as GGUF stores it, going by their description."""
+"""Writes the integers of a block as GGUF stores it, going by their description."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import reduce
 from itertools import groupby
 from operator import or_
 
 from ....formats.quants import Integers, Piece
-from ..dsl import Pointer, Value, u8, u16, u32
+from ..dsl import Pointer, Value
 
 _BYTES_AT_ONCE = 32
-
-
-def gather(start: Pointer, offsets: Sequence[int]) -> Value:
-    """For offsets that lie close together."""
-    first = min(offsets)
-    return (start + first).load(max(offsets) - first + 1).shuffle(offset - first for offset in offsets)
-
-
-def read_integers(block: Pointer, integers: Integers, span: slice = slice(None)) -> Value:
-    """As a vector of bytes."""
-    parts: list[Value] = []
-    lowest = 0
-    for pieces in zip(*integers.pieces[span], strict=True):
-        held = gather(block, [piece.byte for piece in pieces])
-        parts.append((held >> u8(piece.shift for piece in pieces) & (1 << pieces[0].bits) - 1) << lowest)
-        lowest += pieces[0].bits
-    return reduce(or_, parts) ^ integers.flip
-
-
-def read_integer(block: Pointer, pieces: Sequence[Piece]) -> Value:
-    """As a u32."""
-    parts, lowest = [], 0
-    for piece in pieces:
-        held = (block + piece.byte).view(u8 if piece.shift + piece.bits <= 8 else u16)[0].to(u32)
-        parts.append((held >> piece.shift & (1 << piece.bits) - 1) << lowest)
-        lowest += piece.bits
-    return reduce(or_, parts)
 
 
 def write_integers(block: Pointer, *fields: tuple[Integers, Value]) -> None:

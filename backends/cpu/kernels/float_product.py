@@ -21,7 +21,7 @@ from ..dsl import (
     u8,
 )
 from ..layout import BAND_VECTORS, Layout
-from .tiles import Tile
+from .tiles import Tile, tile_fetch_ahead
 from .unpack import E4M3_FACTOR, load_floats, load_small_e4m3
 
 _TOKENS_TOGETHER = 6
@@ -72,11 +72,12 @@ class FloatProduct:
         """Widening takes as long as six tokens' products, and the registers that their sums need."""
         layout, wide = self.layout, replace(self.layout, dtype=F32)
         width, panels = _PANEL_WEIGHTS // layout.band_rows, [stack(f32, _PANEL_WEIGHTS) for _ in bands]
+        ahead = tile_fetch_ahead()
         for first in loop(0, tile.x.width, width):
             stop = minimum(first + width, tile.x.width)
             for column in loop(first, stop):
                 for band, panel in zip(bands, panels, strict=True):
-                    panel[(column - first) * layout.band_rows] = join(self._column(tile.band(band), column))
+                    panel[(column - first) * layout.band_rows] = join(self._column(tile.band(band), column, ahead))
             starts = [panel.view(u8) + -first * wide.block_bytes for panel in panels]
             FloatProduct(wide)._add_tokens(tile, bands, starts, (first, stop))
 
@@ -105,16 +106,17 @@ class FloatProduct:
         tokens: Sequence[Pointer],
         columns: tuple[Index, Index],
     ) -> None:
+        ahead = tile_fetch_ahead() if len(tokens) > 1 else target().fetch_ahead
         for column in loop(*columns):
-            weights = [vector for band in bands for vector in self._column(band, column)]
+            weights = [vector for band in bands for vector in self._column(band, column, ahead)]
             for token, row in zip(tokens, sums, strict=True):
                 activation = token.view(f32)[column]
                 for running, weight in zip(row, weights, strict=True):
                     running.value = fma(weight, activation, running.value)
 
-    def _column(self, band: Pointer, column: Value) -> list[Value]:
+    def _column(self, band: Pointer, column: Value, ahead: int) -> list[Value]:
         layout, start = self.layout, band + column * self.layout.block_bytes
-        (start + target().fetch_ahead).prefetch(layout.block_bytes)
+        (start + ahead).prefetch(layout.block_bytes)
         if layout.dtype == F8_E4M3:  # as 16-bit integers, the whole column fits one register
             return load_small_e4m3(start, layout.band_rows).parts(layout.lanes)
         vectors = range(0, layout.block_bytes, layout.block_bytes // BAND_VECTORS)

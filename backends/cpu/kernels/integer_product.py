@@ -1,11 +1,11 @@
 """The inner loops for quantized weights and rounded activations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from ..bit_fields import QUADS
+from ..bit_fields import QUADS, SLAB
 from ..dsl import (
     Dot,
     Index,
@@ -31,9 +31,9 @@ from ..dsl import (
     wants_signed_bytes,
 )
 from ..dsl.memory import CACHE_LINE
-from ..layout import BAND_VECTORS, SLAB, Layout
-from .activations import FACTS, FIRST_HALF_SUM, SCALE, SUM, code_bytes
-from .tiles import MOST_BANDS, Tile
+from ..layout import BAND_VECTORS, Layout
+from .activations import FACTS, FIRST_HALF_START, SCALE, START, SUM, ZERO, code_bytes
+from .tiles import MOST_BANDS, Tile, tile_fetch_ahead
 from .unpack import Block, Slab, code_range
 
 _TOKENS_TOGETHER = (4, 2, 1)
@@ -45,6 +45,17 @@ class _Token(NamedTuple):
 
     words: Sequence[Value]
     facts: Sequence[Value]
+
+    def start(self, group: int, groups: int, zero: int) -> Value:
+        """Minus `zero` times the sum of a group's codes. A dot that starts there spares the multipliers a step."""
+        start = self.facts[START if groups == 1 else FIRST_HALF_START].view(i32)
+        return (self.facts[START].view(i32) - start if group else start) >> (ZERO // zero).bit_length() - 1
+
+    def sum(self, group: int, groups: int) -> Value:
+        if groups == 1:
+            return self.facts[SUM]
+        minus_first = self.start(0, groups, 1).to(f32)
+        return self.facts[SUM] + minus_first if group else -minus_first
 
 
 @dataclass(frozen=True)
@@ -62,32 +73,38 @@ class IntegerProduct:
         bands = [tile.band(minimum(tile.bands.number - 1, band)) for band in range(MOST_BANDS)]
         tile.sums.store(f32(0, MOST_BANDS * layout.band_rows))
         for column in loop(tile.x.width // SLAB):
-            token, (block, slab, ahead) = self._token(tile, 0, column), self._place(column)
+            token, (block, slab, read) = self._token(tile, 0, column), self._place(column)
             if self.bits == 8 or target().registers >= 32:
                 token = _Token(list(token.words), list(token.facts))  # they stay in registers for all the bands
             # Fetching goes fastest at an even pace, and with the bands taking turns line by line.
-            lines = [start + ahead + line for line in range(0, self._slab_share, CACHE_LINE) for start in bands]
-            for band, vector in product(range(MOST_BANDS), range(BAND_VECTORS)):
-                index, count = band * BAND_VECTORS + vector, MOST_BANDS * BAND_VECTORS
+            lines = [
+                start + read + (line + target().fetch_ahead)
+                for line in range(0, self._slab_share, CACHE_LINE)
+                for start in bands
+            ]
+            places = product(bands, range(BAND_VECTORS))
+            slabs: Iterable[Slab] = (self._slab(band + block, slab, vector) for band, vector in places)
+            count = MOST_BANDS * BAND_VECTORS
+            for index, weights in enumerate(list(slabs) if layout.grid else slabs):  # all look-ups begin early
                 for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                     line.prefetch()
-                weights = self._slab(bands[band] + block, slab, vector)
                 self._accumulate([weights], [token], tile.sums + index * layout.lanes)
 
     def _any_tokens(self, tile: Tile) -> None:
-        """Each slab is unpacked once for the whole tile."""
+        """Each slab is unpacked once for the whole tile. The bands are read one after another, as one stream."""
         rows = self.layout.band_rows
         tile.clear(rows)
         stops = [tile.tokens - tile.tokens % count for count in _TOKENS_TOGETHER]
-        for column in loop(tile.x.width // SLAB):
-            block, slab, ahead = self._place(column)
-            for band in loop(tile.bands.number):
-                (tile.band(band) + ahead).prefetch(self._slab_share)
-                vectors = self._unpacked(tile.band(band) + block, slab)
+        for band in loop(tile.bands.number):
+            start, sums = tile.band(band), tile.sums + band * tile.tokens * rows
+            for column in loop(tile.x.width // SLAB):
+                block, slab, read = self._place(column)
+                (start + read + tile_fetch_ahead()).prefetch(self._slab_share)
+                vectors = self._unpacked(start + block, slab)
                 for first, stop, count in zip((i64(0), *stops), stops, _TOKENS_TOGETHER, strict=False):
                     for top in loop(first, stop, count):
                         tokens = [self._token(tile, top + n, column) for n in range(count)]
-                        self._accumulate(vectors, tokens, tile.sums + (band * tile.tokens + top) * rows)
+                        self._accumulate(vectors, tokens, sums + top * rows)
 
     def _token(self, tile: Tile, index: Index, column: Value) -> _Token:
         slab = tile.token(index) + column * tile.x.stride
@@ -98,9 +115,9 @@ class IntegerProduct:
         )
 
     def _place(self, column: Value) -> tuple[Value, Value, Value]:
-        """For a column of slabs: its block's offset in a band, its number in the block, and the offset to fetch."""
+        """For a column of slabs: its block's offset in a band, its number in the block, and the bytes before it."""
         block, slab = column // self.layout.slabs * self.layout.block_bytes, column % self.layout.slabs
-        return block, slab, block + slab * self.layout.slab_bytes + target().fetch_ahead
+        return block, slab, block + slab * self._slab_share
 
     @property
     def _slab_share(self) -> int:
@@ -146,21 +163,21 @@ class IntegerProduct:
         per_group = len(vectors[0].quads) // groups
         products: dict[tuple[int, int], Value] = {}
         for group in range(groups):
-            dots = self._dots(vectors, tokens, range(group * per_group, (group + 1) * per_group))
+            starts = [token.start(group, groups, zero) if zero else None for token in tokens]
+            dots = self._dots(vectors, tokens, range(group * per_group, (group + 1) * per_group), starts)
             for t, token in enumerate(tokens):
                 for v, weights in enumerate(vectors):
                     dot, scale = dots[t][v].total().to(f32), weights.scales[group]
-                    sum_of_codes = SUM if groups == 1 else FIRST_HALF_SUM + group
-                    if zero:
-                        dot = fma(token.facts[sum_of_codes], -zero, dot)
                     products[t, v] = fma(dot, scale, products[t, v]) if group else dot * scale
                     if weights.offsets:
-                        products[t, v] = fma(weights.offsets[group], token.facts[sum_of_codes], products[t, v])
+                        products[t, v] = fma(weights.offsets[group], token.sum(group, groups), products[t, v])
         return [[products[t, v] for v in range(len(vectors))] for t in range(len(tokens))]
 
-    def _dots(self, vectors: Sequence[Slab], tokens: Sequence[_Token], words: range) -> list[list[Dot]]:
+    def _dots(
+        self, vectors: Sequence[Slab], tokens: Sequence[_Token], words: range, starts: Sequence[Value | None]
+    ) -> list[list[Dot]]:
         """Word by word, so that each vector of weights is loaded once for all the tokens."""
-        dots = [[self._dot() for _ in vectors] for _ in tokens]
+        dots = [[self._dot(start) for _ in vectors] for start in starts]
         for word in words:
             weights = [vector.quads[word] for vector in vectors]
             for token, row in zip(tokens, dots, strict=True):
@@ -169,8 +186,8 @@ class IntegerProduct:
                     dot.add(weight, codes)
         return dots
 
-    def _dot(self) -> Dot:
-        return byte_dot(code_range(self.layout)[1], signed=self._signed) if self.bits == 8 else short_dot()
+    def _dot(self, start: Value | None) -> Dot:
+        return byte_dot(code_range(self.layout)[1], start, signed=self._signed) if self.bits == 8 else short_dot(start)
 
     @property
     def _signed(self) -> bool:

@@ -32,7 +32,6 @@ from .tiles import Bands, Tile
 
 TILE_SUMS = 64 * TILE_TOKENS
 """The outputs of a unit. They stay in the nearest cache."""
-_MANY_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,9 @@ class Weights(NamedTuple):
     scratch_per_thread: Int
 
     def spread(self, layout: Layout, row_tile: Value, tokens: Value) -> Spread:
-        """Many tokens take neighbouring bands, and so write whole runs of results. A few wait for the weights: their
-        bands lie far apart, and those of the next unit follow each of them."""
-        bands, tiles, many = ceil_divide(self.rows, layout.band_rows), self.row_tiles, tokens >= _MANY_TOKENS
+        """Several tokens take neighbouring bands. One waits for the weights: its bands lie far apart and are read side
+        by side, and those of the next unit follow each of them."""
+        bands, tiles, many = ceil_divide(self.rows, layout.band_rows), self.row_tiles, tokens > 1
         first, stop = (tile * bands // tiles for tile in (row_tile, row_tile + 1))
         near, far = Spread(first, i64(1), stop - first), Spread(row_tile, tiles, ceil_divide(bands - row_tile, tiles))
         return Spread(*(select(many, *choices) for choices in zip(near, far, strict=True)))

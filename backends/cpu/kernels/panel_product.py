@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..bit_fields import QUADS
+from ..bit_fields import QUADS, SLAB
 from ..dsl import (
     Bytes,
     Int,
@@ -38,7 +38,7 @@ from ..dsl import (
     vector_loop,
 )
 from ..dsl.primitives import add_short_pairs, settled
-from ..layout import BAND_VECTORS, SLAB, Layout
+from ..layout import BAND_VECTORS, Layout
 from .activations import largest_size
 from .expressions import Formula, Row, Source
 from .repack import band_bytes

@@ -1,10 +1,12 @@
 """Rearranges rows as GGUF stores them into bands."""
 
-from ..bit_fields import QUADS, pack_quads
-from ..dsl import Bytes, Int, Kernel, Pointer, Value, Work, loop, minimum, u8, u16, u32
-from ..layout import SLAB, Layout
-from .expand import expand_block
-from .fields import read_integers
+from functools import reduce
+from operator import or_
+
+from ..bit_fields import shifted
+from ..bit_moves import fields_of, word_runs
+from ..dsl import UNSIGNED, Bytes, Int, Kernel, Pointer, Value, Work, loop, minimum, transpose, u32
+from ..layout import Layout
 
 
 @Kernel
@@ -22,37 +24,31 @@ def band_bytes(layout: Layout, columns: Value) -> Value:
 def repack_band(
     layout: Layout, source: Pointer, row_step: Value, rows: Value, columns: Value, band: Value, into: Pointer
 ) -> None:
-    """The last row stands in for the padding."""
-    for lane in loop(layout.band_rows):
-        row = source + minimum(band * layout.band_rows + lane, rows - 1) * row_step
-        for block in loop(columns // layout.dtype.block_values):
-            stored, repacked = row + block * layout.dtype.block_bytes, into + block * layout.block_bytes
-            if layout.packed:
-                expand_block(layout, stored, repacked, lane)
-            elif layout.dtype.quantized:
-                _repack_block(layout, stored, repacked, lane)
-            else:
-                _copy_item(stored, repacked, lane, layout.dtype.block_bytes)
+    """A vector of rows at a time. The last row stands in for the padding."""
+    for top in loop(0, layout.band_rows, layout.lanes):
+        starts = [source + minimum(band * layout.band_rows + top + n, rows - 1) * row_step for n in range(layout.lanes)]
+        (_repack_blocks if layout.dtype.quantized else _repack_floats)(layout, starts, columns, into, top)
 
 
-def _repack_block(layout: Layout, stored: Pointer, repacked: Pointer, lane: Value) -> None:
-    form = layout.format
-    for factor, offset in layout.factors:
-        _copy_item(stored + factor.byte, repacked + offset, lane, factor.size)
-    integers = [read_integers(stored, each) - each.zero for each in (form.group_scales, form.group_minimums) if each]
-    if layout.nibble_groups:
-        integers = [integers[0] | integers[1] << 4]
-    for slab in range(layout.slabs):
-        start = repacked + layout.slab_offset(slab)
-        for index, values in enumerate(integers):
-            for group in range(layout.slab_groups):
-                field = start + (layout.group_offset(group) + index * layout.band_rows)
-                field[lane] = values[slab * layout.slab_groups + group]
-        quads = read_integers(stored, form.codes, slice(slab * SLAB, (slab + 1) * SLAB)).view(u32)
-        for index, word in enumerate(pack_quads(form.codes.bits, [quads[quad] for quad in range(QUADS)])):
-            (start + layout.word_offset(index)).view(u32)[lane] = word
+def _repack_blocks(layout: Layout, rows: list[Pointer], columns: Value, into: Pointer, top: Value) -> None:
+    for block in loop(columns // layout.dtype.block_values):
+        words, at = dict[int, Value](), block * layout.dtype.block_bytes
+        for run in word_runs(layout):
+            padded = [min(lane, len(run) - 1) for lane in range(layout.lanes)]
+            square = [(row + at + run.start).view(u32).load(len(run)).shuffle(padded) for row in rows]
+            words |= zip(run, transpose(square), strict=False)
+        for offset, item_bytes, moves, flip in fields_of(layout):
+            items = reduce(or_, (shifted(words[source], up) & mask for source, up, mask in moves)) ^ flip
+            element = UNSIGNED[item_bytes]
+            (into + block * layout.block_bytes + offset).view(element)[top] = items.to(element)
 
 
-def _copy_item(source: Pointer, vector: Pointer, lane: Value, size: int) -> None:
-    element = {1: u8, 2: u16, 4: u32}[size]
-    vector.view(element)[lane] = source.view(element)[0]
+def _repack_floats(layout: Layout, rows: list[Pointer], columns: Value, into: Pointer, top: Value) -> None:
+    element, whole = UNSIGNED[layout.dtype.block_bytes], columns - columns % layout.lanes
+    rows, own = [row.view(element) for row in rows], into.view(element) + top
+    for first in loop(0, whole, layout.lanes):
+        for n, column in enumerate(transpose([(row + first).load(layout.lanes).to(u32) for row in rows])):
+            own[(first + n) * layout.band_rows] = column.to(element)
+    for index in loop(whole, columns):
+        for lane, row in enumerate(rows):
+            own[index * layout.band_rows + lane] = row[index]

@@ -1,8 +1,8 @@
 """Looks up rows of a matrix. A unit is one row of the result."""
 
-from ..bit_fields import QUADS
+from ..bit_fields import QUADS, SLAB
 from ..dsl import Int, Ints, Kernel, Pointer, Value, Work, f32, fma, i32, i64, join, loop, target, u8, u32, vector_loop
-from ..layout import SLAB, Layout
+from ..layout import Layout
 from .matmul import Spread, Stored, Weights
 from .rows import Matrix
 from .unpack import Block, code_range, load_floats

@@ -14,11 +14,17 @@ from ..dsl import (
     Value,
     f32,
     loop,
+    target,
 )
 from .activations import Activations
 
 MOST_BANDS = 4
 """In a tile. A core reads faster from several places at once than from one."""
+
+
+def tile_fetch_ahead() -> int:
+    """In bytes. While several tokens are multiplied, the processor's own prefetcher stands still."""
+    return 256 * target().lanes
 
 
 class Bands(NamedTuple):

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ....formats.quants import Factor
+from ....formats.quants import Factor, TernaryCodes
 from ....graph.dtypes import F8_E4M3, F16, F32, DType
 from ..bit_fields import QUADS, unpack_quad
 from ..dsl import Element, Index, OnUse, Pointer, Value, f32, i8, i16, i32, look_up, select, u8, u16, u32, widen_f16
-from ..layout import EXPANDED_GROUP, SLAB, Layout
+from ..grids import tables_of
+from ..layout import Layout
+from .packed import GridSlab, ternary_quads
 
 E4M3_FACTOR = 256.0
 
@@ -39,14 +41,18 @@ class Slab(NamedTuple):
 
 
 def code_range(layout: Layout) -> tuple[int, int]:
-    """The zero point of the unsigned codes that `Block` gives, and the largest of them."""
+    """The zero point of the unsigned codes that `Block` gives, which is 0 or a power of two; and the largest code."""
+    if book := _code_book(layout):
+        zero = 1 << (-min(book) - 1).bit_length()
+        return zero, max(book) + zero
     if layout.packed:
         return layout.packed.largest_code, 2 * layout.packed.largest_code
-    if book := layout.format.code_book:
-        zero = 128 if max(book) - min(book) > 127 else -min(book)
-        return zero, max(book) + zero
     codes = layout.format.codes
     return codes.zero, codes.step * ((1 << codes.bits) - 1)
+
+
+def _code_book(layout: Layout) -> Sequence[int] | None:
+    return tables_of(layout.grid)[1] if layout.grid else None if layout.packed else layout.format.code_book
 
 
 class Block:
@@ -56,6 +62,7 @@ class Block:
         self._layout, self._start, self._signed = layout, start, signed
         self._first_row = vector * layout.lanes
         if layout.packed:
+            self._scale = widen_f16(self._items(start, u16))
             return
         self._scale, *minimum = [self._factor(*each) for each in layout.factors] or [f32(1, layout.lanes)]
         self._minimum = None if not minimum else minimum[0] if layout.format.minimum_is_added else -minimum[0]
@@ -63,10 +70,12 @@ class Block:
     def slab(self, index: Index) -> Slab:
         layout = self._layout
         start = self._start + layout.slab_offset(0) + index * layout.slab_bytes
-        if layout.packed:
-            fields = [self._words(start, field) for field in range(QUADS + SLAB // EXPANDED_GROUP)]
-            quads, scales = [words.view(u8) for words in fields[:QUADS]], [words.view(f32) for words in fields[QUADS:]]
-            return Slab(quads, scales, [])
+        if layout.grid:
+            looked_up = GridSlab(layout, layout.grid, start, self._items)
+            scales = [self._scale * factor for factor in looked_up.group_factors(layout.slab_groups)]
+            return Slab(OnUse(QUADS, lambda quad: self._coded(unpack_quad(4, looked_up.word, quad))), scales, [])
+        if layout.packed and isinstance(codes := layout.packed.codes, TernaryCodes):
+            return Slab(ternary_quads(layout, codes, start, index, self._items), [self._scale], [])
         groups = [self._group(start + layout.group_offset(group)) for group in range(layout.slab_groups)]
         offsets = [minimum for _, minimum in groups if minimum is not None]
         return Slab(OnUse(QUADS, partial(self._quad, start)), [scale for scale, _ in groups], offsets)
@@ -100,9 +109,12 @@ class Block:
         return self._scale * first.to(f32), self._minimum * second.to(f32)
 
     def _quad(self, slab: Pointer, quad: int) -> Value:
-        layout, stored = self._layout, self._layout.format.codes
-        codes: Value = unpack_quad(stored.bits, partial(self._words, slab), quad, up=stored.step - 1).view(u8)
-        if book := layout.format.code_book:
+        stored = self._layout.format.codes
+        return self._coded(unpack_quad(stored.bits, partial(self._words, slab), quad, up=stored.step - 1))
+
+    def _coded(self, word: Value) -> Value:
+        layout, codes = self._layout, word.view(u8)
+        if book := _code_book(layout):
             codes = look_up([entry + (0 if self._signed else code_range(layout)[0]) for entry in book], codes)
         elif self._signed:
             codes ^= 0x80

@@ -2,20 +2,21 @@
 
 from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ..tasks import Stage
-from . import attention, matrices, panels, rowwise, scans
+from . import attention, heads, matrices, panels, rowwise, scans
 from .call import Call, Context, DeclinedError
 
 _LOWERINGS = {
     ops.Map: rowwise.expression,
     ops.Copy: rowwise.copy,
     ops.Mask: rowwise.mask,
-    ops.Rope: rowwise.rope,
+    ops.Rope: heads.rope,
     ops.TopK: rowwise.top_k,
     ops.TakeRows: matrices.take_rows,
     matmuls.Linear: panels.linear,
     matmuls.ExpertLinear: matrices.linear,
     matmuls.Matmul: matrices.matmul_of_values,
-    ops.WriteRows: attention.write_rows,
+    ops.WriteRows: heads.write_rows,
+    fused_ops.RotateAndWrite: heads.rotate_and_write,
     ops.Scores: attention.unfused,
     ops.Values: attention.unfused,
     fused_ops.Attention: attention.fused,

@@ -1,29 +1,21 @@
-"""Attention, and writes to its cache."""
+"""Attention."""
 
 from dataclasses import replace
 from typing import cast
 
 from ....graph import fused_ops, ops, within_ops
-from ....graph.dtypes import CACHE_TYPES
 from ...axes import broadcast_strides
 from ..dsl.memory import MOST_STACK_BYTES
-from ..kernels import attention, cache, unfused_attention, within
-from ..kernels.cache import CacheShape
+from ..kernels import attention, unfused_attention, within
 from ..kernels.cache_products import Reach
 from ..kernels.segments import SEGMENT, TILE_ROWS, AttentionShape
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
 from .expressions import access, formula, source
+from .heads import cache_shape
 
 _FEW_TOKENS = 8
 """Up to here, threads share each token's positions, as the tokens alone would not keep them busy."""
-
-
-def write_rows(call: Call, context: Context) -> list[Stage]:
-    stored, rows, slots = call.operands
-    kernel = cache.write_rows(shape=_shape(stored), transposed=stored.form == "keys")
-    arguments = {"cache": stored.address, "rows": rows.heads(), "slots": slots.dense()}
-    return [[Task(kernel, arguments, [Count(rows.type.shape[0])], 4 * rows.type.nbytes)]]
 
 
 def unfused(call: Call, context: Context) -> list[Stage]:
@@ -36,9 +28,9 @@ def unfused(call: Call, context: Context) -> list[Stage]:
         "out": out.heads(),
     }
     if isinstance(op, ops.Scores):
-        kernel, arguments["columns"] = unfused_attention.scores(shape=_shape(stored), reach=_reach(op)), op.columns
+        kernel, arguments["columns"] = unfused_attention.scores(shape=cache_shape(stored), reach=_reach(op)), op.columns
     else:
-        kernel = unfused_attention.values(shape=_shape(stored), reach=_reach(op), latent=op.latent)
+        kernel = unfused_attention.values(shape=cache_shape(stored), reach=_reach(op), latent=op.latent)
     return [[Task(kernel, arguments, out.row_units(), stored.type.nbytes)]]
 
 
@@ -53,7 +45,7 @@ def fused(call: Call, context: Context) -> list[Stage]:
     # Where threads would stand idle, or a tile would overflow, the heads that share a cache head are worked on apart.
     wanted = max(min(context.threads // 2, heads) if few else 0, heads / TILE_ROWS)
     groups = next(n for n in range(cache_heads, heads + 1, cache_heads) if heads % n == 0 and n >= wanted)
-    caches = _shape(keys), replace(_shape(values), head_size=out.width)
+    caches = cache_shape(keys), replace(cache_shape(values), head_size=out.width)
     shape = AttentionShape(*caches, heads // groups, groups, _reach(op), modifier, op.sinks, bool(op.latent))
     if shape.most_stack_bytes > MOST_STACK_BYTES:
         raise DeclinedError("its heads are too large for a tile")
@@ -106,12 +98,6 @@ def fused_within(call: Call, context: Context) -> list[Stage]:
 
 def _places(positions: Operand, lengths: Operand) -> tuple[object, ...]:
     return positions.dense(), lengths.dense(), positions.type.shape[0]
-
-
-def _shape(stored: Operand) -> CacheShape:
-    if stored.type.dtype not in CACHE_TYPES:
-        raise DeclinedError(f"it keeps no cache in {stored.type.dtype}")
-    return CacheShape(stored.type.dtype, stored.type.bounds[2], stored.width)
 
 
 def _reach(op: ops.CacheRead) -> Reach:

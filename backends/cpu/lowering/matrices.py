@@ -16,7 +16,7 @@ from ..kernels import take_rows as take_rows_kernels
 from ..kernels.activations import TILE_TOKENS
 from ..kernels.matmul import TILE_SUMS, Product, Stored
 from ..kernels.tiles import MOST_BANDS
-from ..layout import Layout, has_layout
+from ..layout import has_layout, layout_of
 from ..tasks import Count, Stage, Task
 from .call import Call, Context, DeclinedError, Operand
 from .expressions import access, formula, map_tasks, source, walk
@@ -76,7 +76,7 @@ def _stored(weight: Operand, context: Context) -> Stored:
         raise DeclinedError("its experts must be a weight, not a computed value")
     if not has_layout(weight.type.dtype):
         raise DeclinedError(f"it has no kernel for {weight.type.dtype} weights")
-    return Stored(Layout(weight.type.dtype, context.isa.lanes), weight.form == "file")
+    return Stored(layout_of(weight.type.dtype, context.isa.lanes), weight.form == "file")
 
 
 def _row_tiles(weight: Operand, context: Context, tokens: int, copies: int) -> int:

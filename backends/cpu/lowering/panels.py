@@ -19,7 +19,7 @@ from ..kernels.panel_product import (
     panel_matmul,
     round_panels,
 )
-from ..layout import Layout
+from ..layout import layout_of
 from ..tasks import Count, Stage, Task
 from . import matrices
 from .call import Call, Context, Operand
@@ -55,7 +55,7 @@ def _in_panels(call: Call, context: Context) -> list[Stage]:
     arguments: dict[str, object] = {"extent": rows.extent, "out": x, "operands": rows.sources}
     preparation, tasks = Task(rounding, arguments, [Count(tokens)], 4 * kind.nbytes), []
     for projection, (weights, affine, others), out in zip(op.projections, projections, call.results, strict=True):
-        layout, rows = Layout(weights[0].type.dtype, context.isa.lanes), walk(out.type.shape, others)
+        layout, rows = layout_of(weights[0].type.dtype, context.isa.lanes), walk(out.type.shape, others)
         epilogue = formula(projection.from_products, [*map(access, (*affine, *others))], len(rows.axes), len(weights))
         row_tiles = min(max(-(-out.width // UNIT_ROWS), 2 * context.threads), layout.bands(out.width))
         arguments = {

@@ -7,9 +7,8 @@ from ....graph.dtypes import F32
 from ....graph.expressions import operand
 from ....graph.types import TensorType
 from ...axes import with_trailing_axes
-from ..kernels import rope as rope_kernels
 from ..kernels import top_k as top_k_kernels
-from ..tasks import Count, Stage, Task
+from ..tasks import Stage, Task
 from .call import Call, Context
 from .expressions import access, formula, map_tasks, walk
 from .matrices import take_rows
@@ -30,20 +29,6 @@ def mask(call: Call, context: Context) -> list[Stage]:
     (out,), (x, *places) = call.results, call.operands
     masked = cast(ops.Mask, call.op).formula(len(call.operands))
     return [map_tasks(masked, [x, *(with_trailing_axes(each, 2) for each in places)], out)]
-
-
-def rope(call: Call, context: Context) -> list[Stage]:
-    op, (out,), (x, positions, *divisors) = cast(ops.Rope, call.op), call.results, call.operands
-    kernel = rope_kernels.rope(rotary=op.rotary, head_size=x.width, divided=bool(divisors))
-    arguments = {
-        "x": x.heads(),
-        "heads": x.type.bounds[1],
-        "positions": positions.dense(),
-        "axes": positions.width if op.rotary.axes else 1,
-        "divisors": divisors[0].dense() if divisors else 0,
-        "out": out.heads(),
-    }
-    return [[Task(kernel, arguments, [Count(x.type.shape[0])], call.cost)]]
 
 
 def top_k(call: Call, context: Context) -> list[Stage]:
