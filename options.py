@@ -16,7 +16,7 @@ QUANTIZATIONS = ("q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m", "q2
 SKIPPABLE_PASSES = ("drop_rows", "precision", "fuse")
 LARGEST_SCALE = 1e9
 DEFAULT_BATCH = 512
-LOOKUP, MTP = "lookup", "mtp"
+AUTO, NONE, LOOKUP, MTP = DRAFT_WORDS = "auto", "none", "lookup", "mtp"
 DEFAULT_DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 15
 DEFAULT_SNAPSHOTS = 16
 DEFAULT_PROMPT_CACHE_GIB = 10
@@ -176,7 +176,7 @@ class Options:
     )
     batch: int | None = _option(None, _whole(1, 1 << 16), int, f"Most tokens in one step; {DEFAULT_BATCH} if it fits.")
     parallel: int = _option(1, _whole(1, 1024), int, "Most sequences at once.")
-    draft: str | None = _option(None, _draft, str, f"Speculate: {LOOKUP} (from the prompt), {MTP}, or a smaller model.")
+    draft: str | None = _option(None, _draft, str, f"Speculate: {', '.join(DRAFT_WORDS)}, or a smaller model.")
     draft_tokens: int | None = _option(
         None, _whole(1, MOST_DRAFT_TOKENS), int, f"Most tokens guessed in a step; {DEFAULT_DRAFT_TOKENS} by default."
     )
@@ -241,11 +241,11 @@ class Options:
             raise OptionError("rope_scale and rope_freq_scale set the same factor. Give only one.")
         if self.split_mode == "none" and self.tensor_split:
             raise OptionError("split_mode none uses one card, so tensor_split has nothing to divide. Drop one of them.")
-        if self.draft_tokens and not self.draft:
+        if self.draft_tokens and self.draft in (None, NONE):
             raise OptionError(f"draft_tokens needs something to draft with. Set draft to {LOOKUP}, {MTP} or a model.")
         if self.prompt_cache_size and not self.prompt_cache:
             raise OptionError("prompt_cache_size is the limit of a folder. Name one with prompt_cache.")
-        if self.draft and self.batch == 1:
+        if self.asks_for_drafts and self.batch == 1:
             raise OptionError("batch is 1, which leaves no room to check a draft. Raise it, or leave out draft.")
         if self.batch is not None and self.batch < self.parallel:
             raise OptionError(
@@ -254,7 +254,12 @@ class Options:
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.draft in (LOOKUP, MTP) else self.draft
+        return None if self.draft in DRAFT_WORDS else self.draft
+
+    @property
+    def asks_for_drafts(self) -> bool:
+        """`auto` takes them only where they cost nothing."""
+        return self.draft not in (None, NONE, AUTO)
 
     @property
     def most_drafted(self) -> int:

@@ -6,13 +6,13 @@ import re
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import wraps
+from functools import cache, wraps
 from typing import Annotated, Any
 
 import typer
 
 from ..errors import OptionError
-from ..options import DEFAULT_BATCH, Options
+from ..options import AUTO, DEFAULT_BATCH, Options
 from ..server.settings import BODY_MIB, BODY_MIB_WITH_IMAGES, IDLE_SECONDS, KEY_VARIABLE, PARALLEL, Settings
 from .llama_cpp.rows import SCALE
 from .llama_cpp.table import spellings_of
@@ -110,9 +110,7 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     unless the command has a flag `serve` and that is off.
     """
     own = inspect.signature(command).parameters
-    groups = {"options": _option_flags(), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
-    groups |= {"thinking": _flags(THINKING_FLAGS, "Thinking"), "serving": _flags(_SERVING, "Server")}
-    groups = {name: flags for name, flags in groups.items() if name in own}
+    groups = {name: flags for name, flags in _groups().items() if name in own}
 
     @wraps(command)
     def gathered(**given: Any) -> None:
@@ -125,6 +123,8 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             if not values.keys() & {"sampling", "serving"} and values["options"]["prompt_cache"]:
                 notice("--prompt-cache changes nothing: this command computes every token.")
                 values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
+            if "sampling" in values or given.get("serve"):
+                values["options"]["draft"] = values["options"]["draft"] or AUTO
             given["options"] = _options(values["options"])
         if "sampling" in values:
             given["sampling"] = sampling_keywords(values["sampling"])
@@ -137,6 +137,12 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return gathered
+
+
+@cache
+def _groups() -> dict[str, list[inspect.Parameter]]:
+    groups = {"options": _option_flags(), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
+    return groups | {"thinking": _flags(THINKING_FLAGS, "Thinking"), "serving": _flags(_SERVING, "Server")}
 
 
 def _flag(name: str, kind: Any, help: str, panel: str, *spellings: str) -> inspect.Parameter:

@@ -21,16 +21,17 @@ from ..graph.types import TensorType
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
 from ..models.common.step import AHEAD, IMAGE_ROWS, LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
-from ..options import DEFAULT_SNAPSHOTS, Options
+from ..options import AUTO, DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..passes.weight_rotations import apply_rotation
 from ..passes.weight_scales import apply_scales, scales_among
 from ..scheduler.plan import Plan
-from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_PREFILL, VISION, Workload
+from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_HEAD, SHORT_PREFILL, VISION, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
-from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
+from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options, is_all_on_cpu
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
+from .speculative.short_head import ShortHead, short_step
 from .weights.checkpoint_mapping import Translated, read_as, stored_names_shown
 from .weights.hadamard_keys import has_transform, rotation_of
 from .weights.leftovers import leftover_warnings, refuse_other_contents
@@ -85,7 +86,7 @@ class Model:
         unchanged = {name: each for name, each in self.stored_weights.items() if name in self.tables or name in scales}
         self.weights = self.weights_as(options.quantize) | unchanged if options.quantize else self.stored_weights
         self._graphs = lru_cache(maxsize=4)(partial(type(self)._graph, proxy(self)))  # no cycle: they go when it does
-        self.most_drafted = options.most_drafted if options.draft else 0
+        self.most_drafted = options.most_drafted if options.asks_for_drafts else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
         if self.draft:
             self.draft.most_drafted = self.most_drafted
@@ -140,8 +141,16 @@ class Model:
     def all_weights(self) -> dict[str, WeightData]:
         """With those of the draft model, adapters and projector, and those that only the graph has."""
         drafts = self.draft.all_weights if self.draft else {}
-        drafts = {DRAFT_KEY + name: weight for name, weight in drafts.items()}
+        drafts = drafts | {head.key: head.weight} if (head := self._short_head) else drafts
+        drafts = {DRAFT_KEY * bool(self.draft) + name: weight for name, weight in drafts.items()}
         return {**self.weights, **self._constants, **self._added_weights, **drafts}
+
+    @lazy
+    def _short_head(self) -> ShortHead | None:
+        """That of whichever model drafts."""
+        if self.draft:
+            return ShortHead.of(self.draft.graph(DECODE, 1, 1).graph, self.draft.weights)
+        return ShortHead.of(self.graph(MTP, 1, 1).graph, self.weights) if self.drafts_itself else None
 
     def check(self) -> None:
         """Raise whatever the headers rule out on any device."""
@@ -181,6 +190,7 @@ class Model:
             DRAFT + PREFILL: self.draft,
             DRAFT + DECODE: self.draft,
             MTP: self.drafts_itself,
+            (DRAFT + DECODE if self.draft else MTP) + SHORT_HEAD: self._short_head,
             VISION: self.projector,
         }
         return Workload(
@@ -213,6 +223,11 @@ class Model:
         return min(context // (4 * LEAST_SNAPSHOT_CELLS), DEFAULT_SNAPSHOTS) if window else DEFAULT_SNAPSHOTS
 
     def _phase_graph(self, phase: str, context: int, batch: int, snapshots: int) -> Graph:
+        if (head := self._short_head) and phase.endswith(SHORT_HEAD):
+            if not self.draft:
+                return head.apply(self.graph(MTP, context, batch, snapshots).graph)
+            tokens = short_step(self.options, batch)
+            return as_draft(head.apply(self.draft.graph(DECODE, context, batch, snapshots, tokens).graph))
         if self.draft and phase.startswith(DRAFT):
             return as_draft(self.draft.graph(phase.removeprefix(DRAFT), context, batch, snapshots).graph)
         if self.projector and phase == VISION:
@@ -291,6 +306,8 @@ class Model:
     def notes(self, plan: Plan) -> tuple[str, ...]:
         drafts = self.draft_file.notes if self.draft_file else ()
         added = (note for part in (self.adapters, self.projector) if part for note in part.notes)
+        if self.options.draft == AUTO and not is_all_on_cpu(plan):
+            drafts = ("no drafts: they could change a reply's last bits, but on one cpu. --draft lookup asks for them",)
         return (*self.file.notes, *drafts, *added, *self.planned_graph(plan).notes)
 
     def warnings(self, plan: Plan) -> Iterator[str]:
@@ -301,7 +318,7 @@ class Model:
             yield f"the context of {context} is longer than the {trained} that the model was trained for"
         if self.quantizes_again(self.weights):
             yield "the file is quantized already: quantizing it again loses more than starting from f16 or bf16"
-        if self.options.draft and self.options.parallel >= OUTPUT_LIMIT:
+        if self.options.asks_for_drafts and self.options.parallel >= OUTPUT_LIMIT:
             yield f"draft has no effect while {self.options.parallel} replies run: they take every row of logits"
         if plan.batch < self.least_batch:
             yield f"an image is read in one step, so it may be refused with a batch under {self.least_batch}"

@@ -31,7 +31,7 @@ from ..scheduler.cache.kv_cache import PagedCache
 from ..scheduler.loaded import Loaded
 from ..scheduler.plan import Plan
 from ..scheduler.runner import Pending, Runner
-from ..scheduler.trials import DRAFT, MTP, PREFILL, VISION
+from ..scheduler.trials import DRAFT, MTP, PREFILL, SHORT_HEAD, VISION
 from ..text.chat.images import ImageRows
 from ..text.tokenizer.tokenizer import context_full
 from .attachment_inputs import AttachmentInputs, Span
@@ -62,7 +62,8 @@ class Session:
         self.embedded_tokens = rows_indexed_by(built.graph, "tokens") or self.vocab_size
         sizes = built.pools, model.options.parallel, plan.context
         self.cache = PagedCache(*sizes, partial(Session._copy_page, proxy(self)), built.state_slots, plan.snapshots)
-        graphs = {name: phase.graph for name, phase in plan.phases.items() if name not in (MTP, VISION)}
+        usual = (name for name in plan.phases if name not in (MTP, VISION) and not name.endswith(SHORT_HEAD))
+        graphs = {name: plan.phases[name].graph for name in usual}
         own = {name: graph for name, graph in graphs.items() if name.startswith(DRAFT) == bool(target)}
         # The smallest phase that holds a step runs it.
         self._phases = sorted((_most_tokens(graph), name) for name, graph in own.items())

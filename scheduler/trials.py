@@ -24,6 +24,8 @@ DRAFT = "draft "
 """Before the names of a draft model's phases."""
 MTP = "mtp"
 """The phase in which a model's own block drafts."""
+SHORT_HEAD = ", short head"
+"""After the name of a drafter's phase that gives only the logits of common tokens."""
 VISION = "vision"
 """The phase of a vision tower and its projector."""
 
@@ -150,7 +152,7 @@ class Trials:
         homes = [card for card, count in zip(self.cards, arrangement.units, strict=True) for _ in range(count)]
         homes = list(arrangement.homes) or homes
         head = homes.pop() if len(homes) > len(self.workload.layers) else None
-        streams = arrangement.streams and name not in (DECODE, MTP, VISION) and not name.startswith(DRAFT)
+        streams = arrangement.streams and name not in (DECODE, VISION) and not name.startswith((DRAFT, MTP))
         # A draft model has no layers, and so nothing that comes before them.
         tables = dict.fromkeys(self.workload.tables, Placement(self.host, "the input stays on the host"))
         pins = {} if name.startswith(DRAFT) else self._pins(graph, arrangement)

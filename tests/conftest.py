@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from tiny_gguf import write_tiny
 
 from seamline.backends.cuda.discovery import driver_is_loaded
+from seamline.engine.speculative.odds import StepCosts
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -40,6 +41,18 @@ def template(tmp_path_factory):
     path = tmp_path_factory.mktemp("template") / "chat.jinja"
     path.write_text("{% for m in messages %}\n<{{ m.role[0] }}>{{ m.content }}\n{% endfor %}\n<a>")
     return path
+
+
+@pytest.fixture(autouse=True)
+def untimed_drafts(request, monkeypatch):
+    """How many tokens are guessed would depend on this machine's load."""
+    if "timed_drafts" not in request.fixturenames:
+        monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+
+
+@pytest.fixture
+def timed_drafts():
+    return
 
 
 def pytest_collection_modifyitems(config, items):

@@ -164,7 +164,7 @@ _REPLIES = [
     _works("--spec-type N $SPEC_TYPE, --spec-default", {
         "|ngram[\\w-]*(,ngram[\\w-]*)*": LOOKUP,
         "(draft-)?mtp(,ngram[\\w-]*)*|(ngram[\\w-]*,)+draft-mtp": MTP,
-        "none|draft|draft-simple": Idle("-md alone decides whether a model drafts"),
+        "none|draft|draft-simple": Idle("-md decides whether a model drafts, and --draft none stops all drafts"),
         ".*": Refused(f"there is no such drafter. Use --draft {LOOKUP} or {MTP}, or -md with a smaller model"),
     }, means="--draft"),
     _idle("drafts never change a reply, and only --draft and --draft-tokens tune them", """

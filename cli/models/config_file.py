@@ -14,7 +14,7 @@ from ...engine.batching.generation import check_sampling
 from ...engine.local_models.hub_changes import names_no_path
 from ...engine.text_files import read_text_file
 from ...errors import OptionError, SeamlineError
-from ...options import LOOKUP, MTP, PATH_OPTIONS, Options
+from ...options import DRAFT_WORDS, PATH_OPTIONS, Options
 from ...server.settings import MOST_IDLE_SECONDS, Entry
 from ..flags import SAMPLING_FLAGS, THINKING_FLAGS, projector_of, sampling_keywords, scaled_adapters, thinking_keywords
 
@@ -129,7 +129,7 @@ def _located(key: str, value: Any, folder: str) -> Any:
     """A relative path starts at the file's folder."""
     if isinstance(value, list | tuple):
         return [_located(key, item, folder) for item in value]
-    if not isinstance(value, str) or not value or (key == "draft" and (value in (LOOKUP, MTP) or value.isdecimal())):
+    if not isinstance(value, str) or not value or (key == "draft" and (value in DRAFT_WORDS or value.isdecimal())):
         return value
     if "\0" in value:
         return value.replace("\0", "\\0")  # no path has one, and the system's calls would raise

@@ -63,13 +63,16 @@ class Schedule:
             if slot.awaits_logits:
                 in_flight += 1
             elif not (slot.is_restoring or slot.generation.is_paused()):
-                (decoding if self._unfed(slot) == 1 else reading).append(slot)
+                (decoding if self.is_decoding(slot) else reading).append(slot)
         replies = len(decoding) + in_flight
         group = -(-replies // self._session.steps_in_flight)  # groups follow each other through a pipeline
         step = [Work(slot, slot.generation.tokens[-1:], 1) for slot in decoding[:group] if self._take_pages(slot, 1)]
         if reading:
             self._add_prompts(step, reading, beside_replies=replies > 0)
         return step
+
+    def is_decoding(self, slot: Slot) -> bool:
+        return self._unfed(slot) == 1
 
     def is_restoring(self) -> bool:
         return any(slot.is_restoring for slot in self.running.values())

@@ -116,10 +116,12 @@ class Stepper:
     def _step(self) -> bool:
         if self.submitted:
             self._take_in()
-        elif (work := self._lone) and not work.slot.generation.is_paused():
+        elif (work := self._lone) and self._goes_on_alone(work):
             self._steps += 1
             generation = work.slot.generation
             self._advance(work, self._session.step_one(work.slot.sequence, generation.tokens[-1], generation.best))
+            if self._speculation:
+                self._speculation.timed(1)
             return True
         self._lone = None
         while len(self._in_flight) < self._session.steps_in_flight and (step := self._schedule.next_step()):
@@ -128,6 +130,9 @@ class Stepper:
             return self._schedule.is_restoring()
         self._land()
         return True
+
+    def _goes_on_alone(self, work: Work) -> bool:
+        return not work.slot.generation.is_paused() and (not self._speculation or self._speculation.leaves_alone(work))
 
     def _launch(self, step: list[Work]) -> None:
         if self._speculation and not any(work.scored for work in step):
@@ -156,8 +161,11 @@ class Stepper:
             elif not work.rows:
                 work.slot.generation.prefilled += len(work.tokens)
             first, scored = first + work.rows, scored + len(work.scored)
-        if len(running) == 1 and step[0].rows and not (self._speculation or self._schedule.waiting or self._in_flight):
-            self._lone = step[0] if running.get(step[0].slot.generation) is step[0].slot else None
+        if self._speculation:
+            self._speculation.timed(first, len(step), has_prompt=any(len(work.tokens) > work.rows for work in step))
+        slot, is_alone = step[0].slot, len(running) == 1 and not (self._schedule.waiting or self._in_flight)
+        if is_alone and step[0].rows and running.get(slot.generation) is slot and self._schedule.is_decoding(slot):
+            self._lone = Work(slot, [], 1)
 
     def _score(self, work: Work, logits: Logits) -> None:
         generation = work.slot.generation
@@ -233,7 +241,7 @@ class Stepper:
         self._session.cache.release_all(keep=keep)
         self._session.attached.detach_all()
         if self._speculation:
-            self._speculation.drafter.reset()
+            self._speculation.reset()
 
 
 def _best_of(step: list[Work]) -> Best | None:

@@ -54,7 +54,7 @@ def score_text(model: str, text: str, options: Options, against: str | None, mos
     """The context is the length of a chunk. The baseline runs without the options that trade accuracy away."""
     if options.parallel != 1 or options.chat_template_file:
         raise OptionError("Perplexity reads one sequence of plain text. Drop --parallel and --chat-template-file.")
-    if options.draft:
+    if options.asks_for_drafts:
         raise OptionError("Perplexity generates nothing, so there is nothing to guess. Drop --draft.")
     options = predicting(options)
     if not options.context:

@@ -13,7 +13,7 @@ from ...graph.lazy import lazy
 from ...graph.types import TensorType
 from ...models.common.registry import ModelGraph
 from ...models.common.step import StepLimits
-from ...options import Options
+from ...options import AUTO, NONE, Options
 from ...scheduler.plan import Plan
 from ...scheduler.trials import PREFILL, SHORT_PREFILL, Workload
 from ..model import Model
@@ -67,7 +67,7 @@ class EmbeddingModel(Model):
             raise UnsupportedError(f"{file.name} would embed only text here. Leave --mmproj and --vision out.")
         # A server's flags are for all its models, so these are no error.
         usual = {name: getattr(Options(), name) for name in (*_FOR_GENERATING, *_FOR_CACHES, "parallel")}
-        self._idle = [name for name, value in usual.items() if getattr(options, name) != value]
+        self._idle = [name for name, value in usual.items() if getattr(options, name) not in (value, AUTO, NONE)]
         super().__init__(file, replace(options, **usual), None, adapter_files)
         self.given_options = options
         if self.adapters and "output.weight.lora_a" in self.adapters.weights and self.purpose == "reranking":

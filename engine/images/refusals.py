@@ -17,7 +17,9 @@ class Refusal:
 
         # A cached file's path holds its commit. Without one, the hub is being asked anyway.
         paths = [str(each.path) for each in model.mapped_files()]
-        key = repr((paths, projector, options.plugin, options.tokenizer, options.draft, version()))
+        key = repr(
+            (paths, projector, options.plugin, options.tokenizer, options.asks_for_drafts and options.draft, version())
+        )
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._path = Path(constants.HF_ASSETS_CACHE, "seamline", "refused-projectors", name) if paths else None
 

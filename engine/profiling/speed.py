@@ -24,7 +24,7 @@ class Speeds:
 
 
 def measure_speed(session: Session, prompt: int, generate: int, depth: int, repeats: int) -> Speeds:
-    if session.model.options.draft:
+    if session.model.options.asks_for_drafts:
         raise OptionError("This benchmark feeds random tokens, so there is nothing to guess. Drop --draft.")
     random_work = RandomWork(session, max(prompt, generate), depth)
 

@@ -4,10 +4,12 @@ from collections.abc import Collection, Sequence
 from time import perf_counter
 
 from ...scheduler.cache.prefix_tree import shared_length
+from ...scheduler.trials import DECODE, DRAFT, SHORT_HEAD
 from ..attachments import ID_MASK
 from ..batching.schedule import Slot
 from ..prompt_cache.prompt_cache import SLICE_SECONDS, Follower
 from ..session import Feed, Session
+from .short_head import are_common, short_step
 
 
 class DraftModel:
@@ -15,6 +17,7 @@ class DraftModel:
         """Drafts keep to the `vocab_size` ids that the checking model knows."""
         self._session, self._cache = session, session.cache
         self._vocab_size = min(vocab_size, session.embedded_tokens)
+        self._short_step = short_step(session.model.options, session.plan.batch)
         self._certain: dict[Slot, int] = {}
         """How much of each slot's sequence is the reply itself. Earlier guesses may follow it."""
         self._followers: dict[Slot, Follower] = {}
@@ -41,7 +44,9 @@ class DraftModel:
                         guessing.append(index)
             if not feeds:
                 break
-            guesses = session.collect(session.submit(feeds, rows))[:, : self._vocab_size].argmax(-1).tolist()
+            is_short = total <= self._short_step and are_common(wanted[n][0].generation.tokens for n in unread)
+            runner = session.loaded.runners.get(DRAFT + DECODE + SHORT_HEAD) if is_short else None
+            guesses = session.collect(session.submit(feeds, rows, runner))[:, : self._vocab_size].argmax(-1).tolist()
             for follower in filter(None, (self._followers.get(wanted[index][0]) for index in unread)):
                 follower.keep()
             for index, guess in zip(guessing, guesses, strict=True):

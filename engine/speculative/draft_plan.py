@@ -8,6 +8,7 @@ from ...formats import ModelFile, open_model
 from ...graph.node import Graph, Node
 from ...graph.ops import Cache, Weight
 from ...options import MTP, Options
+from ...scheduler.plan import Plan
 from ...text import Tokenizer, read_tokenizer
 from ...text.tokenizer.vocabulary import CONTROL_TYPES, TokenType
 from .mtp_weights import has_mtp_block, is_only_mtp_block, mtp_file_beside, suits
@@ -34,6 +35,11 @@ def open_draft(
     if not name:
         return None
     return checked(open_model(name, download=download, before_download=lambda file: before_download(checked(file))))
+
+
+def is_all_on_cpu(plan: Plan) -> bool:
+    """Only then does a draft change no bit of the logits."""
+    return all(split.device == "cpu" for phase in plan.phases.values() for split in phase.splits)
 
 
 def draft_options(options: Options, file: ModelFile) -> Options:

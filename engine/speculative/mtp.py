@@ -11,10 +11,11 @@ import numpy as np
 
 from ...models.common.step import HIDDEN
 from ...scheduler.runner import Pending
-from ...scheduler.trials import MTP
+from ...scheduler.trials import MTP, SHORT_HEAD
 from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Logits, Session
+from .short_head import are_common
 
 
 class MultiTokenPrediction:
@@ -30,7 +31,9 @@ class MultiTokenPrediction:
             self._hidden[work.slot.generation] = {length + row: next(rows) for row in range(1 - work.rows, 1)}
 
     def draft(self, wanted: Sequence[tuple[Slot, int]], running: Collection[Slot]) -> list[list[int]]:
-        session, cache, runner = self._session, self._session.cache, self._session.loaded.runners[MTP]
+        session, cache, runners = self._session, self._session.cache, self._session.loaded.runners
+        is_short = MTP + SHORT_HEAD in runners and are_common(slot.generation.tokens for slot, _ in wanted)
+        runner = runners[MTP + SHORT_HEAD * is_short]
         drafts: dict[Slot, list[int]] = {slot: [] for slot, _ in wanted}
         latest = {}
         for slot, count in wanted:

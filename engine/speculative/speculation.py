@@ -5,19 +5,23 @@ sample. So guesses change the speed, and never the reply.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from ...options import AUTO
 from ...scheduler.runner import Pending
 from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Session
 from .draft_model import DraftModel
+from .draft_plan import is_all_on_cpu
 from .lookup import Lookup
 from .mtp import MultiTokenPrediction
+from .odds import Bet, HitRate, StepCosts
 
-_FIRST_LENGTH = 2
-_LONGEST_REST = 128
+_USUAL_CHANCE_OF_A_MODEL = 0.7
 
 
 class Drafter(Protocol):
@@ -28,62 +32,110 @@ class Drafter(Protocol):
         """After an interruption."""
 
 
-class _Pace:
-    """A reply's drafts grow while they hit. After each miss in a row it goes twice as long without one."""
-
-    def __init__(self) -> None:
-        self.length, self.rest, self._next_rest = _FIRST_LENGTH, 0, 0
-
-    def record(self, drafted: int, accepted: int) -> None:
-        self.length = max(self.length, 2 * drafted) if accepted == drafted else max(accepted + 1, drafted // 2)
-        self.rest = 0 if accepted else self._next_rest
-        self._next_rest = self._next_rest // 4 if accepted else min(2 * self._next_rest + 1, _LONGEST_REST)
+@dataclass
+class _Reply:
+    lookup: Lookup = field(default_factory=Lookup)
+    model_hits: HitRate = field(default_factory=lambda: HitRate(_USUAL_CHANCE_OF_A_MODEL))
+    is_models_turn: bool = False
 
 
 class Speculation:
-    def __init__(self, session: Session, drafter: Drafter) -> None:
-        self._session, self.drafter = session, drafter
+    """For each reply and step it takes a draft by lookup, one from the model that drafts, or none: whichever pays."""
+
+    def __init__(self, session: Session, drafter: Drafter | None) -> None:
+        self._session, self._drafter = session, drafter
         self._most = session.model.options.most_drafted
-        self._has_state = bool(session.plan.trial.cache_bytes("state"))
-        self._paces: WeakKeyDictionary[Generation, _Pace] = WeakKeyDictionary()
-        self.drafted = self.accepted = 0
+        self._replies: WeakKeyDictionary[Generation, _Reply] = WeakKeyDictionary()
+        self._costs = StepCosts()
+        # Elsewhere a step's size changes its last bits, and a run would not repeat if timings decided that.
+        self._is_timed = is_all_on_cpu(session.plan)
+        self._last_end = self._drafting_seconds = 0.0
+        self._guessed = self.drafted = self.accepted = 0
+
+    def leaves_alone(self, work: Work) -> bool:
+        """Whether the only reply can go on by one token, with no more word from here than `timed`."""
+        generation = work.slot.generation
+        if not self._drafter and not self._reply_of(generation).lookup.chance(generation.tokens):
+            return True
+        is_observed = isinstance(self._drafter, MultiTokenPrediction)
+        return not (is_observed or self._choose(generation, Bet(self._costs, 1), self._most))
 
     def extend(self, step: Sequence[Work], running: Collection[Slot]) -> None:
         """Add drafts to a step's replies, within the tokens, rows of logits and pages that it leaves unused."""
-        session = self._session
-        eager = [work for work in step if work.rows == len(work.tokens) == 1 and self._is_due(work.slot.generation)]
-        tokens, rows = sum(len(work.tokens) for work in step), sum(work.rows for work in step)
-        room = min(session.batch - tokens, session.most_rows - rows)
-        room = min(room, self._most) if self._has_state else room  # each guess needs a slot to return to
-        del eager[room:]
-        if not eager:
-            return
-        share = min(room // len(eager), self._most)
-        replies = [work.slot.generation for work in eager]
-        lengths = [min(share, self._paces[reply].length, reply.tokens_left - 1) for reply in replies]
-        drafts = self.drafter.draft([(work.slot, n) for work, n in zip(eager, lengths, strict=True)], running)
-        for work, draft in zip(eager, drafts, strict=True):
-            if draft and session.cache.reserve(work.slot.sequence, 1 + len(draft), tentative=len(draft)):
-                work.tokens += draft
-                work.rows += len(draft)
+        session, tokens = self._session, sum(len(work.tokens) for work in step)
+        room = min(session.batch - tokens, session.most_rows - sum(work.rows for work in step), self._spare_states())
+        bet, asked = Bet(self._costs, tokens), list[tuple[Work, int]]()
+        for work in (work for work in step if work.rows == len(work.tokens) == 1):
+            generation = work.slot.generation
+            length, reply = self._choose(generation, bet, min(room, self._most)), self._reply_of(generation)
+            room -= length
+            if reply.is_models_turn:
+                asked.append((work, length))
+            elif length:
+                self._add(work, reply.lookup.guesses(generation.tokens, length))
+        if asked and self._drafter:
+            began = perf_counter()
+            drafts = self._drafter.draft([(work.slot, length) for work, length in asked], running)
+            self._drafting_seconds, self._guessed = perf_counter() - began, sum(map(len, drafts))
+            for (work, _), draft in zip(asked, drafts, strict=True):
+                self._add(work, draft)
 
     def observe(self, step: Sequence[Work], pending: Pending) -> None:
         """Before the step's logits are read, since reading another output may displace them."""
-        if isinstance(self.drafter, MultiTokenPrediction):
-            self.drafter.observe(step, pending)
+        if isinstance(self._drafter, MultiTokenPrediction):
+            self._drafter.observe(step, pending)
 
     def record(self, work: Work, accepted: int) -> None:
         """Takes the rest of the draft out of the cache."""
         cache, slot, drafted = self._session.cache, work.slot, work.rows - 1
         cache.cut(slot.sequence, len(cache.tokens[slot.sequence]) - drafted + accepted)
-        self._paces[slot.generation].record(drafted, accepted)
+        if (reply := self._replies[slot.generation]).is_models_turn:
+            reply.model_hits.record(accepted, accepted < drafted)
         self.drafted += drafted
         self.accepted += accepted
 
-    def _is_due(self, generation: Generation) -> bool:
-        pace = self._paces.get(generation) or self._paces.setdefault(generation, _Pace())
-        pace.rest -= 1
-        return pace.rest < 0 and generation.tokens_left > 1
+    def timed(self, tokens: int, replies: int = 1, has_prompt: bool = False) -> None:
+        """At the end of each step."""
+        now, drafting = perf_counter(), self._drafting_seconds
+        if self._is_timed and not has_prompt:
+            seconds_a_guess = self._guessed and drafting / self._guessed
+            self._costs.record(tokens, now - self._last_end - drafting, tokens > replies, seconds_a_guess)
+        else:
+            self._costs.interrupt()
+        self._last_end, self._drafting_seconds, self._guessed = now, 0, 0
+
+    def reset(self) -> None:
+        """After an interruption."""
+        self.timed(0, has_prompt=True)
+        if self._drafter:
+            self._drafter.reset()
+
+    def _choose(self, generation: Generation, bet: Bet, most: int) -> int:
+        """The length of the reply's draft, which joins the bet."""
+        reply, most = self._reply_of(generation), max(min(most, generation.tokens_left - 1), 0)
+        offers = [(reply.lookup.chance(generation.tokens), 0.0)]
+        offers += [(reply.model_hits.chance, self._costs.guess)] if self._drafter else []
+        (_, length), (chance, guess) = max(((bet.best(odds, most, cost), (odds, cost)) for odds, cost in offers))
+        bet.add(chance, length, guess)
+        reply.is_models_turn = bool(length and guess)
+        if not reply.is_models_turn:
+            reply.model_hits.rest()
+        return length
+
+    def _add(self, work: Work, draft: list[int]) -> None:
+        if draft and self._session.cache.reserve(work.slot.sequence, 1 + len(draft), tentative=len(draft)):
+            work.tokens += draft
+            work.rows += len(draft)
+
+    def _spare_states(self) -> int:
+        """Each guess needs a state to return to. If the plan has none for that, it takes those that lie unused."""
+        session = self._session
+        if not session.cache.states:
+            return session.batch
+        return session.model.most_drafted or session.cache.unused_states()
+
+    def _reply_of(self, generation: Generation) -> _Reply:
+        return self._replies.get(generation) or self._replies.setdefault(generation, _Reply())
 
 
 def speculation_for(session: Session, vocab_size: int) -> Speculation | None:
@@ -91,4 +143,6 @@ def speculation_for(session: Session, vocab_size: int) -> Speculation | None:
         return Speculation(session, MultiTokenPrediction(session, vocab_size))
     if draft := session.model.draft:
         return Speculation(session, DraftModel(Session(draft, session.plan, session), vocab_size))
-    return Speculation(session, Lookup()) if session.model.options.draft else None
+    options = session.model.options
+    is_wanted = is_all_on_cpu(session.plan) if options.draft == AUTO else options.asks_for_drafts
+    return Speculation(session, None) if is_wanted else None

@@ -74,6 +74,12 @@ class PagedCache:
                 pool.hold(sequence, chain, pool.entries(start, len(chain) * PAGE_CELLS))
         return not self.states or self._reserve_states(self.states, sequence, start + count, tentative)
 
+    def unused_states(self) -> int:
+        """The slots that can be had without evicting a snapshot."""
+        return (
+            self.states.slots - len({*self.states.held(), *self.tree.snapshot_in} - {FROM_ZERO}) if self.states else 0
+        )
+
     def has_room(self, lengths: Iterable[tuple[int, int]]) -> bool:
         """Whether all of these sequences could grow to these lengths."""
         self._slide_windows()

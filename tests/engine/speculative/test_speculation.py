@@ -7,12 +7,25 @@ import numpy as np
 import pytest
 from batching_support import Client, assert_matches_reference, is_at_rest
 from gguf import GGUFReader
-from tiny_gguf import LLAMA, WINDOWED, planned_memory, quieten, some_tokens, write_tiny
+from tiny_gguf import (
+    HYBRID,
+    LLAMA,
+    WINDOWED,
+    planned_memory,
+    quieten,
+    some_tokens,
+    with_a_good_guesser,
+    with_mtp,
+    write_tiny,
+)
 
 import seamline
 from seamline.cli.main import execute
+from seamline.engine import loading
 from seamline.engine.llm import batcher_of
+from seamline.engine.speculative import odds, short_head
 from seamline.engine.speculative.lookup import Lookup
+from seamline.scheduler.runner import Runner
 
 GREEDY = {"temperature": 0, "max_tokens": 90, "ignore_eos": True}
 SEEDED = {**GREEDY, "temperature": 0.3, "seed": 5, "repeat_penalty": 1.1}
@@ -33,6 +46,11 @@ def models(tmp_path_factory):
     }
 
 
+@pytest.fixture
+def no_lookup(monkeypatch):
+    monkeypatch.setattr(Lookup, "chance", lambda *_: 0)
+
+
 def replies_and_counts(model, sampling, prompts=PROMPTS, **options):
     with seamline.load(model, **options) as llm:
         replies = [(reply.tokens, reply.text, reply.finish_reason) for reply in llm.generate_many(prompts, **sampling)]
@@ -42,7 +60,8 @@ def replies_and_counts(model, sampling, prompts=PROMPTS, **options):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("options", [{}, {"parallel": 3, "context": 192, "batch": 32}], ids=["alone", "crowded"])
-def test_a_draft_model_that_is_often_wrong_changes_no_token(models, sampling, options):
+def test_a_draft_model_that_is_often_wrong_changes_no_token(models, sampling, options, monkeypatch):
+    monkeypatch.setattr(odds, "_USUAL_GUESS", 0.01)
     wanted, plain = replies_and_counts(models["full"], sampling, **options)
     found, counts = replies_and_counts(models["full"], sampling, draft=models["blurred"], **options)
     assert found == wanted
@@ -51,14 +70,15 @@ def test_a_draft_model_that_is_often_wrong_changes_no_token(models, sampling, op
 
 
 @pytest.mark.parametrize(("name", "most"), [("full", 3), ("window", 15)])
-def test_a_model_that_drafts_for_itself_is_always_right(models, name, most):
+def test_a_model_that_drafts_for_itself_is_always_right(models, name, most, no_lookup, monkeypatch):
+    monkeypatch.setattr(odds, "_USUAL_GUESS", 0.01)
     wanted, _ = replies_and_counts(models[name], GREEDY)
     found, counts = replies_and_counts(models[name], GREEDY, draft=models[name], draft_tokens=most)
     assert found == wanted and counts.accepted_tokens == counts.drafted_tokens
     assert 90 / (most + 1) < counts.steps / 4 <= 90 / (most + 1) + 4
 
 
-def test_a_draft_model_of_another_architecture_that_never_hits_is_seldom_asked(models):
+def test_a_draft_model_of_another_architecture_that_never_hits_is_seldom_asked(models, no_lookup):
     sampling = GREEDY | {"max_tokens": 400}
     wanted, _ = replies_and_counts(models["window"], sampling, PROMPTS[:1])
     found, counts = replies_and_counts(models["window"], sampling, PROMPTS[:1], draft=models["full"])
@@ -70,11 +90,11 @@ def test_drafts_that_go_wrong_at_any_place_leave_the_cache_right(models, name, m
     wanted, _ = replies_and_counts(models[name], SEEDED, PROMPTS[:1])
     truth, random = PROMPTS[0] + wanted[0][0], np.random.default_rng(0)
 
-    def spoiled(self, asked, running):
-        ((slot, most),) = asked
-        return [[t ^ (random.random() < 0.2) for t in truth[len(slot.generation.tokens) :][:most]]]
+    def spoiled(self, tokens, count):
+        return [token ^ (random.random() < 0.2) for token in truth[len(tokens) :][:count]]
 
-    monkeypatch.setattr(Lookup, "draft", spoiled)
+    monkeypatch.setattr(Lookup, "chance", lambda *_: 0.8)
+    monkeypatch.setattr(Lookup, "guesses", spoiled)
     with seamline.load(models[name], draft="lookup", batch=32) as llm:
         assert llm.generate(PROMPTS[0], **SEEDED).tokens == wanted[0][0]
         counts = batcher_of(llm).counts()
@@ -98,6 +118,73 @@ def test_lookup_copies_from_the_prompt_of_a_real_model():
     wanted, plain = replies_and_counts(model, {"temperature": 0, "max_tokens": 24}, prompts, **options)
     found, counts = replies_and_counts(model, {"temperature": 0, "max_tokens": 24}, prompts, draft="lookup", **options)
     assert found == wanted and counts.steps < 0.6 * plain.steps
+
+
+def test_lookup_guesses_where_the_draft_model_fails(models):
+    sampling = GREEDY | {"max_tokens": 200}
+    wanted, plain = replies_and_counts(models["window"], sampling, PROMPTS[:1])
+    found, counts = replies_and_counts(models["window"], sampling, PROMPTS[:1], draft=models["full"])
+    assert found == wanted and counts.steps < plain.steps / 2
+
+
+@pytest.mark.parametrize("draft", ["auto", "blurred"])
+def test_real_timings_change_no_token(models, draft, timed_drafts):
+    wanted, _ = replies_and_counts(models["full"], GREEDY, parallel=2)
+    found, counts = replies_and_counts(models["full"], GREEDY, parallel=2, draft=models.get(draft, draft))
+    assert found == wanted and counts.drafted_tokens
+
+
+@pytest.mark.parametrize(("snapshots", "guesses"), [(16, True), (0, False)])
+def test_auto_takes_no_memory_and_guesses_with_the_states_that_lie_unused(tmp_path, snapshots, guesses):
+    model, sampling = write_tiny(tmp_path / "a.gguf", HYBRID, quieten), GREEDY | {"logit_bias": {7: 100}}
+    plans = [planned_memory(seamline.plan(model, snapshots=snapshots, draft=draft)) for draft in (None, "auto")]
+    assert plans[0] == plans[1] != planned_memory(seamline.plan(model, snapshots=snapshots, draft="lookup"))
+    wanted, _ = replies_and_counts(model, sampling, PROMPTS[:2], snapshots=snapshots)
+    found, counts = replies_and_counts(model, sampling, PROMPTS[:2], snapshots=snapshots, draft="auto")
+    assert found == wanted and (counts.accepted_tokens > 100) == guesses
+
+
+@pytest.mark.parametrize(
+    "options", [{"draft": "none"}, {"draft": "auto", "devices": "sim"}, {"draft": "auto", "batch": 1}]
+)
+def test_nothing_is_guessed_when_that_is_off_inexact_or_has_no_room(models, options):
+    sampling = GREEDY | {"logit_bias": {7: 100}, "max_tokens": 20}
+    assert replies_and_counts(models["full"], sampling, PROMPTS[:1], draft="auto")[1].drafted_tokens
+    assert not replies_and_counts(models["full"], sampling, PROMPTS[:1], **options)[1].drafted_tokens
+    said = any("no drafts" in choice for choice in seamline.plan(models["full"], **options).choices)
+    assert said == ("devices" in options)
+
+
+@pytest.mark.parametrize(("flags", "wanted"), [((), "auto"), (("--draft", "none"), "none")])
+def test_run_drafts_unless_it_is_told_not_to(models, flags, wanted, monkeypatch):
+    seen, load = [], loading.load_for_text
+    monkeypatch.setattr(loading, "load_for_text", lambda *a, **k: seen.append(k["draft"]) or load(*a, **k))
+    assert execute(["run", str(models["full"]), "--raw", "-p", "Hello", "-n", "3", *flags]) == 0
+    assert seen == [wanted]
+
+
+@pytest.mark.parametrize("devices", ["cpu", "sim"])
+@pytest.mark.parametrize("drafter", ["model", "mtp"])
+@pytest.mark.parametrize(("token", "phase"), [(7, True), (200, False)], ids=["common", "rare"])
+def test_a_drafter_reads_only_the_common_tokens_of_its_head_while_the_reply_keeps_to_them(
+    tmp_path, devices, drafter, token, phase, no_lookup, monkeypatch
+):
+    monkeypatch.setattr(short_head, "COMMON_TOKENS", 96)
+    model = write_tiny(tmp_path / "a.gguf", with_mtp(HYBRID), with_a_good_guesser)
+    widths, output = set(), Runner.output
+
+    def spy(self, name, *others):
+        values = output(self, name, *others)
+        widths.add(values.shape[-1])
+        return values
+
+    monkeypatch.setattr(Runner, "output", spy)
+    prompts, sampling = [[token] * 64], GREEDY | {"max_tokens": 8}
+    wanted, _ = replies_and_counts(model, sampling, prompts, devices=devices)
+    found, counts = replies_and_counts(
+        model, sampling, prompts, devices=devices, draft="mtp" if drafter == "mtp" else model
+    )
+    assert found == wanted and counts.drafted_tokens and (96 in widths) == phase
 
 
 def test_on_sim_the_draft_lies_with_the_head_and_replies_match_the_reference(models):
