@@ -47,6 +47,8 @@ def tasks(tokenizer: seamline.Tokenizer, tokens: int) -> list[Task]:
     noise = {"logit_bias": dict.fromkeys(letters, 1e4), "temperature": 100, "top_k": 8, "top_p": 1, "min_p": 0}
     return [
         Task("Copy and edit", chat(edit), {"max_tokens": tokens, "temperature": 0}),
+        Task("Prose, greedy", chat("Explain how a harbour is kept free of silt."), endless | {"temperature": 0}),
+        Task("Code, greedy", chat("Write a Python class for a binary search tree."), endless | {"temperature": 0}),
         Task("A new story", chat("Tell a long story about a lighthouse."), endless | {"temperature": 1.2}),
         Task("Misleading matches", random.Random(0).choices(letters, k=512), endless | noise),
     ]
@@ -83,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", nargs="?", default=SMOLLM2, help="a trained model with a chat template")
     parser.add_argument("--quantize", default="q8_0", help="at load; none leaves the file's types")
-    parser.add_argument("--draft", default="lookup", help="lookup, or a smaller model")
+    parser.add_argument("--draft", default="auto", help="auto, mtp or a smaller model")
     parser.add_argument("--draft-tokens", type=positive, help="most tokens guessed in a step")
     parser.add_argument("--rounds", type=positive, default=5, help="turns with and without drafts")
     parser.add_argument("-t", "--threads", type=positive, default=usable_cores(), help="threads of the model")

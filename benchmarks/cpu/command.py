@@ -1,4 +1,4 @@
-"""Measures Seamline's CPU targets and prints the table. docs/benchmarking.md gives the method.
+"""Measures Seamline's CPU targets and prints the table. docs/benchmarks.md gives the method.
 
 Figures are saved after each file of each row. A later run with the same --json measures only what is missing.
 """
@@ -18,10 +18,23 @@ from ..machine import usable_cores
 from ..model_names import model_file
 from ..peer_cache import cache_root, whole_or_absent
 from ..processes import BenchmarkError
-from . import overhead_rows, speed_rows
+from . import limit_rows, overhead_rows, speed_rows
 from .chart import chart
 from .contest import Figures
-from .files import EIGHT_FILES, HYBRIDS, SMOLLM2_Q4_K_M, SMOLLM2_Q8_0, title
+from .files import (
+    EACH_TYPE,
+    EIGHT_FILES,
+    FAMILIES,
+    GRANITE,
+    HYBRIDS,
+    LLAMA_1B,
+    LLAMA_8B,
+    ONE_LAYER,
+    SMALL_EXPERTS,
+    SMOLLM2_Q4_K_M,
+    SMOLLM2_Q8_0,
+    title,
+)
 from .further_peers import FURTHER_PEERS, PREPARATIONS
 from .markdown import markdown
 from .results import Machine, Results
@@ -33,15 +46,23 @@ class Row(NamedTuple):
     files: Sequence[str]
 
 
-_SMALL_AND_MIDDLING = (SMOLLM2_Q8_0, "llama-3.2-1b:Q4_K_M")
+_SMALL_AND_MIDDLING = (SMOLLM2_Q8_0, LLAMA_1B)
+_AT_LENGTH = partial(speed_rows.at_depth, usual_depth=speed_rows.LONG_DEPTH)
 ROWS = {
     "speed": Row(speed_rows.speed, list(EIGHT_FILES)),
+    "types": Row(speed_rows.of_a_type, list(EACH_TYPE)),
+    "families": Row(speed_rows.alone_with_llama_cpp, list(FAMILIES)),
     "depth-f16": Row(partial(speed_rows.at_depth, cache_type="f16"), _SMALL_AND_MIDDLING),
     "depth-q8_0": Row(partial(speed_rows.at_depth, cache_type="q8_0"), _SMALL_AND_MIDDLING),
+    "long-f16": Row(_AT_LENGTH, [ONE_LAYER]),
+    "long-q8_0": Row(partial(_AT_LENGTH, cache_type="q8_0"), [ONE_LAYER]),
     "hybrid": Row(speed_rows.hybrid, list(HYBRIDS)),
     "hybrid-depth": Row(partial(speed_rows.at_depth, usual_depth=speed_rows.HYBRID_DEPTH), list(HYBRIDS)),
+    "steps": Row(limit_rows.step_sizes, [LLAMA_1B]),
+    "dense": Row(limit_rows.share_of_int8, ["llama-3.2-1b:Q8_0", LLAMA_1B]),
+    "experts": Row(limit_rows.share_of_int8, [GRANITE, SMALL_EXPERTS]),
     "busy": Row(speed_rows.beside_a_busy_process, _SMALL_AND_MIDDLING),
-    "start": Row(overhead_rows.first_token, [SMOLLM2_Q8_0]),
+    "start": Row(overhead_rows.first_token, [SMOLLM2_Q8_0, LLAMA_1B, LLAMA_8B]),
     "memory": Row(overhead_rows.peak_memory, list(EIGHT_FILES)),
     "python": Row(overhead_rows.pythons_share, [SMOLLM2_Q8_0]),
     "kl": Row(speed_rows.divergence, [SMOLLM2_Q8_0, SMOLLM2_Q4_K_M]),
@@ -77,7 +98,7 @@ def _measured(arguments: argparse.Namespace) -> Results:
         raise BenchmarkError(f"{path} is from {results.machine}, and this is {machine}. Name another file with --json.")
     files = {name: model_file(name) for _, name in missing}
     results.write(path)  # a path that cannot be written should not cost a measurement
-    for peer in arguments.peers if any(row == "speed" for row, _ in missing) else ():
+    for peer in arguments.peers if any(row in ("speed", "types") for row, _ in missing) else ():
         try:
             PREPARATIONS[peer]()
         except BenchmarkError as error:
@@ -98,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add, peers, flash = parser.add_argument, list(FURTHER_PEERS), Settings.flash_attention
     add("--rows", nargs="*", choices=ROWS, default=list(ROWS), help="with none, only print what is saved")
     add("--files", nargs="+", metavar="FILE", help=f"instead of each row's own. {model_file.__doc__}")
-    add("--peers", nargs="*", choices=peers, default=peers, help="further peers in the row `speed`")
+    add("--peers", nargs="*", choices=peers, default=peers, help="further peers in `speed` and `types`")
     add("--rounds", type=positive, default=Settings.rounds, help="turns of Seamline and of llama.cpp")
     add("--peer-rounds", type=positive, default=Settings.peer_rounds, help="how many of those the further peers join")
     add("--flash-attention", nargs="+", choices=flash, default=flash, help="llama.cpp's settings to try")

@@ -99,6 +99,14 @@ def llama_cpp_timers(setup: Setup, flash_attention: Sequence[str]) -> Iterator[d
         yield {setting: warmed_up(setup, partial(speed, setting)) for setting in settings}
 
 
+def llama_cpp_start(setup: Setup) -> float:
+    """Seconds to load, and to read the prompt."""
+    program, start = llama_cpp.own_program(_DRIVER, setup.avx2_only), time.perf_counter()
+    with worker(LLAMA_CPP, program, setup.file, setup.threads, setup.cells, setup.cache_type, 0) as ask:
+        ask("prefill", "on", setup.prompt)
+        return time.perf_counter() - start
+
+
 def _filled_cache_name(setup: Setup, flash_attention: str) -> str:
     """Filling the depth takes far longer than what is timed, so it is done once and kept."""
     facts = setup.file.stat()

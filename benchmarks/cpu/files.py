@@ -6,6 +6,8 @@ from pathlib import Path
 
 from seamline.formats import open_model
 
+from ..shapes.writing import WEIGHT_TYPES
+
 SMOLLM2_Q8_0, SMOLLM2_Q4_K_M = "smollm2:Q8_0", "smollm2:Q4_K_M"
 EIGHT_FILES = {
     SMOLLM2_Q8_0: "SmolLM2-135M Q8_0",
@@ -22,7 +24,24 @@ HYBRIDS = {
     "granite-4.0-h-1b:Q4_K_M": "Granite-4.0-H-1B Q4_K_M",
     "qwen3.5-4b:Q4_K_M": "Qwen3.5-4B Q4_K_M",
 }
-_TITLES = {**EIGHT_FILES, SMOLLM2_Q4_K_M: "SmolLM2-135M Q4_K_M", **HYBRIDS}
+FAMILIES = {
+    "gpt-oss-20b-8l:MXFP4": "gpt-oss-20b MXFP4, 8 layers",
+    "deepseek-v2-lite-6l:Q4_K_M": "DeepSeek-V2-Lite Q4_K_M, 6 layers",
+    "gemma-4-e2b:Q4_K_M": "Gemma 4 E2B Q4_K_M",
+    "inkling-2-mini-8l:Q4_K_M": "Inkling-2-Mini Q4_K_M, 8 layers",
+}
+LLAMA_1B, GRANITE, LLAMA_8B = "llama-3.2-1b:Q4_K_M", "granite-1b-a400m:Q4_K_M", "llama-3.1-8b:Q4_K_M"
+SMALL_EXPERTS, ONE_LAYER = "qwen3-30b-a3b-4l:Q4_K_M", "qwen3-0.6b-1l:Q8_0"
+EACH_TYPE = {f"llama-3.2-1b-4l:{name}": name for name in sorted(each.name.upper() for each in WEIGHT_TYPES)}
+_TITLES = {
+    **EIGHT_FILES,
+    SMOLLM2_Q4_K_M: "SmolLM2-135M Q4_K_M",
+    **FAMILIES,
+    **HYBRIDS,
+    SMALL_EXPERTS: "Qwen3-30B-A3B Q4_K_M, 4 layers",
+    ONE_LAYER: "Qwen3-0.6B Q8_0, 1 layer",
+    **EACH_TYPE,
+}
 
 
 def title(name: str) -> str:

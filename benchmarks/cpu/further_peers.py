@@ -38,10 +38,28 @@ Speeds = dict[str, float]
 
 
 def time_ik_llama_cpp(setup: Setup) -> Speeds:
-    """With its repacking at load, and its defaults of flash attention and fused experts."""
+    """The better of with and without its repacking at load, under its defaults of flash attention and fused experts."""
+    both = [_ik_llama_bench(setup, repacks) for repacks in (0, 1)]
+    return {phase: max(speeds[phase] for speeds in both) for phase in both[0]}
+
+
+def _ik_llama_bench(setup: Setup, repacks: int) -> Speeds:
     # Its warm-up is one token, and the page faults of a first prefill would weigh against it on a small file.
     repeats = 3 if setup.file.stat().st_size < _SMALL_FILE else 1
-    flags = ("-p", setup.prompt, "-n", setup.generate, "-t", setup.threads, "-r", repeats, "-rtr", 1, "-o", "json")
+    flags = (
+        "-p",
+        setup.prompt,
+        "-n",
+        setup.generate,
+        "-t",
+        setup.threads,
+        "-r",
+        repeats,
+        "-rtr",
+        repacks,
+        "-o",
+        "json",
+    )
     try:
         printed = run(ik_llama_cpp.llama_bench(), "-m", setup.file, *flags)
     except BenchmarkError as error:

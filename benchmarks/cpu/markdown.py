@@ -1,7 +1,8 @@
 """The figures as tables for the docs."""
 
 from collections.abc import Iterator, Sequence
-from statistics import geometric_mean, median
+from operator import truediv
+from statistics import median
 
 from ..table import markdown_table
 from .contest import Figures
@@ -9,10 +10,26 @@ from .engines import LLAMA_CPP, OURS
 from .files import title
 from .further_peers import FURTHER_PEERS
 from .results import Results
-from .targets import MiB, Row, kl_ratio, mebibytes_beyond_plan, ratio, share_left, share_of_bandwidth, verdicts
+from .targets import (
+    MiB,
+    kl_ratio,
+    mebibytes_beyond_plan,
+    over_limit,
+    over_one,
+    ratio,
+    share_left,
+    share_of_bandwidth,
+    verdicts,
+)
 
 _PHASES = ("prefill", "decode")
-_PROFILED_OPS = ("linear", "recur", "convolve", "attention")
+_MODEL_ROWS = {
+    **dict.fromkeys(("speed", "families", "hybrid"), ""),
+    **dict.fromkeys(("depth-f16", "long-f16", "hybrid-depth"), ", at depth {depth}"),
+    **dict.fromkeys(("depth-q8_0", "long-q8_0"), ", at depth {depth} in q8_0"),
+    "avx2": ", both on AVX2",
+}
+"""Each with what follows a file's name."""
 _OUTCOMES = {True: "met", False: "**missed**", None: "not measured"}
 Section = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 """A caption, a header and rows."""
@@ -21,47 +38,54 @@ Section = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 def markdown(results: Results) -> str:
     judged = [(each.work, each.target, each.measured, _OUTCOMES[each.met]) for each in verdicts(results)]
     caption = f"{results.machine}. Ratios are to native llama.cpp unless another peer is named."
-    sections = [(caption, ("Work", "Target", "Measured", ""), judged), *_speed(results.row("speed")), *_others(results)]
+    sections = [(caption, ("Work", "Target", "Measured", ""), judged), *_speeds(results), *_others(results)]
     tables = [f"{caption}\n\n{markdown_table(header, rows)}" for caption, header, rows in sections if rows]
     return "\n\n".join([*tables, *_notes(results)])
 
 
-def _speed(row: Row) -> Iterator[Section]:
-    peers = [peer for peer in FURTHER_PEERS if any(peer in own["prefill"] for own in row.values())]
-    for phase in _PHASES if row else ():
-        rows = [[title(file), *_duel(own, phase), *(_peer(own, phase, p) for p in peers)] for file, own in row.items()]
-        mean = geometric_mean(ratio(own, phase) for own in row.values())
-        rows.append(["Geometric mean", "", "", "", f"**{mean:.2f}**", *[""] * len(peers)])
-        caption = f"{phase.capitalize()}, in tokens per second: the median of the rounds, and their range."
-        further = " After a further peer's figure stands our ratio to it." if peers else ""
-        yield caption + further, ("File", "Tokens", OURS, LLAMA_CPP, "Ratio", *peers), rows
-    header = ("File", "MB a token", "Seamline, GB/s", "Read bandwidth, GB/s", "Share")
-    yield "Decode against the read bandwidth.", header, [_bandwidth(file, own) for file, own in row.items()]
+def _speeds(results: Results) -> Iterator[Section]:
+    for name, rows in (("Models", _MODEL_ROWS), ("Types of weights", {"types": ""})):
+        files = [
+            (title(file) + note.format(**own), own)
+            for row, note in rows.items()
+            for file, own in results.row(row).items()
+        ]
+        peers = [peer for peer in FURTHER_PEERS if any(peer in own["decode"] for _, own in files)]
+        header = ["File"]
+        for phase in _PHASES:
+            counts = " or ".join(map(str, sorted({own["tokens"][phase] for _, own in files})))
+            header += [f"{phase.capitalize()} of {counts}", LLAMA_CPP, *peers]
+        cells = [
+            [file, *(cell for phase in _PHASES for cell in _duel(own, phase, peers)), _bandwidth(own)]
+            for file, own in files
+        ]
+        caption = f"{name}: our tokens a second, and our ratio to each peer. Ranges are those of the rounds."
+        yield caption, [*header, "Of bandwidth"], cells
 
 
 def _others(results: Results) -> Iterator[Section]:
     rows = [
-        [title(file), f"{own['depth']}, {cache_type}", phase, *_duel(own, phase)]
-        for cache_type in ("f16", "q8_0")
-        for file, own in results.row(f"depth-{cache_type}").items()
-        for phase in _PHASES
+        [
+            title(file),
+            count,
+            f"{1000 * median(seconds):.1f}",
+            *(f"{over(count, own):.2f}" for over in (over_one, over_limit)),
+        ]
+        for file, own in results.row("steps").items()
+        for count, seconds in own["seconds"].items()
     ]
-    duel = ("Tokens", OURS, LLAMA_CPP, "Ratio")
-    yield "At depth, in tokens per second.", ("File", "Depth, cache", "Work", *duel), rows
+    yield "A step of several tokens.", ("File", "Tokens", "ms", "Over one", "Over the limit"), rows
     rows = [
-        [title(file), str(own.get("depth", 0)), phase, *_duel(own, phase)]
-        for phase in _PHASES
-        for name in ("hybrid", "hybrid-depth")
-        for file, own in results.row(name).items()
+        [title(file), f"{median(own['share']):.0%}"]
+        for row in ("dense", "experts")
+        for file, own in results.row(row).items()
     ]
-    yield "Hybrids, in tokens per second.", ("File", "Depth", "Work", *duel), rows
+    yield "The matmuls of a prefill, or those of its experts.", ("File", "Of the int8 limit"), rows
     rows = [
-        [title(file), *(f"{own['shares'].get(op, 0):.1%}" for op in _PROFILED_OPS)]
-        for file, own in results.row("hybrid").items()
+        [title(file), *(f"{median(own[key]):.2f}" for key in ("cold", "warm", LLAMA_CPP))]
+        for file, own in results.row("start").items()
     ]
-    yield "Each op's share of a hybrid's prefill.", ("File", *(f"`{op}`" for op in _PROFILED_OPS)), rows
-    rows = [[title(file), phase, *_duel(own, phase)] for file, own in results.row("avx2").items() for phase in _PHASES]
-    yield "Both engines held to AVX2, in tokens per second.", ("File", "Work", *duel), rows
+    yield "Seconds from the start of a process to its first token.", ("File", "Compiling", OURS, LLAMA_CPP), rows
     rows = [
         [title(file), engine, *_quiet_and_busy(own, engine)]
         for file, own in results.row("busy").items()
@@ -87,28 +111,28 @@ def _notes(results: Results) -> Iterator[str]:
         yield "AVX2 is this machine's best instruction set, so the native figures are also those for AVX2."
     failures = [
         f"- {title(file)}: {' '.join(reason.split())}"
-        for file, own in results.row("speed").items()
+        for file, own in {**results.row("speed"), **results.row("types")}.items()
         for reason in own["failures"].values()
     ]
     if failures:
         yield "\n".join(["Peers that did not run a file:", "", *failures])
 
 
-def _duel(figures: Figures, phase: str) -> list[str]:
-    speeds = [_spread(figures[phase][engine]) for engine in (OURS, LLAMA_CPP)]
-    return [str(figures["tokens"][phase]), *speeds, f"**{ratio(figures, phase):.2f}**"]
+def _duel(figures: Figures, phase: str, peers: Sequence[str]) -> list[str]:
+    ours = figures[phase][OURS]
+    rounds = sorted(map(truediv, ours, figures[phase][LLAMA_CPP]))
+    spread = f" ({rounds[0]:.1f}–{rounds[-1]:.1f})" if len(rounds) > 1 else ""
+    return [rate(median(ours)), f"**{ratio(figures, phase):.2f}**{spread}", *(_peer(figures, phase, p) for p in peers)]
 
 
 def _peer(figures: Figures, phase: str, peer: str) -> str:
     if peer not in figures[phase]:
-        return "fails" if peer in figures["failures"] else "not run"
-    return f"{rate(median(figures[phase][peer]))} ({ratio(figures, phase, peer):.2f}×)"
+        return "fails" if peer in figures.get("failures", ()) else ""
+    return f"{ratio(figures, phase, peer):.2f}"
 
 
-def _bandwidth(file: str, figures: Figures) -> list[str]:
-    share, bandwidth = share_of_bandwidth(figures), median(figures["read_bandwidth"]) / 1e9
-    megabytes = figures["bytes_per_token"] / 1e6
-    return [title(file), f"{megabytes:.0f}", f"{share * bandwidth:.1f}", f"{bandwidth:.1f}", f"{share:.0%}"]
+def _bandwidth(figures: Figures) -> str:
+    return f"{share_of_bandwidth(figures):.0%}" if figures.get("read_bandwidth") else ""
 
 
 def _quiet_and_busy(figures: Figures, engine: str) -> list[str]:

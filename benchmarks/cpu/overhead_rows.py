@@ -1,4 +1,4 @@
-"""The rows that concern Seamline alone: start-up, memory and Python's share. Each gives one file's figures."""
+"""The rows of what is not arithmetic: start-up, memory and Python's share. Each gives one file's figures."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from seamline.backends.cpu.pool import ThreadPool
 
 from ..processes import BenchmarkError, run
 from .contest import Figures
+from .engines import LLAMA_CPP, Setup, llama_cpp_start
 from .speed_rows import Settings
 
 _QUESTION = "Why is the sky blue?"
@@ -40,12 +41,19 @@ print(json.dumps({"planned": planned, "peak": peak}))
 
 
 def first_token(file: Path, settings: Settings) -> Figures:
-    """Seconds from the start of `seamline run` to its first output, with no compiled kernels and then with them."""
-    seconds: dict[str, list[float]] = {"cold": [], "warm": []}
+    """Seconds from the start of `seamline run` to its first output, with no compiled kernels and then with them; and
+    from the start of a program on llama.cpp's library to the logits of as long a prompt."""
+    seconds: dict[str, list[float]] = {"cold": [], "warm": [], LLAMA_CPP: []}
+    tokenizer = seamline.load_tokenizer(file)
+    is_chat = tokenizer.chat_template is not None
+    prompt = tokenizer.encode_chat([{"role": "user", "content": _QUESTION}]) if is_chat else tokenizer.encode(_QUESTION)
+    # Most tokens of a shape have no text.
+    flags = () if is_chat else ("--raw", "--logit-bias", f"{prompt[-1]}+100")
     for _ in range(settings.rounds):
         with TemporaryDirectory() as kernels:
-            for runs in seconds.values():
-                runs.append(seconds_to_first_output(file, settings.threads, kernels))
+            for cache in ("cold", "warm"):
+                seconds[cache].append(seconds_to_first_output(file, settings.threads, kernels, *flags))
+        seconds[LLAMA_CPP].append(llama_cpp_start(Setup(file, settings.threads, len(prompt), 1)))
     return seconds
 
 
@@ -67,7 +75,8 @@ def pythons_share(file: Path, settings: Settings) -> Figures:
         in_pool += time.perf_counter() - start
 
     shares = []
-    with patch.object(ThreadPool, "run", timed), seamline.load(file, devices="cpu", threads=settings.threads) as llm:
+    options = {"devices": "cpu", "threads": settings.threads, "draft": "auto"}
+    with patch.object(ThreadPool, "run", timed), seamline.load(file, **options) as llm:
         llm.generate(_QUESTION, max_tokens=8, ignore_eos=True)
         for seed in range(settings.rounds):
             pieces = llm.stream(_QUESTION, max_tokens=_SHARE_TOKENS, ignore_eos=True, seed=seed)

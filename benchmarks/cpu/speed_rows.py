@@ -17,9 +17,11 @@ from ..processes import BenchmarkError
 from .contest import Contest, Figures
 from .engines import OURS, Setup, llama_cpp_timers, seamline_timer
 from .files import weights_of
-from .further_peers import FURTHER_PEERS
+from .further_peers import FURTHER_PEERS, IK
 
-DEPTH, HYBRID_DEPTH = 4096, 8192
+DEPTH, HYBRID_DEPTH, LONG_DEPTH = 4096, 8192, 32768
+_PROMPT_OF_A_TYPE = 128
+"""llama.cpp takes a minute for 512 tokens of some types."""
 _SPIN_WHILE_PARENT_LIVES = """
 import os
 parent = os.getppid()
@@ -70,6 +72,15 @@ def speed(file: Path, settings: Settings) -> Figures:
     return figures | asdict(weights_of(file)) | {"read_bandwidth": bandwidths, "failures": failures}
 
 
+def of_a_type(file: Path, settings: Settings) -> Figures:
+    peers = [peer for peer in settings.peers if peer == IK]
+    return speed(file, replace(settings, peers=peers, prompt=min(settings.prompt, _PROMPT_OF_A_TYPE)))
+
+
+def alone_with_llama_cpp(file: Path, settings: Settings) -> Figures:
+    return speed(file, replace(settings, peers=()))
+
+
 def at_depth(file: Path, settings: Settings, cache_type: str = "f16", usual_depth: int = DEPTH) -> Figures:
     setup = replace(settings.setup(file), depth=settings.depth or usual_depth, cache_type=cache_type)
     return _duel(setup, settings) | {"depth": setup.depth}
@@ -77,7 +88,7 @@ def at_depth(file: Path, settings: Settings, cache_type: str = "f16", usual_dept
 
 def hybrid(file: Path, settings: Settings) -> Figures:
     """Also each op's share of a profiled prefill."""
-    figures = _duel(settings.setup(file), settings)
+    figures = alone_with_llama_cpp(file, settings)
     with seamline.load(file, devices="cpu", threads=settings.threads, context=settings.prompt) as llm:
         prefill = seamline.profile(llm, prompt=settings.prompt, generate=0, repeats=1).to_dict()["phases"]["prefill"]
     return figures | {"shares": {op["op"]: op["seconds"] / prefill["total"]["seconds"] for op in prefill["ops"]}}

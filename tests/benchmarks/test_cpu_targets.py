@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from statistics import median
 from xml.etree import ElementTree
 
 import pytest
@@ -86,23 +87,41 @@ def test_prefill_targets_depend_on_vnni(isa, met):
 
 
 def test_bandwidth_and_mistral_rs_are_judged_only_on_the_files_that_they_concern():
-    row = {"small": speed(decode=0.1, parameters=6e8), "b": speed(decode=1.6, mistral=200), "c": speed(decode=1.9)}
+    row = {"small": speed(decode=0.1, parameters=1e8), "b": speed(decode=1.6, mistral=200), "c": speed(decode=1.9)}
     table = judged({"speed": row})
-    assert table["Decode's share of the read bandwidth, from 1B up"] == ("80% (b, the worst of 2)", False)
+    assert table["Decode's share of the read bandwidth, from 0.6B up"] == ("80% (b, the worst of 2)", False)
+    assert table["Decode's share of the read bandwidth, below that"] == ("5% (small)", False)
     assert table["Prefill of 512 against mistral.rs, every file that it runs"] == ("1.00× (b)", False)
+
+
+def with_ik(figures, lead):
+    for phase in ("prefill", "decode"):
+        figures[phase]["ik_llama.cpp"] = [median(figures[phase][OURS]) / lead]
+    return figures
 
 
 def other_rows(good):
     margin = 1.02 if good else 0.98
     kl = {"llama_cpp": 0.004, "tokens": 9}
+    steps = {"1": [1], "4": [1.2 / margin], "8": [1.5 / margin]}
     return {
-        "speed": {"m": speed(1.5 * margin, 1.7 if good else 1.04, mistral=150)},
+        "speed": {
+            "m": with_ik(speed(1.5 * margin, 1.85 if good else 1.04, mistral=150), 1.6 * margin),
+            "tiny": speed(1.5 * margin, 1.65 if good else 1.04, parameters=1e8),
+        },
+        "types": {"m": with_ik(speed(1.3 * margin, 1.3 * margin), margin)},
+        "families": {"m": duel(1.8 * margin, 1.4 * margin)},
+        "long-f16": {"m": duel(2 * margin, 2 * margin, depth=32768)},
+        "long-q8_0": {"m": duel(2 * margin, 2 * margin, depth=32768)},
+        "steps": {"m": {"seconds": steps, "limits": {"1": [1], "4": [1], "8": [1.2]}}},
+        "dense": {"m": {"share": [0.85 * margin]}},
+        "experts": {"m": {"share": [0.75 * margin]}},
         "depth-f16": {"m": duel(1.5 * margin, 1.5 * margin, depth=4096)},
         "depth-q8_0": {"m": duel(1.5 * margin, 1.5 * margin, depth=4096)},
         "hybrid": {"m": duel(2 * margin, 1.4 * margin, shares={"linear": 0.7, "recur": 0.1, "convolve": 0.1 / margin})},
         "hybrid-depth": {"m": duel(2 * margin, 1.4 * margin, depth=8192)},
         "busy": {"m": {"quiet": duel(decode=2), "busy": duel(decode=0.8 * margin)}},
-        "start": {"m": {"warm": [1.5 / margin], "cold": [10 / margin]}},
+        "start": {"m": {"warm": [0.6 / margin], LLAMA_CPP: [0.2], "cold": [10 / margin]}},
         "memory": {"m": {"planned": 900 * MiB, "peak": (900 + 250 / margin) * MiB}},
         "python": {"m": {"share": [0.05 / margin]}},
         "kl": {"m": {"kl": kl | {"seamline": 0.005 / margin}}},
@@ -115,6 +134,9 @@ def test_each_target_is_met_on_one_side_of_its_bound_missed_on_the_other_and_nev
     assert [work for work, (_, met) in judged(other_rows(False)).items() if met is not False] == [
         "Prefill of 512, every file"  # its bound is lower than the mean's
     ]
+    for good in (True, False):
+        with_vnni = judged(other_rows(good), "avx512vnni")
+        assert [with_vnni[f"A step of {count} tokens over a step of one"][1] for count in (4, 8)] == [good, good]
     assert set(judged({}).values()) == {("", None)}
 
 
@@ -125,10 +147,10 @@ def test_the_tables_show_losses_other_sizes_and_peers_that_fail():
     text = markdown(Results(Machine("CPU", "avx2", 2), rows))
     lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     assert ["Decode at depth 100, f16 cache", "at least 1.50×", "1.47× (m)", "**missed**"] in lines
-    assert ["m", "512", "147 (1.0–9999)", "100 (99.0–5000)", "**1.47**", "150 (0.98×)"] in lines
-    assert ["n", "64", "15.0", "10.0", "**1.50**", "fails"] in lines
-    assert ["m", "8192", "decode", "64", "13.7", "10.0", "**1.37**"] in lines
-    assert ["m", "70.0%", "10.0%", "10.2%", "0.0%"] in lines
+    assert ["m", "147", "**1.47** (0.0–2.0)", "1.57", "0.98", "10.4", "**1.04**", "1.57", "2.08", "52%"] in lines
+    assert ["n", "200", "**2.00** (0.0–2.0)", "", "fails", "15.0", "**1.50**", "", "fails", "75%"] in lines
+    assert ["m, at depth 8192", "196", "**1.96** (0.0–2.0)", "", "", "13.7", "**1.37**", "", "", ""] in lines
+    assert ["m", "8", "1530.6", "1.53", "1.28"] in lines
     assert "- n: mistral.rs ended: no such architecture" in text
     assert "the native figures are also those for AVX2" in text
 
@@ -247,7 +269,7 @@ def test_the_real_rows_run_and_a_failing_peer_does_not_stop_them(tiny, tmp_path,
     monkeypatch.setattr(
         "seamline.benchmarks.cpu.engines._filled_cache_name", lambda s, on: tmp_path / f"{s.cache_type}{on}"
     )
-    rows = ["speed", "depth-f16", "depth-q8_0", "busy", "memory"]
+    rows = ["speed", "depth-f16", "depth-q8_0", "busy", "memory", "types", "steps", "dense", "start"]
     flags = ["-t", "1", "-p", "16", "-n", "4", "-d", "40", "--rounds", "2", "--peers", "mistral.rs"]
     command.main(["--rows", *rows, "--files", str(tiny), "--json", str(tmp_path / "figures.json"), *flags])
     saved = {row: files[str(tiny)] for row, files in Results.read(tmp_path / "figures.json").rows.items()}
@@ -256,6 +278,8 @@ def test_the_real_rows_run_and_a_failing_peer_does_not_stop_them(tiny, tmp_path,
         assert [len(figures["decode"][engine]) for engine in (OURS, LLAMA_CPP)] == [2, 2]
     assert len(saved["speed"]["read_bandwidth"]) == 2
     assert saved["memory"]["peak"] > saved["memory"]["planned"] > 0
+    assert list(saved["steps"]["seconds"]) == ["1", "4", "8", "16", "32"] and len(saved["dense"]["share"]) == 2
+    assert [len(seconds) for seconds in saved["start"].values()] == [2, 2, 2]
 
 
 @pytest.mark.programs
