@@ -90,7 +90,7 @@ def _path(value: Any) -> str:
 
 def _draft(value: Any) -> str:
     if isinstance(value, str) and value.isdecimal():  # llama.cpp's --draft is the length
-        raise ValueError(f"{LOOKUP} or a model. A draft's length is draft_tokens")
+        raise ValueError(f"{', '.join(DRAFT_WORDS)} or a model. A draft's length is draft_tokens")
     return _path(value)
 
 
@@ -242,7 +242,7 @@ class Options:
         if self.split_mode == "none" and self.tensor_split:
             raise OptionError("split_mode none uses one card, so tensor_split has nothing to divide. Drop one of them.")
         if self.draft_tokens and self.draft in (None, NONE):
-            raise OptionError(f"draft_tokens needs something to draft with. Set draft to {LOOKUP}, {MTP} or a model.")
+            raise OptionError(f"draft_tokens needs something to draft with. Set draft to {AUTO}, {MTP} or a model.")
         if self.prompt_cache_size and not self.prompt_cache:
             raise OptionError("prompt_cache_size is the limit of a folder. Name one with prompt_cache.")
         if self.asks_for_drafts and self.batch == 1:

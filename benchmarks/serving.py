@@ -51,6 +51,7 @@ async def stream_all(client: httpx.AsyncClient, prompts: list[list[int]], sampli
 def measure(file: Path, sequences: int, generate: int, rounds: int, threads: int) -> tuple[list[float], list[float]]:
     """Tokens per second of each round, in process and through HTTP. Prompts are one token, so every step decodes."""
     options = {"devices": "cpu", "parallel": sequences, "context": sequences * (generate + 64), "threads": threads}
+    options["draft"] = "none"  # the server would guess, and the other side would not
     with seamline.load(file, **options) as llm, server_url(file, options) as url, asyncio.Runner() as runner:
         # Random weights would choose padding, which has no text and so costs the server nothing to send.
         letters = [llm.tokenizer.encode(letter)[-1] for letter in "abcdefghijklmnopqrstuvwxyz"]

@@ -21,7 +21,7 @@ from ..graph.types import TensorType
 from ..models.common.params import Params
 from ..models.common.registry import ModelGraph
 from ..models.common.step import AHEAD, IMAGE_ROWS, LEAST_SNAPSHOT_CELLS, OUTPUT_ROWS, SNAPSHOTS_IN_A_WINDOW, StepLimits
-from ..options import AUTO, DEFAULT_SNAPSHOTS, Options
+from ..options import DEFAULT_SNAPSHOTS, Options
 from ..passes.plugin_rewrites import apply_rewrites
 from ..passes.weight_rotations import apply_rotation
 from ..passes.weight_scales import apply_scales, scales_among
@@ -29,7 +29,7 @@ from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_HEAD, SHORT_PREFILL, VISION, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
-from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options, is_all_on_cpu
+from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options, limits_of_auto
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .speculative.short_head import ShortHead, short_step
 from .weights.checkpoint_mapping import Translated, read_as, stored_names_shown
@@ -306,9 +306,7 @@ class Model:
     def notes(self, plan: Plan) -> tuple[str, ...]:
         drafts = self.draft_file.notes if self.draft_file else ()
         added = (note for part in (self.adapters, self.projector) if part for note in part.notes)
-        if self.options.draft == AUTO and not is_all_on_cpu(plan):
-            drafts = ("no drafts: they could change a reply's last bits, but on one cpu. --draft lookup asks for them",)
-        return (*self.file.notes, *drafts, *added, *self.planned_graph(plan).notes)
+        return (*self.file.notes, *drafts, *limits_of_auto(self.options, plan), *added, *self.planned_graph(plan).notes)
 
     def warnings(self, plan: Plan) -> Iterator[str]:
         built, context = self.planned_graph(plan), plan.context

@@ -44,7 +44,7 @@ def markdown(results: Results) -> str:
 
 
 def _speeds(results: Results) -> Iterator[Section]:
-    for name, rows in (("Models", _MODEL_ROWS), ("Types of weights", {"types": ""})):
+    for name, rows in (("Models", _MODEL_ROWS), ("Four layers of Llama-3.2-1B in each type", {"types": ""})):
         files = [
             (title(file) + note.format(**own), own)
             for row, note in rows.items()

@@ -157,7 +157,10 @@ class _CommandLine:
         if row.target:
             if self._command == "bench" and row.commands:
                 self._check_for_sweep(source, row.target, value)
-            self._set(row.target, rule if isinstance(rule, str) else None)
+            if isinstance(rule, Idle):  # it must not undo another flag, as --spec-type would -md
+                self.settings.setdefault(self._parameters[row.target].name, [])
+            else:
+                self._set(row.target, rule if isinstance(rule, str) else None)
 
     def _set(self, flag: str, value: str | None) -> None:
         name, takes_value, repeats = self._parameters[flag]

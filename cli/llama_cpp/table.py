@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ...options import LOOKUP, MOST_DRAFT_TOKENS, MTP
+from ...options import LOOKUP, MOST_DRAFT_TOKENS, MTP, NONE
 from .rows import AUTO, FALSE, TRUE, Exports, Idle, Means, Outcome, Refused, Row, ValueRule, read_rows
 
 Rules = Mapping[str, ValueRule]
@@ -164,7 +164,8 @@ _REPLIES = [
     _works("--spec-type N $SPEC_TYPE, --spec-default", {
         "|ngram[\\w-]*(,ngram[\\w-]*)*": LOOKUP,
         "(draft-)?mtp(,ngram[\\w-]*)*|(ngram[\\w-]*,)+draft-mtp": MTP,
-        "none|draft|draft-simple": Idle("-md decides whether a model drafts, and --draft none stops all drafts"),
+        "none": NONE,
+        "draft|draft-simple": Idle("-md alone decides whether a model drafts"),
         ".*": Refused(f"there is no such drafter. Use --draft {LOOKUP} or {MTP}, or -md with a smaller model"),
     }, means="--draft"),
     _idle("drafts never change a reply, and only --draft and --draft-tokens tune them", """

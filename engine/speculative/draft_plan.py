@@ -1,13 +1,13 @@
 """A draft model as further phases of its target's plan, so that the two share devices, threads and an arena."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 
 from ...errors import OptionError
 from ...formats import ModelFile, open_model
 from ...graph.node import Graph, Node
 from ...graph.ops import Cache, Weight
-from ...options import MTP, Options
+from ...options import AUTO, MTP, Options
 from ...scheduler.plan import Plan
 from ...text import Tokenizer, read_tokenizer
 from ...text.tokenizer.vocabulary import CONTROL_TYPES, TokenType
@@ -40,6 +40,17 @@ def open_draft(
 def is_all_on_cpu(plan: Plan) -> bool:
     """Only then does a draft change no bit of the logits."""
     return all(split.device == "cpu" for phase in plan.phases.values() for split in phase.splits)
+
+
+def limits_of_auto(options: Options, plan: Plan) -> Iterator[str]:
+    if options.draft != AUTO:
+        return
+    if not is_all_on_cpu(plan):
+        yield "no drafts, as only on one cpu do they leave every reply the same: --draft lookup asks for them"
+    elif plan.batch == 1:
+        yield f"no drafts: a batch of {plan.batch} leaves no room for them"
+    elif plan.trial.cache_bytes("state"):
+        yield "drafts use only the states that snapshots leave free: --draft lookup plans their own"
 
 
 def draft_options(options: Options, file: ModelFile) -> Options:

@@ -1,10 +1,12 @@
 """Drafts by prompt lookup: what followed the last few tokens when they occurred before."""
 
+import sys
+
 from ...scheduler.cache.prefix_tree import shared_length
 from ..attachments import ID_MASK
 from .odds import HitRate
 
-_USUAL_CHANCES = {8: 0.8, 3: 0.3}
+_USUAL_CHANCES = {3: 0.3, 8: 0.8}
 """By the length of the match. The longer tells apart lines that end alike. Below the shorter, too few are right."""
 
 
@@ -12,15 +14,15 @@ class Lookup:
     """Of one reply. Every match is scored against what came next, so it learns without a step's checking anything."""
 
     def __init__(self) -> None:
-        self._ends: dict[tuple[int, ...], int] = {}
-        """Where each run of tokens last ended."""
+        self._text = ""
+        """A character for each token. Searching that costs far less than attention does, and needs no index."""
         self._rates = {length: HitRate(chance) for length, chance in _USUAL_CHANCES.items()}
-        self._entered = self._found = 0
+        self._found = 0
         self._rate: HitRate | None = None
 
     def chance(self, tokens: list[int]) -> float:
         """That a guess at what follows these tokens is right. They continue those of the last call."""
-        if len(tokens) > self._entered:
+        if len(tokens) > len(self._text):
             self._enter(tokens)
         return self._rate.chance if self._rate else 0
 
@@ -29,14 +31,14 @@ class Lookup:
         return (following * count)[:count]  # a match that reaches the end is a loop, and may go round again
 
     def _enter(self, tokens: list[int]) -> None:
+        new = tokens[len(self._text) :]
         if self._rate:
-            new = tokens[self._entered :]
             hits = shared_length(new, tokens[self._found : self._found + len(new)])
             self._rate.record(hits, hits < len(new))
-        self._rate = None
+        self._text += "".join([chr(key % sys.maxunicode) for key in new])
+        self._rate, stop = None, len(tokens) - 1
         for length, rate in self._rates.items():
-            for end in range(max(self._entered, length), len(tokens)):
-                self._ends[tuple(tokens[end - length : end])] = end
-            if not self._rate and (found := self._ends.get(tuple(tokens[-length:]))):
-                self._found, self._rate = found, rate
-        self._entered = len(tokens)
+            if (start := self._text.rfind(self._text[-length:], 0, stop)) < 0:
+                break
+            self._rate = rate
+            self._found = stop = start + length

@@ -10,6 +10,8 @@ _TRUST, _LARGEST_SURPRISE = 0.3, 1.5
 _CAUTION = 1.2
 """Costs count this much more, so that a toss-up is left alone."""
 _PRIOR_WEIGHT, _KEPT_BY_A_GUESS, _KEPT_BY_A_REST = 2, 0.985, 0.995
+_STEPS_TO_FADE, _FADING = 64, 0.9
+"""Only guessing measures its cost. So one that forbids it must fade, or a busy moment would hold for good."""
 _LONGEST_RUN = 64
 """Of steps with guesses. Only a plain one between them shows what they cost."""
 
@@ -41,7 +43,7 @@ class StepCosts:
         self.guess = _USUAL_GUESS
         self._slopes: dict[int, float] = {}
         self._latest = deque[tuple[int, float]](maxlen=2)
-        self._run, self._longest_run = 0, 2
+        self._run, self._longest_run, self._plain_steps = 0, 2, 0
 
     @property
     def wants_a_plain_step(self) -> bool:
@@ -56,6 +58,10 @@ class StepCosts:
         if self.wants_a_plain_step:
             self._longest_run = min(self._longest_run + 2, _LONGEST_RUN)
         self._run = self._run + 1 if has_guesses else 0
+        self._plain_steps += not has_guesses
+        if self._plain_steps == _STEPS_TO_FADE:
+            self._plain_steps, self.guess = 0, _faded(self.guess, _USUAL_GUESS)
+            self._slopes = {size: _faded(slope, _USUAL_SLOPE) for size, slope in self._slopes.items()}
         self._latest.append((tokens, seconds))
         if self._latest[0][0] != tokens:
             (few, short), (many, long) = sorted(self._latest)
@@ -95,3 +101,7 @@ class Bet:
 
 def _moved(estimate: float, seen: float) -> float:
     return estimate + _TRUST * (min(max(seen, estimate / _LARGEST_SURPRISE), estimate * _LARGEST_SURPRISE) - estimate)
+
+
+def _faded(cost: float, usual: float) -> float:
+    return max(cost * _FADING, min(cost, usual))

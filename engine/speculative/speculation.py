@@ -6,6 +6,7 @@ sample. So guesses change the speed, and never the reply.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from time import perf_counter
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -63,7 +64,9 @@ class Speculation:
     def extend(self, step: Sequence[Work], running: Collection[Slot]) -> None:
         """Add drafts to a step's replies, within the tokens, rows of logits and pages that it leaves unused."""
         session, tokens = self._session, sum(len(work.tokens) for work in step)
-        room = min(session.batch - tokens, session.most_rows - sum(work.rows for work in step), self._spare_states())
+        room = min(
+            session.batch - tokens, session.most_rows - sum(work.rows for work in step), self._spare_states(step)
+        )
         bet, asked = Bet(self._costs, tokens), list[tuple[Work, int]]()
         for work in (work for work in step if work.rows == len(work.tokens) == 1):
             generation = work.slot.generation
@@ -123,16 +126,20 @@ class Speculation:
         return length
 
     def _add(self, work: Work, draft: list[int]) -> None:
+        if self._session.cache.states:  # a reply leaves a snapshot at a marker, but only between steps
+            markers = work.slot.generation.markers
+            draft = list(takewhile(lambda token: token not in markers.control and token not in markers.others, draft))
         if draft and self._session.cache.reserve(work.slot.sequence, 1 + len(draft), tentative=len(draft)):
             work.tokens += draft
             work.rows += len(draft)
 
-    def _spare_states(self) -> int:
+    def _spare_states(self, step: Sequence[Work]) -> int:
         """Each guess needs a state to return to. If the plan has none for that, it takes those that lie unused."""
         session = self._session
         if not session.cache.states:
             return session.batch
-        return session.model.most_drafted or session.cache.unused_states()
+        has_prompt = any(len(work.tokens) > work.rows for work in step)  # its snapshots come first
+        return session.model.most_drafted or (0 if has_prompt else session.cache.unused_states())
 
     def _reply_of(self, generation: Generation) -> _Reply:
         return self._replies.get(generation) or self._replies.setdefault(generation, _Reply())

@@ -22,7 +22,7 @@ def fused_nodes(model, devices):
 
 
 @pytest.mark.parametrize(
-    ("devices", "count"), [("sim", 6), ("cuda@1GiB", 6), ("cpu", 0), ("sim/no-rotate-and-write", 0)]
+    ("devices", "count"), [("sim", 6), ("cuda@1GiB", 6), ("cpu", 6), ("sim/no-rotate-and-write", 0)]
 )
 def test_every_layer_fuses_where_the_device_has_the_op(model, devices, count):
     assert len(fused_nodes(model, devices)[1]) == count

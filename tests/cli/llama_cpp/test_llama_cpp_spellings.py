@@ -68,6 +68,7 @@ SPELLINGS = {
     "-dev CUDA1,CUDA0|--device CUDA1/CUDA0": {"devices": "cuda:1,cuda:0"},
     "--cpu-moe|-cmoe": {"cpu_moe": 1 << 31},
     "-hfd a/b:Q8_0|-md a/b:Q8_0": {"draft": "a/b:Q8_0"},
+    "-md a/b:Q4_0 --spec-type draft-simple|--spec-type none -md a/b:Q4_0": {"draft": "a/b:Q4_0"},
     "--spec-default|--spec-type ngram-mod": {"draft": "lookup"},
     "--serve|--serve -np -1": {"parallel": 4},
     "--serve -np 1": {"parallel": 1},

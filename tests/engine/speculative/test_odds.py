@@ -39,6 +39,17 @@ def test_drafts_come_near_the_best_fixed_length_and_hardly_lose(slope, chance, g
     assert gain(slope, chance, guess) > max(0.9 * best, 0.98)
 
 
+def test_a_slow_spell_does_not_end_drafting_for_good():
+    costs = StepCosts()
+    for _ in range(8):
+        costs.record(1, 1, False, 0)
+        costs.record(2, 9, True, 9)
+    assert Bet(costs, 1).best(0.9, 7, costs.guess)[1] == 0
+    for _ in range(3000):
+        costs.record(1, 1, False, 0)
+    assert Bet(costs, 1).best(0.9, 7, costs.guess)[1] > 2
+
+
 def test_guesses_pay_less_beside_other_replies_and_not_at_all_beside_a_prompt():
     lengths = [Bet(StepCosts(), tokens).best(0.8, 7)[1] for tokens in (1, 8, 100)]
     assert lengths[0] > lengths[1] > lengths[2] == 0

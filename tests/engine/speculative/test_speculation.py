@@ -22,9 +22,11 @@ from tiny_gguf import (
 import seamline
 from seamline.cli.main import execute
 from seamline.engine import loading
+from seamline.engine.batching import generation
 from seamline.engine.llm import batcher_of
 from seamline.engine.speculative import odds, short_head
 from seamline.engine.speculative.lookup import Lookup
+from seamline.scheduler.cache.snapshots import Markers
 from seamline.scheduler.runner import Runner
 
 GREEDY = {"temperature": 0, "max_tokens": 90, "ignore_eos": True}
@@ -152,10 +154,12 @@ def test_nothing_is_guessed_when_that_is_off_inexact_or_has_no_room(models, opti
     assert replies_and_counts(models["full"], sampling, PROMPTS[:1], draft="auto")[1].drafted_tokens
     assert not replies_and_counts(models["full"], sampling, PROMPTS[:1], **options)[1].drafted_tokens
     said = any("no drafts" in choice for choice in seamline.plan(models["full"], **options).choices)
-    assert said == ("devices" in options)
+    assert said == (options["draft"] == "auto")
 
 
-@pytest.mark.parametrize(("flags", "wanted"), [((), "auto"), (("--draft", "none"), "none")])
+@pytest.mark.parametrize(
+    ("flags", "wanted"), [((), "auto"), (("--draft", "none"), "none"), (("--spec-type", "none"), "none")]
+)
 def test_run_drafts_unless_it_is_told_not_to(models, flags, wanted, monkeypatch):
     seen, load = [], loading.load_for_text
     monkeypatch.setattr(loading, "load_for_text", lambda *a, **k: seen.append(k["draft"]) or load(*a, **k))
@@ -185,6 +189,23 @@ def test_a_drafter_reads_only_the_common_tokens_of_its_head_while_the_reply_keep
         model, sampling, prompts, devices=devices, draft="mtp" if drafter == "mtp" else model
     )
     assert found == wanted and counts.drafted_tokens and (96 in widths) == phase
+
+
+@pytest.mark.parametrize("draft", ["none", "auto"])
+def test_a_marker_that_a_draft_foresees_still_gets_its_snapshot(tmp_path, draft, monkeypatch):
+    prompt, script = some_tokens(40), [*range(10, 40), 99, *range(50, 70)]
+
+    def scripted(ids, logits):
+        logits[script[len(ids) - len(prompt)]] = 1e4
+        return logits
+
+    monkeypatch.setattr(Lookup, "chance", lambda *_: 0.99)
+    monkeypatch.setattr(Lookup, "guesses", lambda _, tokens, count: (prompt + script)[len(tokens) :][:count])
+    monkeypatch.setattr(generation.Generation, "markers", Markers(others={99}))
+    with seamline.load(write_tiny(tmp_path / "a.gguf", HYBRID, quieten), draft=draft) as llm:
+        llm.generate(prompt, max_tokens=len(script), temperature=0, logits_processor=scripted)
+        assert (batcher_of(llm).counts().accepted_tokens > 30) == (draft == "auto")
+        assert llm.generate([*prompt, *script[:30], 7, 7], max_tokens=1).cached_tokens == 70
 
 
 def test_on_sim_the_draft_lies_with_the_head_and_replies_match_the_reference(models):
