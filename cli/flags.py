@@ -123,7 +123,7 @@ def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             if not values.keys() & {"sampling", "serving"} and values["options"]["prompt_cache"]:
                 notice("--prompt-cache changes nothing: this command computes every token.")
                 values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
-            if "sampling" in values or given.get("serve"):
+            if command.__name__ in ("run", "serve"):
                 values["options"]["draft"] = values["options"]["draft"] or AUTO
             given["options"] = _options(values["options"])
         if "sampling" in values:

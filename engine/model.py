@@ -29,7 +29,7 @@ from ..scheduler.plan import Plan
 from ..scheduler.trials import DECODE, DRAFT, MTP, PREFILL, SHORT_HEAD, SHORT_PREFILL, VISION, Workload
 from .plugins import find_architecture, plugin_warnings, rewrites_for
 from .rope_options import rope_warnings, with_rope_options
-from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options, limits_of_auto
+from .speculative.draft_plan import DRAFT_KEY, as_draft, draft_options
 from .speculative.mtp_weights import is_only_mtp_block, with_mtp_block
 from .speculative.short_head import ShortHead, short_step
 from .weights.checkpoint_mapping import Translated, read_as, stored_names_shown
@@ -306,7 +306,7 @@ class Model:
     def notes(self, plan: Plan) -> tuple[str, ...]:
         drafts = self.draft_file.notes if self.draft_file else ()
         added = (note for part in (self.adapters, self.projector) if part for note in part.notes)
-        return (*self.file.notes, *drafts, *limits_of_auto(self.options, plan), *added, *self.planned_graph(plan).notes)
+        return (*self.file.notes, *drafts, *added, *self.planned_graph(plan).notes)
 
     def warnings(self, plan: Plan) -> Iterator[str]:
         built, context = self.planned_graph(plan), plan.context

@@ -17,6 +17,7 @@ from ..scheduler.speed.estimate import decode_for_choosing
 from ..scheduler.trials import DECODE, Trial, Trials
 from .model import Model
 from .prompt_cache.opening import prompt_cache_notes
+from .speculative.draft_plan import limits_of_auto
 
 _IN_THE_GRAPH = ("quantize", "cache_type_k", "cache_type_v")
 _PINS = ("gpu_layers", "cpu_moe", "override_tensor", "kv_offload")
@@ -47,7 +48,7 @@ def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool 
 def advised(model: Model, plan: Plan) -> Plan:
     """With hints. They take another search, which loading does not wait for."""
     with _without_collection():
-        return replace(plan, hints=list(_hints(model, plan)))
+        return replace(plan, hints=[*_hints(model, plan), *limits_of_auto(model.options, plan)])
 
 
 def _hints(model: Model, plan: Plan) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Where each bit of the card's layout lies in a block of the file, or in a band of the cpu back end."""
 
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ...formats.quants import BLOCK_FORMATS, BlockFormat, Integers
 from ...graph.dtypes import DType
 from ...graph.types import TensorType
-from ..cpu.bit_fields import parts_of
+from ..cpu.bit_moves import fields_of
 from ..cpu.layout import Layout as Bands
-from .layout import SLAB, Bit, layout_of, planes_of, stays_signed
+from .layout import Bit, layout_of, planes_of, stays_signed
 
 Bytes = NDArray[np.uint8]
 
@@ -34,29 +34,27 @@ def _in_file(form: BlockFormat, bit: Bit) -> Source:
     return Source(*held[place], bool(flipped >> place & 1))
 
 
-def _in_band(bands: Bands, bit: Bit) -> Source:
-    (name, index, place), form = bit, bands.format
-    field = getattr(form, name)
-    if name == "codes":
-        part = next(part for part in parts_of(field.bits, index % SLAB // 4) if place < part.lowest + part.bits)
-        byte = bands.slab_offset(index // SLAB) + bands.word_offset(part.word) + index % 4
-        return Source(byte, part.shift + place - part.lowest, stays_signed(name, field) and place == 7, 4)
-    if not isinstance(field, Integers):
-        _, start = bands.factors[name == "minimum"]
-        return Source(start + place // 8, place % 8, False, field.size)
-    slab, group = divmod(index, bands.slab_groups)
-    byte, second = bands.slab_offset(slab) + bands.group_offset(group), name == "group_minimums"
-    if bands.nibble_groups:
-        return Source(byte, place + 4 * second, False, 1)
-    # A band holds value - zero, and a zero is its integer's top bit.
-    return Source(byte + second * bands.band_rows, place, bool(field.zero >> place & 1), 1)
+def _in_band(bands: Bands) -> dict[tuple[int, int], Source]:
+    """For each byte and shift of the file's block."""
+    found = {}
+    for offset, item_bytes, moves, flip in fields_of(bands):
+        for source, up, mask in moves:
+            for place in (place for place in range(8 * item_bytes) if mask >> place & 1):
+                moved = Source(offset + place // 8, place % 8, bool(flip >> place & 1), item_bytes)
+                found[divmod(8 * source + place - up, 8)] = moved
+    return found
 
 
 @cache
 def bit_table(dtype: DType, bands: Bands | None = None) -> NDArray[np.int32]:
-    """As the repack kernel reads it."""
-    locate = partial(_in_band, bands) if bands else partial(_in_file, BLOCK_FORMATS[dtype])
-    sources = [bit and locate(bit) for plane in planes_of(dtype).values() for bit in plane]
+    """As the repack kernel reads it. A packed format lies on a card as it does in the file."""
+    if form := BLOCK_FORMATS.get(dtype):
+        sources = [bit and _in_file(form, bit) for plane in planes_of(dtype).values() for bit in plane]
+    else:
+        sources = [Source(*divmod(bit, 8)) for bit in range(8 * dtype.block_bytes)]
+    if bands:
+        moved = _in_band(bands)
+        sources = [s and moved[s[:2]]._replace(flip=s.flip ^ moved[s[:2]].flip) for s in sources]
     return np.array(
         [s.byte << 8 | s.lane_step << 5 | 16 | s.flip << 3 | s.shift if s else 0 for s in sources], np.int32
     )
@@ -64,6 +62,8 @@ def bit_table(dtype: DType, bands: Bands | None = None) -> NDArray[np.int32]:
 
 def place_table(kind: TensorType) -> NDArray[np.int64]:
     """For each byte of the first block: its place in the tensor, and the step to the next block's."""
+    if kind.dtype not in BLOCK_FORMATS:
+        return np.array([(byte, kind.dtype.block_bytes) for byte in range(kind.dtype.block_bytes)], np.int64)
     layout, sizes = layout_of(kind), {name: len(bits) // 8 for name, bits in planes_of(kind.dtype).items()}
     return np.array([(getattr(layout, name) + n, size) for name, size in sizes.items() for n in range(size)], np.int64)
 

@@ -42,7 +42,7 @@ class WeightLoader:
         layout = layout_of(kind)
         if layout.packing:
             self._transfers.send(target[layout.at_tables :], np.frombuffer(packing_of(kind.dtype)[1], np.uint8))
-        if layout.bits and not layout.packing:
+        if layout.bits and (bands or not layout.packing):
             self._repack(target, kind, bands, pieces)
         elif bands:
             self._untangle(target, kind, bands, pieces)

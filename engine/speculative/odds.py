@@ -10,7 +10,7 @@ _TRUST, _LARGEST_SURPRISE = 0.3, 1.5
 _CAUTION = 1.2
 """Costs count this much more, so that a toss-up is left alone."""
 _PRIOR_WEIGHT, _KEPT_BY_A_GUESS, _KEPT_BY_A_REST = 2, 0.985, 0.995
-_STEPS_TO_FADE, _FADING = 64, 0.9
+_STEPS_TO_FADE, _FADING = 256, 0.9
 """Only guessing measures its cost. So one that forbids it must fade, or a busy moment would hold for good."""
 _LONGEST_RUN = 64
 """Of steps with guesses. Only a plain one between them shows what they cost."""

@@ -45,7 +45,9 @@ def test_other_devices_run_or_decline_the_cards_fused_forms(case, device):
     check_case(case if device == "sim" else type(case)(case.name, case.build, case.tolerance), device, 5e-3)
 
 
-@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, *QUANT_TYPES, "tq2_0", "iq2_xs", "q1_0", "nvfp4", "f8_e4m3"])
+@pytest.mark.parametrize(
+    "dtype", [*FLOAT_TYPES, *QUANT_TYPES, "tq2_0", "tq1_0", "iq1_m", "iq2_xs", "iq3_s", "q1_0", "nvfp4", "f8_e4m3"]
+)
 def test_a_host_weight_streams_through_the_card_in_pieces(dtype, card, monkeypatch):
     monkeypatch.setattr(weights, "_BLOCK_ROOM", 40_000)
     m = Maker()

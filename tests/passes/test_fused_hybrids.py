@@ -7,9 +7,9 @@ from seamline.benchmarks.shapes import SHAPES, write_shape
 
 FEED_FORWARD = "prologue+linear+epilogue linear+epilogue"
 DELTA_RULE = "prologue+linear+epilogue convolve+epilogue map map recur map linear+epilogue"
-GATED_ATTENTION = "prologue+linear rms_norm rope rms_norm rope write_rows write_rows attention map linear+epilogue"
+GATED_ATTENTION = "prologue+linear rotate_and_write attention map linear+epilogue"
 MAMBA = "prologue+linear convolve+epilogue map mul recur map prologue+linear+epilogue"
-ATTENTION = "prologue+linear write_rows write_rows attention linear+epilogue"
+ATTENTION = "prologue+linear rotate_and_write attention linear+epilogue"
 
 
 def with_slots(op):

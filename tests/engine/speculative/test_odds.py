@@ -45,7 +45,7 @@ def test_a_slow_spell_does_not_end_drafting_for_good():
         costs.record(1, 1, False, 0)
         costs.record(2, 9, True, 9)
     assert Bet(costs, 1).best(0.9, 7, costs.guess)[1] == 0
-    for _ in range(3000):
+    for _ in range(8000):
         costs.record(1, 1, False, 0)
     assert Bet(costs, 1).best(0.9, 7, costs.guess)[1] > 2
 

@@ -153,7 +153,7 @@ def test_nothing_is_guessed_when_that_is_off_inexact_or_has_no_room(models, opti
     sampling = GREEDY | {"logit_bias": {7: 100}, "max_tokens": 20}
     assert replies_and_counts(models["full"], sampling, PROMPTS[:1], draft="auto")[1].drafted_tokens
     assert not replies_and_counts(models["full"], sampling, PROMPTS[:1], **options)[1].drafted_tokens
-    said = any("no drafts" in choice for choice in seamline.plan(models["full"], **options).choices)
+    said = any("no drafts" in hint for hint in seamline.plan(models["full"], **options).hints)
     assert said == (options["draft"] == "auto")
 
 
