@@ -21,13 +21,11 @@ from ..dsl import (
     u8,
 )
 from ..layout import BAND_VECTORS, Layout
-from .tiles import Tile, tile_fetch_ahead
+from .tiles import MOST_BANDS, Tile, tile_fetch_ahead
 from .unpack import E4M3_FACTOR, load_floats, load_small_e4m3
 
 _TOKENS_TOGETHER = 6
 """As many as keep their sums in registers."""
-_COLUMNS_PER_TURN = 8
-"""For one token, the bands take turns."""
 _PANEL_WEIGHTS = 2048
 """Of each band. FP8 is widened this many at a time, for all the tokens of a tile."""
 
@@ -45,16 +43,12 @@ class FloatProduct:
                 sums.store(sums.load(self.layout.band_rows) * E4M3_FACTOR)
 
     def _one_token(self, tile: Tile) -> None:
-        layout, lanes = self.layout, self.layout.lanes
-        tile.clear(layout.band_rows)
-        for first in loop(0, tile.x.width, _COLUMNS_PER_TURN):
-            columns = first, minimum(first + _COLUMNS_PER_TURN, tile.x.width)
-            for band in loop(tile.bands.number):
-                sums = tile.sums + band * layout.band_rows
-                running = [Variable((sums + row).load(lanes)) for row in range(0, layout.band_rows, lanes)]
-                self._add_columns([running], [tile.band(band)], [tile.token(0)], columns)
-                for n, total in enumerate(running):
-                    sums[n * lanes] = total.value
+        """The bands go side by side. The last stands in for those that are lacking."""
+        lanes, bands = self.layout.lanes, [tile.band(minimum(tile.bands.number - 1, n)) for n in range(MOST_BANDS)]
+        running = [Variable(f32(0, lanes)) for _ in range(MOST_BANDS * BAND_VECTORS)]
+        self._add_columns([running], bands, [tile.token(0)], (0, tile.x.width))
+        for n, total in enumerate(running):
+            tile.sums[n * lanes] = total.value
 
     def _any_tokens(self, tile: Tile) -> None:
         layout, together = self.layout, target().registers // 16
