@@ -13,9 +13,11 @@ from ..dsl import (
     both_ways,
     f32,
     fma,
+    i64,
     join,
     loop,
     minimum,
+    select,
     stack,
     target,
     u8,
@@ -24,8 +26,9 @@ from ..layout import BAND_VECTORS, Layout
 from .tiles import MOST_BANDS, Tile, tile_fetch_ahead
 from .unpack import E4M3_FACTOR, load_floats, load_small_e4m3
 
-_TOKENS_TOGETHER = 6
-"""As many as keep their sums in registers."""
+_TOKENS_TOGETHER, _LAST_TOKENS = 6, 4
+"""As many as keep their sums in registers, and fewer for a ragged end, such as that of a whole tile."""
+_ACTIVATIONS_AHEAD = 64
 _PANEL_WEIGHTS = 2048
 """Of each band. FP8 is widened this many at a time, for all the tokens of a tile."""
 
@@ -46,7 +49,8 @@ class FloatProduct:
         """The bands go side by side. The last stands in for those that are lacking."""
         lanes, bands = self.layout.lanes, [tile.band(minimum(tile.bands.number - 1, n)) for n in range(MOST_BANDS)]
         running = [Variable(f32(0, lanes)) for _ in range(MOST_BANDS * BAND_VECTORS)]
-        self._add_columns([running], bands, [tile.token(0)], (0, tile.x.width))
+        for column in loop(tile.x.width):
+            self._add_column([running], bands, [tile.token(0)], column)
         for n, total in enumerate(running):
             tile.sums[n * lanes] = total.value
 
@@ -85,28 +89,33 @@ class FloatProduct:
             places = product(bands, range(0, layout.band_rows, lanes))
             return [tile.sums + ((band * tile.tokens + token) * layout.band_rows + row) for band, row in places]
 
-        for top in loop(0, tile.tokens, _TOKENS_TOGETHER):
-            tokens = [minimum(top + n, tile.tokens - 1) for n in range(_TOKENS_TOGETHER)]
-            running = [[Variable(at.load(lanes) if columns else f32(0, lanes)) for at in sums_of(t)] for t in tokens]
-            self._add_columns(running, starts, [tile.token(token) for token in tokens], columns or (0, tile.x.width))
-            for token, row in zip(tokens, running, strict=True):
-                for at, total in zip(sums_of(token), row, strict=True):
-                    at.store(total.value)
+        ragged = tile.tokens % _TOKENS_TOGETHER
+        whole = tile.tokens - select(ragged > _LAST_TOKENS, 0, ragged)
+        for first, stop, count in ((i64(0), whole, _TOKENS_TOGETHER), (whole, tile.tokens, _LAST_TOKENS)):
+            for top in loop(first, stop, count):
+                tokens = [minimum(top + n, tile.tokens - 1) for n in range(count)]
+                running = [
+                    [Variable(at.load(lanes) if columns else f32(0, lanes)) for at in sums_of(t)] for t in tokens
+                ]
+                rows = [tile.token(token) for token in tokens]
+                for column in loop(*(columns or (0, tile.x.width))):
+                    if len(bands) > 1:  # a turn is then long enough to fetch the tokens too, one after another
+                        fetched = tile.token(minimum(top + column % 8, tokens[-1])).view(f32)
+                        (fetched + (column + _ACTIVATIONS_AHEAD)).prefetch()
+                    self._add_column(running, starts, rows, column)
+                for token, row in zip(tokens, running, strict=True):
+                    for at, total in zip(sums_of(token), row, strict=True):
+                        at.store(total.value)
 
-    def _add_columns(
-        self,
-        sums: Sequence[Sequence[Variable]],
-        bands: Sequence[Pointer],
-        tokens: Sequence[Pointer],
-        columns: tuple[Index, Index],
+    def _add_column(
+        self, sums: Sequence[Sequence[Variable]], bands: Sequence[Pointer], tokens: Sequence[Pointer], column: Value
     ) -> None:
         ahead = tile_fetch_ahead() if len(tokens) > 1 else target().fetch_ahead
-        for column in loop(*columns):
-            weights = [vector for band in bands for vector in self._column(band, column, ahead)]
-            for token, row in zip(tokens, sums, strict=True):
-                activation = token.view(f32)[column]
-                for running, weight in zip(row, weights, strict=True):
-                    running.value = fma(weight, activation, running.value)
+        weights = [vector for band in bands for vector in self._column(band, column, ahead)]
+        for token, row in zip(tokens, sums, strict=True):
+            activation = token.view(f32)[column]
+            for running, weight in zip(row, weights, strict=True):
+                running.value = fma(weight, activation, running.value)
 
     def _column(self, band: Pointer, column: Value, ahead: int) -> list[Value]:
         layout, start = self.layout, band + column * self.layout.block_bytes
