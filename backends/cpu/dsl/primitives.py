@@ -65,7 +65,7 @@ def look_up_shorts(entries: Sequence[int], low: Value, high: Value) -> Callable[
     """
     if "avx512vbmi" in target().features:
         planes = cache(lambda: [_permuted([e >> shift & 0xFF for e in entries], low, high) for shift in (0, 8)])
-        return lambda odd: _paired(*planes(), odd)
+        return lambda odd: _paired(planes()[0], planes()[1], odd)
     indices = [_paired(low, high, odd) for odd in (0, 1)]
     if target().lanes == 16 and len(entries) <= _MOST_PERMUTED_SHORTS:
         return lambda odd: _permuted(entries, indices[odd])
@@ -93,8 +93,8 @@ def _permuted(entries: Sequence[int], indices: Value, *higher: Value) -> Value:
     """One instruction picks from two registers of entries, and the indices' further bits choose among such pairs."""
     lanes, element = len(indices), indices.element
     parts = [element(entries[first : first + lanes]) for first in range(0, len(entries), lanes)]
-    names = (f"avx512.vpermi2var.{'qi' if element == u8 else 'hi'}.{bits}" for bits in (256, 512))
-    permute = partial(_x86, *names, element)
+    name = f"avx512.vpermi2var.{'qi' if element == u8 else 'hi'}"
+    permute = partial(_x86, f"{name}.256", f"{name}.512", element)
     choices = [permute(first, indices, second) for first, second in zip(parts[::2], parts[1::2], strict=True)]
     bits = [(each, 1 << bit) for each in (indices, *higher) for bit in range(element.bits)]
     return _chosen(choices, bits[lanes.bit_length() :])
