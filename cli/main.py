@@ -29,7 +29,9 @@ def execute(arguments: "Sequence[str]") -> int:
 def _run_process() -> int:
     import gc
     import io
+    import os
 
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin on every core while we start
     gc.set_threshold(1_000_000)  # imports and passes make many objects and little garbage
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

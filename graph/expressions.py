@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -185,6 +185,7 @@ class Expression(metaclass=Interned):
         return f"({'; '.join([*named, _bare(texts[self])])})"
 
 
+@cache
 def operand(index: int) -> Expression:
     return Expression(OPERAND, (), index)
 

@@ -116,7 +116,10 @@ class TaskTable:
     def _encode(self, form: Form, value: Any, slots: list[int]) -> None:
         if isinstance(form, tuple):
             for field, part in zip(form, value, strict=True):
-                self._encode(field, part, slots)
+                if field == "int":  # nearly all are
+                    slots.append(part)
+                else:
+                    self._encode(field, part, slots)
         elif isinstance(form, list):
             for item in value:
                 self._encode(form[0], item, slots)

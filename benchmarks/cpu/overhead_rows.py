@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from compileall import compile_dir, compile_file
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -47,6 +48,10 @@ def first_token(file: Path, settings: Settings) -> Figures:
     tokenizer = seamline.load_tokenizer(file)
     is_chat = tokenizer.chat_template is not None
     prompt = tokenizer.encode_chat([{"role": "user", "content": _QUESTION}]) if is_chat else tokenizer.encode(_QUESTION)
+    # Installing compiles the bytecode. A checkout has none where PYTHONDONTWRITEBYTECODE is set.
+    package = Path(seamline.__file__).parent
+    for part in package.glob("[!.]*"):
+        (compile_dir if part.is_dir() else compile_file)(part, quiet=2)
     # Most tokens of a shape have no text.
     flags = () if is_chat else ("--raw", "--logit-bias", f"{prompt[-1]}+100")
     for _ in range(settings.rounds):
