@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from ....graph.dtypes import F8_E4M3, F32
+from ....graph.dtypes import BF16, F8_E4M3, F32
 from ..dsl import (
     Index,
     Pointer,
@@ -21,6 +21,7 @@ from ..dsl import (
     stack,
     target,
     u8,
+    u32,
 )
 from ..layout import BAND_VECTORS, Layout
 from .tiles import MOST_BANDS, Tile, tile_fetch_ahead
@@ -40,10 +41,12 @@ class FloatProduct:
     def multiply(self, tile: Tile) -> None:
         for single in both_ways(tile.tokens.equals(1)):
             (self._one_token if single else self._any_tokens)(tile)
-        if self.layout.dtype == F8_E4M3:
+        dtype, rows = self.layout.dtype, self.layout.band_rows
+        if dtype in (F8_E4M3, BF16):  # undo what made `_column` cheap
             for index in loop(tile.bands.number * tile.tokens):
-                sums = tile.sums + index * self.layout.band_rows
-                sums.store(sums.load(self.layout.band_rows) * E4M3_FACTOR)
+                sums = (tile.sums + index * rows).load(rows)
+                in_order = (row // 2 + row % 2 * self.layout.lanes for row in range(rows))
+                tile.sums[index * rows] = sums.shuffle(in_order) if dtype == BF16 else sums * E4M3_FACTOR
 
     def _one_token(self, tile: Tile) -> None:
         """The bands go side by side. The last stands in for those that are lacking."""
@@ -122,5 +125,8 @@ class FloatProduct:
         (start + ahead).prefetch(layout.block_bytes)
         if layout.dtype == F8_E4M3:  # as 16-bit integers, the whole column fits one register
             return load_small_e4m3(start, layout.band_rows).parts(layout.lanes)
+        if layout.dtype == BF16:  # the even rows and the odd ones, which takes no shuffle
+            pairs = start.view(u32).load(layout.lanes)
+            return [(pairs << 16).view(f32), (pairs & 0xFFFF0000).view(f32)]
         vectors = range(0, layout.block_bytes, layout.block_bytes // BAND_VECTORS)
         return [load_floats(start + at, layout.dtype, layout.lanes) for at in vectors]
