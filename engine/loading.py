@@ -136,8 +136,11 @@ def _with_companions(file: ModelFile, options: Options, check: Callable[[Model],
         if options.mmproj is None:
             if not (seeing := plan_model(model, remedies=False)).fits:
                 raise DoesNotFitError("the model would not fit with it")
+            chosen = seeing.trial.arrangement
+            if not chosen.units and not chosen.in_file:  # with no card and no paging, nothing was displaced
+                return
             blind = plan_model(Model(file, options, draft, adapters), remedies=False)
-            if seeing.trial.arrangement.displaces_more_than(blind.trial.arrangement):
+            if chosen.displaces_more_than(blind.trial.arrangement):
                 raise DoesNotFitError(
                     "it would push the model's weights to slower memory; --vision loads it all the same"
                 )
