@@ -111,7 +111,8 @@ def _notes(results: Results) -> Iterator[str]:
         yield "AVX2 is this machine's best instruction set, so the native figures are also those for AVX2."
     failures = [
         f"- {title(file)}: {' '.join(reason.split())}"
-        for file, own in {**results.row("speed"), **results.row("types")}.items()
+        for row in ("speed", "types")
+        for file, own in results.row(row).items()
         for reason in own["failures"].values()
     ]
     if failures:
