@@ -19,7 +19,7 @@ class Interned(type):
     """Equal arguments give the same object. Passes compare and hash types all the time, and identity is fastest."""
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-        hashable = not keywords and list not in map(type, arguments)
+        hashable = not keywords and not any(isinstance(argument, list) for argument in arguments)
         known = _instances.get((cls, *arguments)) if hashable else None
         if known is None:
             made = super().__call__(*arguments, **keywords)

@@ -25,8 +25,7 @@ def verify(graph: Graph, *, devices_cut: bool = False, well_typed: Container[Nod
                 raise GraphError("it is listed twice" if node in defined else "an operand does not come before it")
             if node not in well_typed:
                 _check_types(node)
-            if node.inputs or isinstance(node.op, Cache):
-                caches.visit(node)
+            caches.visit(node)
             if devices_cut and not isinstance(node.op, Transfer):
                 require(all(x.device == node.device for x in node.inputs), "an operand is on another device")
         except GraphError as error:

@@ -178,11 +178,11 @@ def _bound(operand: Operand, tensor: Tensor) -> Operand:
 
 
 def _operand(node: Node) -> Operand:
-    kind, op = node.type, node.op
-    match weight_of(node) or (storage_of(node).node.op if op.is_view or op.caches_written else op):
+    match weight_of(node) or storage_of(node).node.op:
         case Weight(in_file=in_file, dense=False):
-            return Operand(kind, kind.strides, "file" if in_file else "bands")
+            return Operand(node.type, node.type.strides, "file" if in_file else "bands")
         case Cache(holds=holds):
-            return Operand(kind, kind.strides, holds)
-    alias = alias_of(node) if op.is_view else None
-    return Operand(kind, alias.strides if alias else kind.strides)
+            return Operand(node.type, node.type.strides, holds)
+    alias = alias_of(node)
+    assert alias is not None
+    return Operand(node.type, alias.strides)
