@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -14,12 +13,10 @@ from numpy.typing import NDArray
 from triton.errors import TritonError
 
 from ...errors import DeviceError, DoesNotFitError, SeamlineWarning
-from ...graph.dtypes import I32
 from ...graph.node import Node
 from ...graph.types import Sizes
 from ..host_memory import ArrayWeight
 from ..interface import (
-    SMALL_INPUT,
     Backend,
     Best,
     Bindings,
@@ -30,7 +27,6 @@ from ..interface import (
     Staging,
     Tensor,
     WeightData,
-    aligned,
 )
 from .candidates import Candidates
 from .described import Card
@@ -40,28 +36,16 @@ from .lowering.call import Context, Pointer
 from .repacking import restored
 from .split import CompiledSplit, Submit
 from .tables import Tables
+from .tensors import CardBuffer, as_values, card_bytes, extent
 from .transfers import Transfers
+from .uploads import Uploads
 from .weights import WeightLoader
-
-
-@dataclass(eq=False)
-class CardBuffer(Buffer):
-    """The host cannot see it, so its `memory` is empty."""
-
-    on_card: torch.Tensor
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.on_card)
-
-    @property
-    def address(self) -> int:
-        return self.on_card.data_ptr()
 
 
 class CudaBackend(Card):
     tables: Tables
     _transfers: Transfers
+    _uploads: Uploads
     _loader: WeightLoader
     _candidates: Candidates
 
@@ -104,6 +88,7 @@ class CudaBackend(Card):
                 "Lower the batch, or free some of the host's memory."
             ) from None
         context = Context(self.capability, 1, self.traits.tuning)
+        self._uploads = Uploads(self._transfers)
         self._loader = WeightLoader(self.hardware, self._transfers, memory[:PIECE_BYTES], context)
         self.tables = Tables(memory[PIECE_BYTES:], self._transfers)
         self._candidates = Candidates(self.hardware, self._transfers, self.tables, memory[:PIECE_BYTES])
@@ -119,34 +104,12 @@ class CudaBackend(Card):
         return ArrayWeight(tensor.type, restored(stored, tensor.type))
 
     def upload(self, tensor: Tensor, values: NDArray[Any], sizes: Sizes) -> None:
-        if tensor.strides == tensor.type.strides and tensor.type.resolve(sizes)[1:] == tensor.type.bounds[1:]:
-            image = np.ascontiguousarray(values, _element(tensor)).reshape(-1).view(np.uint8)
-            with self.failures():
-                self._transfers.send(card_bytes(tensor, extent(tensor, sizes)), image)
-        else:
-            self._send_together([(tensor, values)], sizes)
+        with self.failures():
+            Uploads(self._transfers).send([(tensor, values)], sizes)  # those of the inputs stay as they are
 
     def upload_all(self, values: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
-        """Neighbours go in one copy, with the little that lies between their values and their bounds."""
-        runs: list[list[tuple[Tensor, NDArray[Any]]]] = []
-        for tensor, array in values:
-            if runs and _adjoins(runs[-1][-1][0], tensor, sizes):
-                runs[-1].append((tensor, array))
-            else:
-                runs.append([(tensor, array)])
-        for run in runs:
-            if run[1:]:
-                self._send_together(run, sizes)
-            else:
-                self.upload(*run[0], sizes)
-
-    def _send_together(self, run: Sequence[tuple[Tensor, NDArray[Any]]], sizes: Sizes) -> None:
-        first, last = run[0][0], run[-1][0]
-        image = np.zeros(last.offset - first.offset + extent(last, sizes), np.uint8)
-        for tensor, array in run:
-            _as_values(image[tensor.offset - first.offset :], tensor, sizes)[...] = array
         with self.failures():
-            self._transfers.send(card_bytes(first, len(image)), image)
+            self._uploads.send(values, sizes)
 
     def download_best(self, tensor: Tensor, sizes: Sizes, best: Best) -> NDArray[Any]:
         rows = None
@@ -159,7 +122,7 @@ class CudaBackend(Card):
     def download(self, tensor: Tensor, sizes: Sizes) -> NDArray[Any]:
         """An empty value does not wait, so a prompt's batches follow one another without a gap."""
         with self.failures():
-            return _as_values(self._transfers.fetch(card_bytes(tensor, extent(tensor, sizes))), tensor, sizes)
+            return as_values(self._transfers.fetch(card_bytes(tensor, extent(tensor, sizes))), tensor, sizes)
 
     def copy_entry(self, tensor: Tensor, source: int, target: int) -> None:
         with self.failures(), self.hardware.current():
@@ -233,6 +196,7 @@ class CudaBackend(Card):
         self.synchronize()
         super().free(buffer)
         _empty(buffer)
+        self._uploads = Uploads(self._transfers)  # the last one's views would keep the memory
 
     def close(self) -> None:
         if not self.buffers:
@@ -241,7 +205,7 @@ class CudaBackend(Card):
             self.hardware.synchronize()
         for split in self._splits:
             split.close()
-        for name in ("tables", "_transfers", "_loader", "_candidates"):
+        for name in ("tables", "_transfers", "_uploads", "_loader", "_candidates"):
             self.__dict__.pop(name, None)
         for buffer in self.buffers:
             _empty(buffer)
@@ -263,33 +227,7 @@ def _gist(error: BaseException) -> str:
     return lines[-1 if isinstance(error, TritonError) else 0].rstrip(".")
 
 
-def card_bytes(tensor: Tensor, nbytes: int) -> torch.Tensor:
-    assert isinstance(tensor.buffer, CardBuffer)
-    return tensor.buffer.on_card[tensor.offset : tensor.offset + nbytes]
-
-
-def _adjoins(first: Tensor, second: Tensor, sizes: Sizes) -> bool:
-    size = aligned(first.type.nbytes)
-    touches = first.buffer is second.buffer and first.offset + size == second.offset
-    return touches and size - extent(first, sizes) <= SMALL_INPUT
-
-
 def _planes(cache: Tensor) -> list[torch.Tensor]:
     """Each has a row for every page or slot."""
     planes = card_bytes(cache, cache.type.nbytes).split_with_sizes(cache_planes(cache.type))
     return [plane.view(cache.type.bounds[0], -1) for plane in planes]
-
-
-def extent(tensor: Tensor, sizes: Sizes) -> int:
-    """The bytes from a value's first element to its last, at this step's sizes."""
-    shape = tensor.type.resolve(sizes)
-    return 4 + 4 * sum((n - 1) * stride for n, stride in zip(shape, tensor.strides, strict=True)) if all(shape) else 0
-
-
-def _element(tensor: Tensor) -> type[np.generic]:
-    return np.int32 if tensor.type.dtype == I32 else np.float32
-
-
-def _as_values(image: NDArray[np.uint8], tensor: Tensor, sizes: Sizes) -> NDArray[Any]:
-    shape, strides = tensor.type.resolve(sizes), [4 * stride for stride in tensor.strides]
-    return np.ndarray(shape, _element(tensor), image, 0, strides) if len(image) else np.zeros(shape, _element(tensor))

@@ -47,8 +47,8 @@ class Candidates:
         arguments["C"] = Selection(columns, power_of_two(tiles(columns, groups)), groups)
         with self._hardware.current():
             self._hardware.launch(select, (groups // _LANES, rows), arguments)
+        self._clear(rows, columns)  # while the card is still busy
         results = self._transfers.fetch(found.view(torch.uint8)).view(np.int32).reshape(rows, 2, _ROOM)
-        self._clear(rows, columns)
         for row, (ids, bits) in enumerate(results):
             own, values = ids[1 : 1 + ids[0]], bits[1 : 1 + ids[0]].view(np.float32)
             if ids[0] >= _ROOM or not np.isfinite(values).all():  # many are equal, or some took a better one's place

@@ -2,15 +2,19 @@
 
 import gc
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
+from triton import AsyncCompileMode
 from triton.runtime import OutOfResources, driver
 
 from ...graph.lazy import lazy
+
+_COMPILING_THREADS = 8
 
 
 class Mark(Protocol):
@@ -36,8 +40,14 @@ class Hardware:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        with self.cuda.device(self.index), self.cuda.stream(self._stream):
-            yield
+        # torch.cuda.stream does the same, but asks three times which device is current, and a token waits for that.
+        with self.cuda.device(self.index):
+            before = self.cuda.current_stream(self.index)
+            self.cuda.set_stream(self._stream)
+            try:
+                yield
+            finally:
+                self.cuda.set_stream(before)
 
     def current(self) -> AbstractContextManager[None]:
         """Copies, launches, captures and replays happen inside this. Triton follows torch's device and stream."""
@@ -78,6 +88,13 @@ class Hardware:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """A side on the host is pinned, and must be left alone until a later mark is reached."""
         target.copy_(source, non_blocking=True)
+
+    def compile(self, launches: Iterable[tuple[Any, ...]]) -> None:
+        """Side by side, from the arguments of `launch`. A kernel that fails here says why when it is launched."""
+        if not self.interpreted:
+            with ThreadPoolExecutor(_COMPILING_THREADS) as pool, AsyncCompileMode(pool, ignore_errors=True):
+                for kernel, grid, arguments in launches:
+                    kernel.warmup(grid=grid, **arguments)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         """A kernel that overflows shared memory gets fewer pipeline stages, which stay in `arguments`."""

@@ -10,7 +10,8 @@ from typing import Any
 
 from ...errors import DeviceError
 from ...graph.types import Sizes
-from ..cuda.backend import CudaBackend, card_bytes, extent
+from ..cuda.backend import CudaBackend
+from ..cuda.tensors import card_bytes, extent
 from ..interface import Backend, Tensor
 from .launch import PATIENCE
 from .mesh import Mesh

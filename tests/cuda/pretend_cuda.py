@@ -66,7 +66,7 @@ class Stream:
         self.queue, self.submitted, self.recording = deque(), 0, None
 
     def submit(self, work):
-        assert (self.cuda.current_stream, self.cuda.current_device) == (self, self.index)
+        assert (self.cuda.stream, self.cuda.current_device) == (self, self.index)
         if self.recording is None:
             self.queue.append(work)
             self.submitted += 1
@@ -94,7 +94,7 @@ class Graph:
     @like(torch.cuda.CUDAGraph.capture_begin)
     def capture_begin(self, capture_error_mode):
         assert capture_error_mode == "thread_local"
-        self.stream = self.cuda.current_stream
+        self.stream = self.cuda.stream
         assert self.stream is not None, "the default stream cannot be captured"
         self.stream.recording, self.cuda.capturing = self.launches, True
         self.modes.enter_context(_NoOperators())
@@ -117,7 +117,7 @@ class Graph:
 
 class PretendCuda:
     def __init__(self):
-        self.current_stream, self.current_device = None, 0
+        self.stream, self.current_device = None, 0
         self.capturing = self.captures_fail = False
         self.graphs, self.replays, self.eager_launches, self.allocations, self.host_waits = [], 0, 0, 0, 0
         self.free = 1 << 30
@@ -153,9 +153,14 @@ class PretendCuda:
     def device(self, index):
         return self._setting("current_device", index)
 
-    @like(torch.cuda.stream)
-    def stream(self, stream):
-        return self._setting("current_stream", stream)
+    @like(torch.cuda.current_stream)
+    def current_stream(self, index):
+        assert index == self.current_device
+        return self.stream
+
+    @like(torch.cuda.set_stream)
+    def set_stream(self, stream):
+        self.stream = stream
 
     @like(torch.cuda.mem_get_info)
     def mem_get_info(self, index):

@@ -15,12 +15,13 @@ from seamline.backends.cuda.lowering import call_of
 from seamline.backends.cuda.lowering.call import Count
 from seamline.backends.cuda.transfers import Transfers
 from seamline.backends.interface import Best
-from seamline.benchmarks.shapes import write_shape
+from seamline.benchmarks.shapes import SHAPES, write_shape
 from seamline.graph import Symbol
 from seamline.graph.ops import TakeRows
 from seamline.graph.splits import needs_kernel
 
 WIDE = replace(LLAMA, layers=1, vocab=3000)
+GEMMA = replace(SHAPES["gemma-3-12b"], layers=6)
 
 
 def launches(plan, phase, bucket, layer):
@@ -38,7 +39,11 @@ def planned(model, mix, folder, devices="cuda@80GiB/sm90", **options):
     [
         ("llama-3.1-8b", "Q4_K_M", 6),
         ("gemma-3-12b", "Q4_K_M", 6),
+        pytest.param(replace(GEMMA, width=2560, ffn=10240, heads=8, kv_heads=4), "Q4_K_M", 6, id="gemma-3-4b"),
+        pytest.param(replace(GEMMA, width=1152, ffn=6912, heads=4, kv_heads=1), "Q8_0", 6, id="gemma-3-1b"),
         ("phi-3-mini", "Q4_0", 6),
+        ("qwen3-0.6b", "Q8_0", 6),
+        ("qwen3-30b-a3b-4l", "Q4_K_M", 8),
         ("gpt-oss-20b-8l", "MXFP4", 8),
         ("granite-1b-a400m", "Q4_K_M", 8),
     ],
@@ -73,7 +78,7 @@ def test_tokens_are_looked_up_on_the_card_if_the_table_is_tied_or_has_room(tied,
 @pytest.mark.interpreter
 @pytest.mark.parametrize("shape", [WIDE, replace(EXPERTS, layers=1, vocab=3000)], ids=["dense", "experts"])
 def test_a_token_takes_one_upload_one_graph_and_under_4_kb_back(shape, cuda, tmp_path, monkeypatch):
-    for module in ("passes.memory", "backends.cuda.backend"):  # so that the page table counts as large
+    for module in ("passes.memory", "backends.cuda.uploads"):  # so that the page table counts as large
         monkeypatch.setattr(f"seamline.{module}.SMALL_INPUT", 256)
     log, send, fetch = [], Transfers.send, Transfers.fetch
     monkeypatch.setattr(Transfers, "send", lambda *given: log.append("up") or send(*given))
@@ -82,6 +87,19 @@ def test_a_token_takes_one_upload_one_graph_and_under_4_kb_back(shape, cuda, tmp
         llm.generate([1, 2], max_tokens=5, seed=0, ignore_eos=True)
     assert log[-6:] == ["up", 2048] * 3
     assert len(cuda.graphs[-1].launches) <= 3 + (6 if shape is WIDE else 8)  # with the look-up, its row and the head
+
+
+@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=2, max_size=4))
+@example([(2, 2), (2, 2), (2, 3), (3, 3), (2, 2)])
+def test_each_step_gets_its_own_inputs_whether_or_not_its_sizes_are_those_of_the_last(card, steps):
+    m = Maker()
+    rows, columns = m.symbol("T", 2), m.symbol("C", 2)
+    graph = m.g.finish(x0=m.g.copy(m.floats(rows, 4)), x1=m.g.copy(m.floats(rows, columns)))
+    with seamline.compile(graph, devices=card) as program:
+        for height, width in steps:
+            sent = {"x0": m.rng.random((height, 4), np.float32), "x1": m.rng.random((height, width), np.float32)}
+            np.testing.assert_equal(dict(program(**sent)), sent)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ NO_FOLLOWERS = {"followers": None, "FOLLOWERS": None, "CODES": None}
 """Arguments of each kernel that can take some."""
 _MOST_TURNS = 4
 """Each waits for memory, which takes about as long as a launch."""
-_VALUES_IN_A_WARP = 1024
+_VALUES_IN_A_WARP, _MOST_WARPS = 1024, 4
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,11 @@ def with_followers(work: Iterable[Work], context: Context) -> list[Work]:
 def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
     if "followers" not in leader.arguments or launch.kernel not in ("rowwise.map_rows", "rowwise.top_k"):
         return None
-    own, room = launch.arguments, leader.warps * _VALUES_IN_A_WARP
+    own, warps = launch.arguments, leader.warps
     rows, width, (row_tiles, column_tiles, *_) = own["ROWS"], own["WIDTH"], (*launch.grid, 1)
+    if leader.kernel == "matvec.matvec":  # its rows can be shared among more warps
+        warps = max(warps, min(tiles(rows * width, _VALUES_IN_A_WARP), _MOST_WARPS))
+    room = warps * _VALUES_IN_A_WARP
     if column_tiles > 1:  # only a pointwise expression has several, and it takes any width
         width = max(room // rows, width)
     span = upper_bound(own["width"].dim) if "width" in own else width
@@ -59,4 +62,4 @@ def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
         "FOLLOWERS": (*(before["FOLLOWERS"] or ()), Follower(own["inner"], row_tiles, rows, width, *sizes)),
         "CODES": (*(before["CODES"] or ()), code),
     }
-    return leader._replace(arguments={**before, **added})
+    return leader._replace(arguments={**before, **added}, warps=warps)
