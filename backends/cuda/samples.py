@@ -50,13 +50,13 @@ class Sample:
 
 
 def as_in_a_large_model(question: Question) -> Mapping[str, Any]:
-    """Lowering narrows the tiles of a small matrix, so that it fills the card. This undoes that."""
+    """Lowering narrows the tiles of a small matrix, and does not share out a short context. This undoes both."""
     shape, usual = question.shape, question.usual
     if question.kind == "matvec" and shape["int8"]:
         return {"rows": 16 if shape["types"] == Q4_K.name else 8}
     if question.kind == "matmul" and (usual["tokens"], usual["rows"]) == (128, 64) and not shape["gated"]:
         return {"rows": 128, "depth": 64}
-    return {}
+    return {"alone": 0} if question.kind == "attention" else {}
 
 
 def _matmuls(s: Sample) -> list[Node]:

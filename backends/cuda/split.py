@@ -96,7 +96,7 @@ def kernel_of(launch: Launch) -> Any:
 
 
 def options_of(launch: Launch, capability: int) -> dict[str, int]:
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "launch_pdl": launch.overlaps}
     # Left to itself, ptxas spills a few registers to reach a round number: in pipelined loops, and on Blackwell.
     all_registers = _GIVEN_ALL_REGISTERS.get(launch.kernel, launch.stages > 1 or capability >= BLACKWELL)
     registers = launch.registers or 255 * all_registers

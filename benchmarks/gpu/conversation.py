@@ -7,6 +7,7 @@ from seamline import LLM
 from seamline.engine.session import Feed
 from seamline.graph.ops import PAGE_CELLS
 
+from ..processes import BenchmarkError
 from .setting import Workload
 
 
@@ -32,6 +33,14 @@ def conversation(llm: LLM, workload: Workload) -> NDArray[np.float32]:
     for count in workload.sequences[1:]:
         rows.append(session.step([Feed(sequence, tokens(1)) for sequence in range(count)], range(count)).copy())
     return np.concatenate(rows)
+
+
+def require_repeats(llm: LLM, wanted: NDArray[np.float32], workload: Workload) -> None:
+    """To the bit. The first run captures each bucket. A race between programs may show in only some of the others."""
+    for attempt in range(1 + workload.repeats):
+        if not np.array_equal(found := conversation(llm, workload), wanted):
+            rows = np.flatnonzero((found != wanted).any(-1)).tolist()
+            raise BenchmarkError(f"In run {attempt}, rows {rows} differ by up to {worst_error(found, wanted):.3g}.")
 
 
 def worst_error(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> float:

@@ -1,7 +1,8 @@
 """Compiles the real launch code for a card that is not there, and describes the machine code.
 
 Triton either interprets or compiles in one process, so this is a program: ahead_of_time.py CAPABILITY JOB...
-A job is a scenario's model, `scans:MODEL` or `attention:MODEL` for those ops alone, or `cases:REGEX` for op cases.
+A job is a scenario's model, `scans:MODEL` or `attention:MODEL` for those ops alone, `overlap:MODEL` for launches
+that overlap, or `cases:REGEX` for op cases.
 It prints a JSON list with one entry for each kernel.
 """
 
@@ -14,6 +15,7 @@ import tempfile
 from collections import Counter
 from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
@@ -25,6 +27,7 @@ import seamline
 from seamline.backends.cuda import discovery
 from seamline.backends.cuda.backend import CudaBackend
 from seamline.backends.cuda.hardware import Interpreter
+from seamline.backends.cuda.lowering.tuned import TUNED
 from seamline.benchmarks.shapes import SHAPES, write_shape
 from seamline.graph.fused_ops import Attention
 from seamline.graph.node import Op
@@ -170,7 +173,10 @@ def main(capability, *jobs):
     with tempfile.TemporaryDirectory() as folder:
         for job in jobs:
             hardware.job, (name, _, detail) = job, job.partition(":")
-            if name == "cases":
+            if name == "overlap":
+                with patch.dict(TUNED, {int(capability): {"overlap": {"on": 1}}}):
+                    compile_scenario(detail, folder, [8])
+            elif name == "cases":
                 compile_cases(detail, hardware)
             elif name in KINDS:
                 compile_scenario(detail, folder, [4, 512], KINDS[name])

@@ -15,7 +15,7 @@ def large_tiles(question):
             return {"tokens": 64, "rows": rows, "depth": 128, "parts": min(usual["parts"], 2)}
         case "attention":
             sharing = min(usual["programs"], 2 * shape["heads"] // shape["group"] * shape["tokens"]) * shape["apart"]
-            return {"rows": 16 if shape["apart"] else 128, "cells": 128, "programs": sharing}
+            return {"rows": 16 if shape["apart"] else 128, "cells": 128, "programs": sharing, "alone": 0}
         case "rows":  # small enough to follow another launch
             return {"rows": max(1024 // shape["columns"], 1) if shape["few"] else max(16384 // shape["columns"], 1)}
         case "unpack":
@@ -28,6 +28,7 @@ def large_tiles(question):
         "recurrence": {"shares": 2, "columns": 128},
         "row product": {"columns": 1024},
         "followers": {},
+        "overlap": {},
         "repack": {"blocks": 1024, "width": 128},
         "top_k": {"rows": 16},
     }[question.kind]

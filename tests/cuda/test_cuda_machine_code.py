@@ -42,6 +42,8 @@ def check_kernels(kernels, capability):
 def check_kernel(kernel, capability):
     assert kernel["shared"] <= SHARED_KIB[capability] << 10
     assert kernel["registers"] * 32 * kernel["warps"] <= 1 << 16
+    # Those that load weights or pick logits are no part of a split, and never overlap.
+    assert bool(count(kernel, "ACQBULK")) == (capability >= 90) or kernel["name"] in ("repack", "untangle", "select")
     if capability < 80:
         return
     # Sine and cosine index a local array for huge angles. Nothing else may touch local memory.
@@ -54,27 +56,27 @@ def check_kernel(kernel, capability):
 
 
 def check_matvec(kernel, constants):
-    layouts = [constants[name] for name in ("L0", "L1", "L2", "UP") if constants[name]]
+    tile, layouts = constants["T"], [constants[name] for name in ("L0", "L1", "L2", "UP") if constants[name]]
     wide_loads = sum(n for name, n in kernel["instructions"].items() if name.startswith("LDG") and ".128" in name)
     # Each row of a thread's tile is one 128-bit load, or two of Q8_0, or a narrower one of fewer than four bits.
     # Its activations are eight more, or one of floats.
-    for_weights = constants["ROWS"] * sum(layout["bits"] // 4 if layout["bits"] else 1 for layout in layouts)
-    assert wide_loads >= for_weights + (8 if constants["INT8"] else 1)
+    for_weights = tile["rows"] * sum(layout["bits"] // 4 if layout["bits"] else 1 for layout in layouts)
+    assert wide_loads >= for_weights + (8 if tile["int8"] else 1)
     assert kernel["weights_along_slabs"] or not layouts[0]["bits"]
-    if constants["INT8"]:
-        assert count(kernel, "IDP") >= 8 * constants["ROWS"] * len(layouts)
-    if constants["INT8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts) and not constants["FOLLOWERS"]:
+    if tile["int8"]:
+        assert count(kernel, "IDP") >= 8 * tile["rows"] * len(layouts)
+    if tile["int8"] and all(layout["bits"] in (1, 2, 4, 8) for layout in layouts) and not constants["FOLLOWERS"]:
         looks_up = any(layout["book"] for layout in layouts)  # in a code book, as MXFP4 does
-        assert instructions_per_weight(kernel, constants, layouts) <= (6 if looks_up else 4)
+        assert instructions_per_weight(kernel, tile, layouts) <= (6 if looks_up else 4)
 
 
-def instructions_per_weight(kernel, constants, layouts):
+def instructions_per_weight(kernel, tile, layouts):
     """All that a thread executes, with norm, quantizing and sums, over the weights that it takes."""
-    passes = -(-layouts[0]["columns"] // 32 // constants["SPAN"])
+    passes = -(-layouts[0]["columns"] // 32 // tile["span"]) * tile["turns"]
     looped = sum(length for length in kernel["loops"] if length > 100)
-    copies = count(kernel, "IDP") // (8 * constants["ROWS"] * len(layouts))  # an unrolled loop has more than one
+    copies = count(kernel, "IDP") // (8 * tile["rows"] * len(layouts))  # an unrolled loop has more than one
     executed = sum(kernel["instructions"].values()) + looped * (passes / copies - 1)
-    return executed / (constants["ROWS"] * len(layouts) * layouts[0]["columns"] / constants["SPAN"])
+    return executed / (tile["turns"] * tile["rows"] * len(layouts) * layouts[0]["columns"] / tile["span"])
 
 
 @pytest.mark.parametrize(
@@ -82,6 +84,7 @@ def instructions_per_weight(kernel, constants, layouts):
     [
         (90, [["short-q4"]]),
         pytest.param(90, [["short-q4:8,512"]], marks=slow),
+        pytest.param(90, [["overlap:short-q4"]], marks=slow),
         (80, [["short-q8"]]),
         pytest.param(75, [["short-q8"]], marks=slow),
         *(pytest.param(capability, EVERY_SCENARIO, marks=slow) for capability in (75, 80, 89, 90, 120)),
@@ -144,7 +147,7 @@ def test_whole_hybrids_fit_the_card():
 def test_adapters_compile_and_leave_int8_to_the_matrices_beside_them():
     kernels = output_of("ahead_of_time.py", 90, "adapted:512")
     matvecs = [kernel["constants"] for kernel in kernels if kernel["name"] == "matvec"]
-    assert {(bool(each["L0"]["bits"]), each["INT8"]) for each in matvecs} == {(True, True), (False, False)}
+    assert {(bool(each["L0"]["bits"]), each["T"]["int8"]) for each in matvecs} == {(True, True), (False, False)}
     check_kernels([kernel for kernel in kernels if kernel["name"] != "matvec"], 90)
 
 

@@ -62,7 +62,9 @@ def test_each_family_passes(family, plain, card):
             lambda name, given: name == "matmul" and (given["T"].rows, given["T"].depth) == (128, 64),
             marks=slow,
         ),
-        pytest.param("matmul", lambda name, given: given.get("INT8") and given["ROWS"] == 16, marks=slow),
+        pytest.param(
+            "matmul", lambda name, given: name == "matvec" and given["T"].int8 and given["T"].rows == 16, marks=slow
+        ),
         ("attention", lambda name, given: name == "attention" and given["A"].parts > 1),
         ("recurrence", lambda name, given: name == "prepare_chunks"),
         ("rows", lambda name, given: given.get("followers")),

@@ -1,8 +1,12 @@
 """The tiles of real models, each method of a matmul, and the table that chooses."""
 
+from functools import partial
+
 import pytest
-from op_cases import Maker
-from real_tiles import asked_of_real_models, by_method, check_tile, different
+from cuda_cases import check_on
+from interpreter_tiles import large_tiles, use
+from op_cases import INT8, ROUNDED_CACHE, Case, Maker, attention
+from real_tiles import asked_of_real_models, by_method, check_tile, different, products
 from tiny_models import quick_for
 
 import seamline
@@ -45,6 +49,20 @@ def test_each_method_multiplies_each_type(method, dtype, card):
 @pytest.mark.parametrize(("types", "gated"), [("q4_k+q5_1", True), ("q4_k+q8_0+q6_k", False)])
 def test_each_method_takes_gates_neighbours_and_parts(method, types, gated, card):
     check_tile(by_method(method, types, gated, parts=4))
+
+
+@pytest.mark.parametrize(("types", "gated"), [("q4_k+q5_1", True), ("q4_k+q8_0+q6_k", False)])
+def test_a_program_of_a_matvec_takes_several_tiles_in_turn(types, gated, card, monkeypatch):
+    use(monkeypatch, lambda asked: {"rows": 4, "turns": 3} if asked.kind == "matvec" else large_tiles(asked))
+    build = partial(products, types=types.split("+"), gated=gated, tokens=2, rows=18, columns=512)
+    check_on(card, Case("linear", build, 2 * INT8))
+
+
+def test_attention_shares_each_sequence_among_as_many_programs_as_it_fills(card, monkeypatch):
+    tile = {"cells": 32, "programs": 24, "alone": 40}  # of eight parts, these take one, three and all
+    use(monkeypatch, lambda asked: tile if asked.kind == "attention" else large_tiles(asked))
+    build = partial(attention, new=(1, 1, 1), lengths=(40, 70, 300), heads=(2, 1), size=32)
+    check_on(card, Case("attention", build, ROUNDED_CACHE, "attention"))
 
 
 def test_the_table_chooses_by_card_and_shape(monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from source_tree import ROOT
 
+from seamline.backends.cuda import discovery
 from seamline.backends.cuda.hardware import Interpreter
 from seamline.backends.cuda.lowering import tuned
 from seamline.benchmarks.gpu import report
@@ -47,6 +48,16 @@ def test_a_replay_that_runs_nothing_fails(interpreter, monkeypatch):
     monkeypatch.setattr(Interpreter, "capture", lambda *_: list)
     with pytest.raises(BenchmarkError, match="differ"):
         replay._compare(REHEARSAL.dense, replace(REHEARSAL, prompt=1, sequences=(1,)))
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_launches_that_go_wrong_when_they_overlap_are_not_chosen(interpreter, monkeypatch):
+    launch = Interpreter.launch
+    monkeypatch.setattr(discovery, "DEFAULT_CAPABILITY", 90)
+    monkeypatch.setattr(Interpreter, "launch", lambda *given: given[-1].get("launch_pdl") or launch(*given))
+    with pytest.raises(BenchmarkError, match="differ"):
+        tile_timing._search_overlap(replace(REHEARSAL, prompt=1, sequences=(1,)))
 
 
 def test_memory_beyond_the_reserve_fails():

@@ -5,7 +5,16 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .cache import cache_rows, read_cache
-from .primitives import arrives_last, largest_magnitude, loop_bound, product, reciprocal
+from .primitives import (
+    arrives_last,
+    begin_launch,
+    largest_magnitude,
+    let_next_start,
+    loop_bound,
+    product,
+    reciprocal,
+    wait_for_earlier,
+)
 
 
 @triton.jit
@@ -25,7 +34,7 @@ def _shrunk(queries: tensor, magnitude: tensor, A: constexpr) -> tensor:
 @triton.jit
 def _merge(
     results: tensor, totals: tensor, y: tensor, first: tensor, stop: tensor, cache_head: tensor,
-    K: constexpr, V: constexpr, A: constexpr,
+    parts: tensor, K: constexpr, V: constexpr, A: constexpr,
 ) -> None:  # fmt: skip
     """In a fixed order, so that results do not vary from run to run."""
     row = first + tl.arange(0, A.merged)[:, None]
@@ -33,10 +42,12 @@ def _merge(
     target = row // A.span * (K.heads * A.group) + cache_head * A.group + row % A.span
     index, column = target * A.parts + tl.arange(0, A.parts)[None, :], tl.arange(0, V.padded)[None, :]
     at = results + index[:, :, None] * V.size + column[:, None, :]
-    values = tl.load(at, live[:, :, None] & (column < V.size)[:, None, :], 0.0, cache_modifier=".cg")
-    largest = tl.load(totals + 2 * index, live, 0.0, cache_modifier=".cg")
+    held = live & (tl.arange(0, A.parts)[None, :] < parts)
+    values = tl.load(at, held[:, :, None] & (column < V.size)[:, None, :], 0.0, cache_modifier=".cg")
+    largest = tl.load(totals + 2 * index, held, -3e38, cache_modifier=".cg")
+    total = tl.load(totals + 2 * index + 1, held, 0.0, cache_modifier=".cg")
     weights = tl.exp(largest - tl.max(largest, 1)[:, None])
-    weights /= tl.sum(weights * tl.load(totals + 2 * index + 1, live, 1.0, cache_modifier=".cg"), 1)[:, None]
+    weights /= tl.sum(weights * total, 1)[:, None]
     tl.store(y + target * V.size + column, tl.sum(values * weights[:, :, None], 1), live & (column < V.size))
 
 
@@ -46,12 +57,17 @@ def attention(
     table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, ahead: tensor, count: tensor,
     y: tensor, shared: tl.tuple, sinks: tl.tuple, others: tl.tuple,
     K: constexpr, REST: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
+    EARLY: constexpr,
 ) -> None:  # fmt: skip
     """A program has `A.rows` rows. Each token takes `A.span` of them, for the query heads of one cache head.
 
     Without `values`, `K` is the part of each key that is also its value, and is read once. `REST` is any other part.
     The grid's third axis shares out the positions. Parts meet in `shared`, and the last to arrive merges them.
+    With `EARLY`, the step's positions may be read while the launch before still runs.
     """
+    let_next_start()
+    if not EARLY:
+        wait_for_earlier()
     # The latest tokens see the most, so they start first.
     tile, cache_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     row = tile * A.rows + tl.arange(0, A.rows)
@@ -62,6 +78,16 @@ def attention(
     earliest = tl.maximum(position + 1 - A.window, 0)
     if ahead is not None:
         position += tl.load(ahead + token, live, 0)
+
+    if EARLY:
+        wait_for_earlier()
+    if A.parts > 1:
+        longest = tl.max(position + 1 - earliest, 0)
+        parts = tl.where(longest <= A.alone, 1, tl.minimum(tl.cdiv(longest, A.cells), A.parts))
+        if tl.program_id(2) >= parts:
+            return
+    else:
+        parts: constexpr = 1  # type: ignore[no-redef]
 
     q += token.to(tl.int64) * q_outer + head * q_inner
     queries = _queries(q, live, K)
@@ -87,7 +113,7 @@ def attention(
         own = sequence == current
         begin, end = tl.min(tl.where(own, earliest, NONE), 0), tl.max(tl.where(own, position, 0), 0) + 1
         if A.parts > 1:
-            share = tl.cdiv(end - begin, A.parts * A.cells) * A.cells
+            share = tl.cdiv(end - begin, parts * A.cells) * A.cells
             begin += tl.program_id(2) * share
             end = tl.minimum(end, begin + share)
         pages, last = table + current * table_stride, tl.where(own, position, -1)
@@ -114,18 +140,18 @@ def attention(
 
     target = token.to(tl.int64) * (K.heads * A.group) + head
     place = tl.arange(0, V.padded)[None, :]
-    if A.parts > 1:
+    if parts == 1:
+        tl.store(y + target[:, None] * V.size + place, result / total[:, None], live[:, None] & (place < V.size))
+    elif A.parts > 1:
         results, totals, counters = shared
-        target = target * A.parts + tl.program_id(2)
-        tl.store(totals + 2 * target, largest, live)
-        tl.store(totals + 2 * target + 1, total, live)
-        tl.store(results + target[:, None] * V.size + place, result, live[:, None] & (place < V.size))
-        if arrives_last(counters + tile * K.heads + cache_head, A.parts):
+        own_part = target * A.parts + tl.program_id(2)
+        tl.store(totals + 2 * own_part, largest, live)
+        tl.store(totals + 2 * own_part + 1, total, live)
+        tl.store(results + own_part[:, None] * V.size + place, result, live[:, None] & (place < V.size))
+        if arrives_last(counters + tile * K.heads + cache_head, parts):
             stop = tl.max(tl.where(live, row, -1), 0) + 1
             for first in range(loop_bound(tile * A.rows), loop_bound(stop), A.merged):
-                _merge(results, totals, y, first, stop, cache_head, K, V, A)
-    else:
-        tl.store(y + target[:, None] * V.size + place, result / total[:, None], live[:, None] & (place < V.size))
+                _merge(results, totals, y, first, stop, cache_head, parts, K, V, A)
 
 
 @triton.jit
@@ -135,6 +161,7 @@ def cache_product(
     C: constexpr, GROUP: constexpr, WINDOW: constexpr, CELLS: constexpr,
 ) -> None:  # fmt: skip
     """For one token and head: its scores if there is a `width` of them, or else its weighted sum of values."""
+    begin_launch()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if token < tl.load(count):
         x += token * outer + head.to(tl.int64) * inner

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import largest_magnitude
+from .primitives import largest_magnitude, let_next_start, wait_for_earlier
 
 
 @triton.jit
@@ -70,20 +70,20 @@ def _write(cache: tensor, scales: tensor, row: tensor, live: tensor, values: ten
 def _heads(
     x: tl.tuple, y: tensor, scales: tensor, tile: tensor, count: tensor, slots: tensor, positions: tensor,
     frequencies: tensor, divisors: tensor, X: constexpr, C: constexpr, R: constexpr, ROWS: constexpr,
+    EARLY: constexpr,
 ) -> None:  # fmt: skip
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, C.padded)[None, :]
     token = row // C.heads
     live = token < tl.load(count)
-    statistics = X.statistics(x, row, live)
-    values = tl.where(live, X.values(statistics, x, row, live, column, column < C.size, 0), column * 0.0)
+    if not EARLY:
+        wait_for_earlier()
     if positions is not None:
         turns = column < R.dims
         if R.adjacent:
             pair, leads, partner = column // 2, column % 2 == 0, column ^ 1
         else:
             pair, leads, partner = column % (R.dims // 2), column < R.dims // 2, (column + R.dims // 2) % R.dims
-        others = X.values(statistics, x, row, live, partner, turns, 0)
         frequency = tl.load(frequencies + pair, turns, 0.0)
         if divisors is not None:
             frequency = tl.div_rn(frequency, tl.load(divisors + pair, turns, 1.0).to(tl.float32))
@@ -92,12 +92,19 @@ def _heads(
         else:
             token_axis = token
         angle = tl.load(positions + token_axis, live, 0).to(tl.float32) * frequency
-        turned = values * tl.cos(angle) + tl.where(leads, -others, others) * tl.sin(angle)
-        values = tl.where(turns, turned * R.magnitude, values)
+        cosine, sine = tl.cos(angle), tl.sin(angle)
     if slots is not None:
         target = tl.load(slots + token, live, 0).to(tl.int64) * C.heads + row % C.heads
     else:
         target = row.to(tl.int64)
+    if EARLY:
+        wait_for_earlier()
+    statistics = X.statistics(x, row, live)
+    values = tl.where(live, X.values(statistics, x, row, live, column, column < C.size, 0), column * 0.0)
+    if positions is not None:
+        others = X.values(statistics, x, row, live, partner, turns, 0)
+        turned = values * cosine + tl.where(leads, -others, others) * sine
+        values = tl.where(turns, turned * R.magnitude, values)
     _write(y, scales, target, live, values, C)
 
 
@@ -107,18 +114,22 @@ def rotate_and_write(
     v: tl.tuple, values: tensor, value_scales: tensor,
     count: tensor, slots: tensor, positions: tensor, frequencies: tensor, divisors: tensor,
     QX: constexpr, KX: constexpr, VX: constexpr, Q: constexpr, K: constexpr, V: constexpr, R: constexpr,
-    ROWS: constexpr,
+    ROWS: constexpr, EARLY: constexpr,
 ) -> None:  # fmt: skip
-    """The grid's second axis goes through values, keys and queries. Each may be absent, or come from a prologue."""
+    """The grid's second axis goes through values, keys and queries. Each may be absent, or come from a prologue.
+
+    With `EARLY`, the angles and slots are worked out while the launch before still runs.
+    """
+    let_next_start()
     tile, part = tl.program_id(0), tl.program_id(1)
     if values is not None:
         if part == 0:
-            _heads(v, values, value_scales, tile, count, slots, None, None, None, VX, V, R, ROWS)
+            _heads(v, values, value_scales, tile, count, slots, None, None, None, VX, V, R, ROWS, EARLY)
         part -= 1
     if keys is not None:
         if part == 0:
-            _heads(k, keys, key_scales, tile, count, slots, positions, frequencies, divisors, KX, K, R, ROWS)
+            _heads(k, keys, key_scales, tile, count, slots, positions, frequencies, divisors, KX, K, R, ROWS, EARLY)
         part -= 1
     if queries is not None:
         if part == 0:
-            _heads(q, queries, None, tile, count, None, positions, frequencies, divisors, QX, Q, R, ROWS)
+            _heads(q, queries, None, tile, count, None, positions, frequencies, divisors, QX, Q, R, ROWS, EARLY)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import store_product
+from .primitives import begin_launch, store_product
 from .runs import next_run, next_store, read_slot, starts_run, write_slot
 
 
@@ -17,6 +17,7 @@ def convolve(
 
     So no program reads what another writes, though a run may end in the slot that it came from.
     """
+    begin_launch()
     first, tokens = tl.program_id(0) * C.rows, tl.load(count)
     channel = tl.program_id(1) * C.columns + tl.arange(0, C.columns)[None, :]
     x += channel * C.x_column

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import arrives_last, largest_magnitude, reciprocal, store_product
+from .primitives import arrives_last, begin_launch, largest_magnitude, reciprocal, store_product
 from .products import products_of, scales_at
 from .slabs import tile_rows, weight_tile
 
@@ -23,6 +23,7 @@ def prepare(
     X: constexpr, COLUMNS: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """Each row of the prologue `X`, as values of at most 1 and a scale. So f16 has the range of f32."""
+    begin_launch()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     present = row < tl.load(count) * inner
     statistics = X.statistics(x, row, present)
@@ -45,6 +46,7 @@ def quantize(
     X: constexpr, COLUMNS: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """Each row of the prologue `X` as signed bytes. A slab has a scale, and a sum for each half."""
+    begin_launch()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     present = row < tl.load(count) * inner
     statistics = X.statistics(x, row, present)
@@ -102,6 +104,7 @@ def matmul(
     T: constexpr,
 ) -> None:  # fmt: skip
     """Up to three matrices, side by side."""
+    begin_launch()
     tile, tokens = tl.program_id(1), tl.load(count) * inner
     if tl.program_id(0) * T.tokens < tokens:
         token = tl.program_id(0) * T.tokens + tl.arange(0, T.tokens)
@@ -133,6 +136,7 @@ def sort_choices(
     chosen: tensor, count: tensor, order: tensor, spans: tensor, USED: constexpr, CHOICES: constexpr, WIDTH: constexpr
 ) -> None:
     """One program for each expert lists its choices, after those of the experts before it."""
+    begin_launch()
     expert, choices = tl.program_id(0), tl.load(count) * USED
     begin = expert * 0
     for start in range(0, CHOICES, WIDTH):
@@ -155,6 +159,7 @@ def grouped_matmul(
     PADDED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is the worst case. Each program finds which expert's tile it has, and a spare one finds none."""
+    begin_launch()
     each = tl.arange(0, PADDED)
     begins = tl.load(spans + 2 * each, each < EXPERTS, 0)
     tiles = (tl.load(spans + 2 * each + 1, each < EXPERTS, 0) - begins + T.tokens - 1) // T.tokens
@@ -174,6 +179,7 @@ def unpack_rows(
     L: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """Rows as floats: those that `indices` names, or else those from `first` on. Padding becomes zeros."""
+    begin_launch()
     target = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     live = target < tl.load(count)
     if indices is not None:
@@ -192,6 +198,7 @@ def finish_library_product(
     first: tensor, columns: tensor, STRIDE: constexpr, E: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """Takes `columns` results of cuBLAS, from column `first` of y on. Without a gate, `up` is `products` again."""
+    begin_launch()
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     present, inside, at = token < tl.load(count) * inner, column < columns, token * columns + column

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from triton.language import constexpr, tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 if triton.knobs.runtime.interpret:
 
@@ -30,6 +32,12 @@ if triton.knobs.runtime.interpret:
         """Some interpreters cannot turn a tensor into a loop's bound."""
         return value.handle.data.item()
 
+    def let_next_start() -> None:
+        return
+
+    def wait_for_earlier() -> None:
+        return
+
 else:
 
     @triton.jit
@@ -52,6 +60,25 @@ else:
     @triton.jit
     def loop_bound(value: tensor) -> tensor:
         return value
+
+    @triton.jit
+    def let_next_start() -> None:
+        """Once all programs have said so, the next launch may take whatever room the card has left."""
+        if cuda_capability_geq(9):
+            gdc_launch_dependents()
+
+    @triton.jit
+    def wait_for_earlier() -> None:
+        """Until then a program may read only what no launch writes, and may write nothing."""
+        if cuda_capability_geq(9):
+            gdc_wait()
+
+
+@triton.jit
+def begin_launch() -> None:
+    """For a kernel that has nothing to do before its operands are ready."""
+    let_next_start()
+    wait_for_earlier()
 
 
 @triton.jit

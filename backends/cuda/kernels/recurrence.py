@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import loop_bound, round_to_tf32
+from .primitives import begin_launch, loop_bound, round_to_tf32
 from .runs import is_slot, next_run, next_store, read_slot, starts_run, write_slot
 
 
@@ -25,6 +25,7 @@ def recur(
     R: constexpr,
 ) -> None:  # fmt: skip
     """A program holds some columns of one head's state in registers. The grid's third axis shares out the runs."""
+    begin_launch()
     head, tokens = tl.program_id(1), tl.load(count)
     column, row = tl.program_id(0) * R.columns + tl.arange(0, R.columns)[:, None], tl.arange(0, R.rows)[None, :]
     cells = state + (head * R.value_size + column) * R.key_size + row
@@ -99,6 +100,7 @@ def prepare_chunks(
 
     Pieces are parted by choosing and never by a factor of 0, so that one sequence's NaN reaches no other.
     """
+    begin_launch()
     chunk, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
     if chunk * R.chunk < tokens:
         place = tl.arange(0, R.chunk)

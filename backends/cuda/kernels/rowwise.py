@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import arrives_last, in_order, loop_bound
+from .primitives import arrives_last, begin_launch, in_order, loop_bound
 
 
 @triton.jit
@@ -64,6 +64,7 @@ def map_rows(
     operands: tl.tuple, y: tensor, inner: tensor, count: tensor, width: tensor, followers: tl.tuple,
     F: constexpr, STRIDE: constexpr, ROWS: constexpr, WIDTH: constexpr, FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
+    begin_launch()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     first, step = tl.program_id(1) * WIDTH, tl.num_programs(1) * WIDTH
     _map_tile(operands, y, row, row < tl.load(count) * inner, tl.load(width), first, step, F, STRIDE, WIDTH)
@@ -76,5 +77,6 @@ def top_k(
     operands: tl.tuple, inner: tensor, count: tensor, indices: tensor,
     KEYS: constexpr, COLUMNS: constexpr, COUNT: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
+    begin_launch()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     _top_k_tile(operands, indices, row, row < tl.load(count) * inner, KEYS, COLUMNS, COUNT, WIDTH)

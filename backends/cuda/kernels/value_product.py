@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import loop_bound, product
+from .primitives import begin_launch, loop_bound, product
 from .rowwise import follow
 
 
@@ -14,6 +14,7 @@ def multiply_values(
     S: constexpr, FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
     """A program has one tile of one matrix. Two axes count the matrices, and `count` bounds the first."""
+    begin_launch()
     tile, matrix = tl.program_id(0) % (S.row_tiles * S.column_tiles), tl.program_id(0) // (S.row_tiles * S.column_tiles)
     outer, inner = (matrix // S.inner).to(tl.int64), (matrix % S.inner).to(tl.int64)
     if outer < tl.load(count) * S.times:

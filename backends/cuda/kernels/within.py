@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .primitives import largest_magnitude, loop_bound, product, reciprocal
+from .primitives import begin_launch, largest_magnitude, loop_bound, product, reciprocal
 
 
 @triton.jit
@@ -38,6 +38,7 @@ def attention_within(
     others: tl.tuple, K: constexpr, V: constexpr, A: constexpr, CAUSAL: constexpr, MODIFIER: constexpr,
 ) -> None:  # fmt: skip
     """A program has one head of `A.rows` tokens. Short texts share it, and the mask keeps them apart."""
+    begin_launch()
     token, head, tokens = tl.program_id(0) * A.rows + tl.arange(0, A.rows), tl.program_id(1), tl.load(count)
     live = token < tokens
     first, stop = _text(positions, lengths, token, tokens)
@@ -85,6 +86,7 @@ def product_within(
     H: constexpr, GROUP: constexpr, CELLS: constexpr, SCORES: constexpr,
 ) -> None:  # fmt: skip
     """For one token and head: its `width` of scores, or else its weighted sum of values."""
+    begin_launch()
     token, head, tokens = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.load(count)
     if token < tokens:
         first, stop = _text(positions, lengths, token, tokens)

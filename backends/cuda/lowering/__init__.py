@@ -10,8 +10,9 @@ from ...interface import Bindings
 from .. import OLDEST_CAPABILITY
 from ..layout import PIECE_BYTES, has_layout
 from . import attention, matrices, rowwise, state, value_product, within
-from .call import Call, Context, DeclinedError, Operand, Work
+from .call import Call, Context, DeclinedError, Launch, Operand, Work
 from .followers import with_followers
+from .tiles import overlaps
 from .tuning import Tuning, from_table
 
 _LOWERINGS: dict[type, Callable[[Call, Context], list[Work]]] = {
@@ -62,7 +63,13 @@ class Traits:
     def work(self, calls: Iterable[tuple[Call, int]], bucket: int) -> list[Work]:
         """Of consecutive calls, each with the address of its scratch."""
         work = [each for call, at in calls for each in lower(call, self.context(call, bucket, at))]
-        return work if self.plain else with_followers(work, Context(self.capability, bucket, self.tuning))
+        context = Context(self.capability, bucket, self.tuning)
+        if self.plain:
+            return work
+        work = with_followers(work, context)
+        if overlaps(context):  # but not the first: what comes before it may be writing weights or inputs
+            work[1:] = [each._replace(overlaps=True) if isinstance(each, Launch) else each for each in work[1:]]
+        return work
 
 
 def lower(call: Call, context: Context) -> list[Work]:
@@ -89,7 +96,9 @@ def call_of(node: Node, bindings: Bindings | None = None) -> Call:
 
 def _operand(node: Node) -> Operand:
     if not node.op.is_view:
-        return Operand(node.type, node.type.strides, weight_of(node) is not None)
+        return Operand(
+            node.type, node.type.strides, weight_of(node) is not None, is_input=isinstance(node.op, ops.Input)
+        )
     alias = alias_of(node)
     assert alias is not None
     return Operand(node.type, alias.strides)

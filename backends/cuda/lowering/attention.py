@@ -21,6 +21,7 @@ from .call import (
     Pointer,
     Table,
     Work,
+    are_settled,
     fixed_width,
     optional,
     power_of_two,
@@ -73,6 +74,8 @@ class AttentionTile:
     """How many programs share the positions. It is a power of two."""
     merged: int = 1
     """How many rows the last of them merges at a time."""
+    alone: int = 0
+    """So few positions are not shared, which saves merging them."""
 
 
 def heads_of(x: Operand) -> Heads:
@@ -151,6 +154,7 @@ def rotate_and_write(call: Call, context: Context) -> list[Work]:
         "frequencies": rotary and Table(np.append(rotary.frequencies(), np.array(rotary.axes, np.float32)).tobytes()),
         "R": rotary and Turn(rotary.dims, rotary.adjacent, rotary.magnitude, rope[0].width if rotary.axes else 0),
         "ROWS": height,
+        "EARLY": are_settled(slots, positions, divisors),
     }
     grid = (tiles(context.most(tokens) * max(shape.heads for shape in present), height), len(present))
     return [Launch("cache.rotate_and_write", grid, arguments)]
@@ -188,15 +192,17 @@ def fused(call: Call, context: Context) -> list[Work]:
     rows, cells, warps, stages = _attention_tile(widest, apart or splits, exact, context)
     shape = {"size": widest, "cache": key_heads.dtype, "heads": heads, "group": group, "tokens": tokens, "apart": apart}
     usual = {"rows": rows, "cells": cells, "warps": warps, "stages": stages, "programs": ENOUGH_PROGRAMS * splits}
-    rows, cells, warps, stages, enough = context.tuned("attention", shape, **usual)
+    rows, cells, warps, stages, enough, alone = context.tuned("attention", shape, **usual, alone=128)
     span = tiles(group, rows) * rows if apart else group
     programs, mergeable = tiles(tokens * span, rows), warps * _MERGED_IN_A_WARP // value_heads.padded
     sharing = min(min(enough, Counters().length) // (programs * key_heads.heads), _MOST_PARTS, mergeable)
     parts = power_of_two(max(sharing, 1) + 1) // 2
     dot = ("ieee" if widest > _WIDE else exact_dot(context)) if exact else "f16"  # TF32's parts need more memory
     merged = min(mergeable // parts, rows, power_of_two(group) if apart else rows)
-    tile = AttentionTile(span, group, rows, cells, call.op.window or NO_WINDOW, call.op.scale, dot, parts, merged)
-    arguments = by_head("q", q) | _addressing(table, sequences, positions, others.pop(0) if call.op.ahead else None)
+    window = call.op.window or NO_WINDOW
+    tile = AttentionTile(span, group, rows, cells, window, call.op.scale, dot, parts, merged, alone)
+    addressing = table, sequences, positions, others.pop(0) if call.op.ahead else None
+    arguments = by_head("q", q) | _addressing(*addressing) | {"EARLY": are_settled(*addressing)}
     arguments |= {"y": y.dense, "shared": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)

@@ -60,6 +60,8 @@ class Launch(NamedTuple):
     stages: int = 1
     registers: int = 0
     """The most that a thread may have, if not left to the assembler."""
+    overlaps: bool = False
+    """Whether it may start before the launch before it ends."""
 
 
 class LibraryProduct(NamedTuple):
@@ -79,6 +81,7 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]
     is_weight: bool = False
     address: int = 0
+    is_input: bool = False
 
     @property
     def pointer(self) -> Pointer:
@@ -171,3 +174,8 @@ def fixed_width(x: Operand) -> int:
 
 def optional(operand: Operand | None) -> Pointer | None:
     return operand.dense if operand else None
+
+
+def are_settled(*operands: Operand | None) -> bool:
+    """No launch writes them, so a kernel may read them while the launch before it still runs."""
+    return all(x is None or x.is_weight or x.is_input for x in operands)

@@ -35,10 +35,8 @@ from .expressions import Formula, Slot
 from .followers import NO_FOLLOWERS
 from .rowwise import map_launches
 from .tiles import (
-    BLACKWELL,
     MATVEC_TOKENS,
     TENSOR_CORES,
-    THREE_PROGRAMS,
     MatmulTile,
     Matrices,
     exact_dot,
@@ -179,12 +177,9 @@ def _matvec(product: Product, tokens: int, context: Context, heads: int = 1) -> 
     shared = {"x": prologue.operands, "X": prologue.code, **row_count(x), "tokens": tokens}
     shared |= {"chosen": optional(product.chosen), "SHARING": product.sharing, "HEADS": heads, **NO_FOLLOWERS}
     for group in product.groups():
-        rows, threads = matvec_tile(matrices := group.described(context), tokens, context)
-        arguments = shared | group.arguments() | {"INT8": matrices.may_round, "ROWS": rows, "SPAN": threads}
-        is_full = matrices.may_round and rows * (1 + group.gated) == 16 and context.capability < BLACKWELL
-        is_one_turn = matrices.columns <= threads * SLAB  # a loop's sums would spill
-        grid, registers = (tokens * group.row_tiles(rows),), THREE_PROGRAMS * (is_full and is_one_turn)
-        work.append(Launch("matvec.matvec", grid, arguments, max(threads // 32, 1), registers=registers))
+        tile = matvec_tile(group.described(context), tokens, context)
+        grid, arguments = (tokens * group.row_tiles(tile.rows * tile.turns),), shared | group.arguments() | {"T": tile}
+        work.append(Launch("matvec.matvec", grid, arguments, max(tile.span // 32, 1), registers=tile.registers))
     return work
 
 

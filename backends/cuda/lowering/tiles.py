@@ -15,6 +15,8 @@ ENOUGH_PROGRAMS = 256
 """About two for each multiprocessor of a large card."""
 TENSOR_CORES = 80
 """Triton uses them from this capability on."""
+HOPPER = 90
+"""From here on a launch can start before the one before it ends."""
 BLACKWELL = 100
 """From here on the same kernel takes more registers."""
 THREE_PROGRAMS = 168
@@ -50,6 +52,19 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MatvecTile:
+    int8: bool
+    rows: int
+    span: int
+    """How many threads a program has. Each takes a slab, or a 128-bit load of floats, of every row at a time."""
+    turns: int
+    """How many such tiles of rows a program takes, one after another. It quantizes its token once for all."""
+    early: bool
+    """Whether its first weights load while the launch before still runs."""
+    registers: int
+
+
+@dataclass(frozen=True)
 class MatmulTile:
     method: str
     tokens: int
@@ -68,8 +83,12 @@ def exact_dot(context: Context) -> str:
     return "tf32x3" if context.capability >= TENSOR_CORES else "ieee"
 
 
-def matvec_tile(matrices: Matrices, tokens: int, context: Context) -> tuple[int, int]:
-    """The rows of a program, and its threads. Each thread takes a slab, or a 128-bit load of floats, of every row."""
+def overlaps(context: Context) -> bool:
+    """Whether launches start before earlier ones end. Only the tile search, on a card, turns that on."""
+    return context.capability >= HOPPER and context.bucket <= SMALL_BATCH and context.tuned("overlap", {}, on=0)[0] > 0
+
+
+def matvec_tile(matrices: Matrices, tokens: int, context: Context) -> MatvecTile:
     layouts, int8 = matrices.layouts, matrices.may_round
     pieces = tiles(matrices.columns, SLAB if layouts[0].bits else 8)
     # More threads keep more loads in flight, so up to a quarter of them may idle.
@@ -83,8 +102,15 @@ def matvec_tile(matrices: Matrices, tokens: int, context: Context) -> tuple[int,
     rows //= 1 + matrices.gated
     while rows > 4 and tokens * matrices.rows < ENOUGH_PROGRAMS * rows:
         rows //= 2
-    rows, threads = context.tuned("matvec", matrices.shape(tokens), rows=rows, threads=threads)
-    return rows, threads
+    # Weights that come early wait in registers beside all of the token, so only half as many fit.
+    early = overlaps(context)
+    turns = 2 if early and rows * (1 + matrices.gated) == 16 else 1
+    usual = {"rows": rows // turns, "threads": threads, "turns": turns}
+    rows, threads, turns = context.tuned("matvec", matrices.shape(tokens), **usual)
+    is_one_pass = int8 and pieces <= threads
+    is_full = is_one_pass and rows * (1 + matrices.gated) == 16 and context.capability < BLACKWELL
+    registers = THREE_PROGRAMS * (is_full and turns == 1 and not early)  # any other would spill
+    return MatvecTile(int8, rows, threads, turns if is_one_pass else 1, early, registers)
 
 
 def matmul_tile(matrices: Matrices, tokens: int, dot: str, context: Context) -> MatmulTile:

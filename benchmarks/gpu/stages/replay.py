@@ -2,11 +2,8 @@
 
 from functools import partial
 
-import numpy as np
-
-from ...processes import BenchmarkError
 from ..card import load_on_card
-from ..conversation import conversation, conversation_options, worst_error
+from ..conversation import conversation, conversation_options, require_repeats
 from ..setting import Model, Workload
 from ..worker import Worker
 
@@ -21,11 +18,5 @@ def _compare(model: Model, workload: Workload) -> dict[str, int]:
     with load_on_card(model, cuda_graphs=False, **options) as llm:
         eager = conversation(llm, workload)
     with load_on_card(model, **options) as llm:
-        # The first time captures each bucket. A race between programs may show in only some of the others.
-        for attempt in range(1 + workload.repeats):
-            if not np.array_equal(replayed := conversation(llm, workload), eager):
-                rows = np.flatnonzero((replayed != eager).any(-1)).tolist()
-                raise BenchmarkError(
-                    f"In run {attempt}, rows {rows} differ by up to {worst_error(replayed, eager):.3g}."
-                )
+        require_repeats(llm, eager, workload)
     return {"Rows": len(eager), "Identical replays": workload.repeats}

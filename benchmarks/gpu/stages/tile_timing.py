@@ -4,23 +4,32 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from seamline.backends.cuda.lowering.tiles import HOPPER
+
 from ..setting import Workload
+from ..tiles import overlap
 from ..tiles.candidates import Tile, label
 from ..tiles.problems import Problem, problems
 from ..tiles.trial import Trial
-from ..worker import Worker
+from ..worker import Item, Worker
 
 _CLEAR_WIN = 0.97
 
 
 def run(worker: Worker) -> None:
     workload, right = worker.setting.workload, worker.setting.journal.values("candidates").values()
-    worker.run(
-        {
-            key: partial(_search, problem, [each["tile"] for each in right if each["question"] == key], workload)
-            for key, problem in problems(workload).items()
-        }
-    )
+    items: dict[str, Item] = {
+        key: partial(_search, problem, [each["tile"] for each in right if each["question"] == key], workload)
+        for key, problem in problems(workload).items()
+    }
+    if worker.setting.rehearse or worker.setting.facts["capability"] >= HOPPER:
+        items = {overlap.KEY: partial(_search_overlap, workload)} | items
+    worker.run(items)
+
+
+def _search_overlap(workload: Workload) -> dict[str, Any]:
+    overlap.require_same_logits(workload)
+    return choose([overlap.ON], partial(overlap.token_microseconds, workload))
 
 
 def _search(problem: Problem, tiles: Sequence[Tile], workload: Workload) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+from seamline.backends.cuda.layout import SLAB
+from seamline.backends.cuda.lowering.call import power_of_two
 from seamline.backends.cuda.lowering.tiles import METHODS, SMALL_BATCH
 from seamline.backends.cuda.lowering.tuned import TUNED
 from seamline.backends.cuda.lowering.tuning import Question
@@ -28,6 +30,9 @@ def _changes(question: Question) -> Iterator[Tile]:
     if question.kind == "matvec":
         yield from _all_of(rows=(2, 4, 8, 16), threads=(32, 64, 128))
         yield {"threads": 256}
+        whole_row = power_of_two(question.shape["columns"] // SLAB)
+        if question.shape["int8"] and 32 <= whole_row <= 512:
+            yield from _all_of(rows=(4, 8), threads=(whole_row,), turns=(2, 4, 8))
         return
     yield from ({"stages": stages} for stages in (2, 3, 4))
     yield from ({"warps": warps} for warps in (4, 8))
