@@ -22,7 +22,7 @@ class Tables:
         self._slots: dict[str, int] = {}
         self._sizes: list[int] = []
         """As the card has them, once its work so far is done."""
-        self._constants: dict[bytes, torch.Tensor] = {}
+        self._constants: dict[bytes | Counters, torch.Tensor] = {}
         self._end = _SLOT * _MOST_SYMBOLS
 
     def place(self, wanted: Count | Counters | Table) -> torch.Tensor:
@@ -36,7 +36,7 @@ class Tables:
             case Count(size):
                 return self._constant(np.array(size, np.int32).tobytes()).view(torch.int32)
             case Counters(length):
-                return self._constant(bytes(4 * length)).view(torch.int32)
+                return self._constant(bytes(4 * length), wanted).view(torch.int32)
         assert isinstance(wanted, Table)
         return self._constant(wanted.content).view(torch.float32)
 
@@ -49,14 +49,15 @@ class Tables:
             self._transfers.send(self._memory, np.repeat(np.array(wanted, np.int32), _SLOT // 4).view(np.uint8))
             self._sizes = wanted
 
-    def _constant(self, content: bytes) -> torch.Tensor:
-        if content not in self._constants:
+    def _constant(self, content: bytes, counters: Counters | None = None) -> torch.Tensor:
+        """Counters change during a launch, so they share no place with a constant 0."""
+        if (key := counters or content) not in self._constants:
             _require_room(self._end + len(content) <= len(self._memory))
             place = self._memory[self._end : self._end + len(content)]
             self._transfers.send(place, np.frombuffer(content, np.uint8))
             self._end += -(-len(content) // _SLOT) * _SLOT
-            self._constants[content] = place
-        return self._constants[content]
+            self._constants[key] = place
+        return self._constants[key]
 
 
 def _require_room(there_is: bool) -> None:

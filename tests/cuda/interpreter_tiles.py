@@ -26,7 +26,6 @@ def large_tiles(question):
         "within": {"rows": 128, "cells": 128},
         "unfused attention": {"cells": 128},
         "recurrence": {"shares": 2, "columns": 128},
-        "row product": {"columns": 1024},
         "followers": {},
         "overlap": {},
         "repack": {"blocks": 1024, "width": 128},

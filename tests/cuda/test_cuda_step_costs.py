@@ -43,15 +43,31 @@ def planned(model, mix, folder, devices="cuda@80GiB/sm90", **options):
         pytest.param(replace(GEMMA, width=1152, ffn=6912, heads=4, kv_heads=1), "Q8_0", 6, id="gemma-3-1b"),
         ("phi-3-mini", "Q4_0", 6),
         ("qwen3-0.6b", "Q8_0", 6),
-        ("qwen3-30b-a3b-4l", "Q4_K_M", 8),
+        ("qwen3-30b-a3b-4l", "Q4_K_M", 7),
         ("gpt-oss-20b-8l", "MXFP4", 8),
-        ("granite-1b-a400m", "Q4_K_M", 8),
+        ("granite-1b-a400m", "Q4_K_M", 7),
+        ("gemma-4-26b-a4b", "Q4_K_M", 9),
     ],
 )
 def test_a_layer_of_a_published_model_decodes_in_few_launches(model, mix, most, tmp_path):
     plan = planned(model, mix, tmp_path)
     assert max(len(launches(plan, "decode", 1, layer)) for layer in plan.layers) <= most
     assert len(plan.phases["decode"].splits) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "by_layer"),
+    [
+        ("qwen3.5-4b", {0: 8, 3: 6}),
+        ("qwen3.5-35b-a3b", {0: 11, 3: 9}),
+        ("granite-4.0-h-1b", {0: 7, 5: 6}),
+        ("gemma-4-e2b", {1: 8, 19: 8}),
+        ("deepseek-v2-lite-6l", {0: 10, 1: 13}),
+    ],
+)
+def test_layers_with_more_stages_take_the_launches_that_the_manual_gives(model, by_layer, tmp_path):
+    plan = planned(model, "Q4_K_M", tmp_path)
+    assert {layer: len(launches(plan, "decode", 1, layer)) for layer in by_layer} == by_layer
 
 
 @pytest.mark.parametrize("tokens", [8, 16, 32])
@@ -86,7 +102,7 @@ def test_a_token_takes_one_upload_one_graph_and_under_4_kb_back(shape, cuda, tmp
     with seamline.load(write_tiny(tmp_path / "model.gguf", replace(shape, context=4096)), devices="cuda:0") as llm:
         llm.generate([1, 2], max_tokens=5, seed=0, ignore_eos=True)
     assert log[-6:] == ["up", 2048] * 3
-    assert len(cuda.graphs[-1].launches) <= 3 + (6 if shape is WIDE else 8)  # with the look-up, its row and the head
+    assert len(cuda.graphs[-1].launches) <= 3 + (6 if shape is WIDE else 7)  # with the look-up, its row and the head
 
 
 @settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])

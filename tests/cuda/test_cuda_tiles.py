@@ -10,6 +10,7 @@ from real_tiles import asked_of_real_models, by_method, check_tile, different, p
 from tiny_models import quick_for
 
 import seamline
+from seamline.backends.cuda.hardware import Hardware
 from seamline.backends.cuda.lowering import call_of, tuning
 from seamline.formats.quants import BLOCK_FORMATS
 
@@ -58,11 +59,28 @@ def test_a_program_of_a_matvec_takes_several_tiles_in_turn(types, gated, card, m
     check_on(card, Case("linear", build, 2 * INT8))
 
 
-def test_attention_shares_each_sequence_among_as_many_programs_as_it_fills(card, monkeypatch):
-    tile = {"cells": 32, "programs": 24, "alone": 40}  # of eight parts, these take one, three and all
-    use(monkeypatch, lambda asked: tile if asked.kind == "attention" else large_tiles(asked))
-    build = partial(attention, new=(1, 1, 1), lengths=(40, 70, 300), heads=(2, 1), size=32)
-    check_on(card, Case("attention", build, ROUNDED_CACHE, "attention"))
+@pytest.mark.parametrize("lengths", [(40,), (70,), (300,), (20, 70)], ids=["one part", "three", "all", "unlike"])
+def test_attention_takes_as_many_parts_as_it_fills_and_a_gate_follows_them_all(lengths, card, monkeypatch):
+    def gated(m):
+        heads = attention(m, new=(1,) * len(lengths), lengths=lengths, heads=(2, 1), size=32)
+        return heads * m.g.sigmoid(heads)
+
+    tile = {"cells": 32, "programs": 8, "alone": 40}
+    use(monkeypatch, lambda asked: {"attention": tile, "rows": {"rows": 1}}.get(asked.kind) or large_tiles(asked))
+    launched, launch = [], Hardware.launch
+    monkeypatch.setattr(Hardware, "launch", lambda *given: launched.append(given[-1]) or launch(*given))
+    check_on(card, Case("attention", gated, ROUNDED_CACHE, "attention"))
+    assert launched[-1]["A"].parts == 8 and launched[-1]["FOLLOWERS"][0].rows > 1
+
+
+@pytest.mark.parametrize("count", [1, 16, 17])
+def test_a_weighted_sum_of_few_rows_or_of_many(count, card):
+    def sums(m):
+        tokens = m.symbol("T", 2)
+        weights, rows = m.g.split(m.floats(tokens, 1, 2 * count), count, count)[1], m.floats(tokens, count, 40)
+        return m.g.matmul(weights, rows), m.g.matmul(weights, m.floats(count, 24))
+
+    check_on(card, Case("sums", sums))
 
 
 def test_the_table_chooses_by_card_and_shape(monkeypatch):

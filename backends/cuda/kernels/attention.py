@@ -15,6 +15,7 @@ from .primitives import (
     reciprocal,
     wait_for_earlier,
 )
+from .rowwise import follow
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def attention(
     table: tensor, table_stride: tensor, sequences: tensor, positions: tensor, ahead: tensor, count: tensor,
     y: tensor, shared: tl.tuple, sinks: tl.tuple, others: tl.tuple,
     K: constexpr, REST: constexpr, V: constexpr, A: constexpr, SINKS: constexpr, MODIFIER: constexpr,
-    EARLY: constexpr,
+    EARLY: constexpr, followers: tl.tuple, FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
     """A program has `A.rows` rows. Each token takes `A.span` of them, for the query heads of one cache head.
 
@@ -84,8 +85,8 @@ def attention(
     if A.parts > 1:
         longest = tl.max(position + 1 - earliest, 0)
         parts = tl.where(longest <= A.alone, 1, tl.minimum(tl.cdiv(longest, A.cells), A.parts))
-        if tl.program_id(2) >= parts:
-            return
+        live &= tl.program_id(2) < parts
+        sequence = tl.where(live, sequence, NONE)
     else:
         parts: constexpr = 1  # type: ignore[no-redef]
 
@@ -142,7 +143,7 @@ def attention(
     place = tl.arange(0, V.padded)[None, :]
     if parts == 1:
         tl.store(y + target[:, None] * V.size + place, result / total[:, None], live[:, None] & (place < V.size))
-    elif A.parts > 1:
+    elif A.parts > 1 and tl.program_id(2) < parts:
         results, totals, counters = shared
         own_part = target * A.parts + tl.program_id(2)
         tl.store(totals + 2 * own_part, largest, live)
@@ -152,6 +153,8 @@ def attention(
             stop = tl.max(tl.where(live, row, -1), 0) + 1
             for first in range(loop_bound(tile * A.rows), loop_bound(stop), A.merged):
                 _merge(results, totals, y, first, stop, cache_head, parts, K, V, A)
+    if followers is not None:
+        follow(followers, FOLLOWERS, CODES)
 
 
 @triton.jit

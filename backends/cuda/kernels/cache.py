@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .primitives import largest_magnitude, let_next_start, wait_for_earlier
+from .rowwise import follow
 
 
 @triton.jit
@@ -114,7 +115,7 @@ def rotate_and_write(
     v: tl.tuple, values: tensor, value_scales: tensor,
     count: tensor, slots: tensor, positions: tensor, frequencies: tensor, divisors: tensor,
     QX: constexpr, KX: constexpr, VX: constexpr, Q: constexpr, K: constexpr, V: constexpr, R: constexpr,
-    ROWS: constexpr, EARLY: constexpr,
+    ROWS: constexpr, EARLY: constexpr, followers: tl.tuple, FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
     """The grid's second axis goes through values, keys and queries. Each may be absent, or come from a prologue.
 
@@ -133,3 +134,5 @@ def rotate_and_write(
     if queries is not None:
         if part == 0:
             _heads(q, queries, None, tile, count, None, positions, frequencies, divisors, QX, Q, R, ROWS, EARLY)
+    if followers is not None:
+        follow(followers, FOLLOWERS, CODES)

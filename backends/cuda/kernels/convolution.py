@@ -5,13 +5,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .primitives import begin_launch, store_product
+from .rowwise import follow
 from .runs import next_run, next_store, read_slot, starts_run, write_slot
 
 
 @triton.jit
 def convolve(
     state: tensor, loads: tensor, stores: tensor, count: tensor, x: tensor, weights: tl.tuple, others: tl.tuple,
-    y: tensor, C: constexpr, E: constexpr,
+    y: tensor, C: constexpr, E: constexpr, followers: tl.tuple, FOLLOWERS: constexpr, CODES: constexpr,
 ) -> None:  # fmt: skip
     """A program has a tile of tokens and channels, and all the slots of the runs that start among its tokens.
 
@@ -29,6 +30,8 @@ def convolve(
         end = next_run(loads, start + 1, tokens, 1)
         _with_slots(state + channel, tl.load(loads + start), stores, x, weights, others, y, start, end, channel, C, E)
         start = end
+    if followers is not None:
+        follow(followers, FOLLOWERS, CODES)
 
 
 @triton.jit

@@ -54,7 +54,7 @@ def _run(own: tl.tuple, FOLLOWERS: constexpr, CODES: constexpr, INDEX: constexpr
 @triton.jit
 def follow(followers: tl.tuple, FOLLOWERS: constexpr, CODES: constexpr) -> None:
     """Every program ends with this. See `lowering/followers.py`."""
-    if arrives_last(followers[0], tl.num_programs(0) * tl.num_programs(1)):
+    if arrives_last(followers[0], tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)):
         for index in tl.static_range(len(followers) - 1):
             _run(followers[1 + index], FOLLOWERS, CODES, index)
 

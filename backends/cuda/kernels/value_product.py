@@ -5,13 +5,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .primitives import begin_launch, loop_bound, product
-from .rowwise import follow
 
 
 @triton.jit
 def multiply_values(
-    a: tensor, b: tensor, y: tensor, count: tensor, height: tensor, depth: tensor, width: tensor, followers: tl.tuple,
-    S: constexpr, FOLLOWERS: constexpr, CODES: constexpr,
+    a: tensor, b: tensor, y: tensor, count: tensor, height: tensor, depth: tensor, width: tensor, S: constexpr
 ) -> None:  # fmt: skip
     """A program has one tile of one matrix. Two axes count the matrices, and `count` bounds the first."""
     begin_launch()
@@ -27,12 +25,6 @@ def multiply_values(
         for start in range(0, loop_bound(steps), S.depth):
             k = (start + tl.arange(0, S.depth)).to(tl.int64)
             values = tl.load(right + k[:, None] * S.b_row, inside & (k[:, None] < steps), 0.0).to(tl.float32)
-            if S.rows == 1:
-                factors = tl.load(left + k[:, None] * S.a_step, k[:, None] < steps, 0.0).to(tl.float32)
-                total += tl.sum(factors * values, 0)[None, :]
-            else:
-                factors = tl.load(left + k[None, :] * S.a_step, present & (k[None, :] < steps), 0.0)
-                total = product(factors, values, total, S)
+            factors = tl.load(left + k[None, :] * S.a_step, present & (k[None, :] < steps), 0.0)
+            total = product(factors, values, total, S)
         tl.store(y + outer * S.y_outer + inner * S.y_inner + row * S.y_row + column, total, present & inside)
-    if followers is not None:
-        follow(followers, FOLLOWERS, CODES)

@@ -28,6 +28,7 @@ from .call import (
     tiles,
 )
 from .expressions import Formula, Slot
+from .followers import NO_FOLLOWERS
 from .tiles import BLACKWELL, ENOUGH_PROGRAMS, MATVEC_TOKENS, SMALL_BATCH, TENSOR_CORES, exact_dot
 
 _WIDEST_FUSED_HEAD = 512
@@ -155,6 +156,7 @@ def rotate_and_write(call: Call, context: Context) -> list[Work]:
         "R": rotary and Turn(rotary.dims, rotary.adjacent, rotary.magnitude, rope[0].width if rotary.axes else 0),
         "ROWS": height,
         "EARLY": are_settled(slots, positions, divisors),
+        **NO_FOLLOWERS,
     }
     grid = (tiles(context.most(tokens) * max(shape.heads for shape in present), height), len(present))
     return [Launch("cache.rotate_and_write", grid, arguments)]
@@ -202,7 +204,7 @@ def fused(call: Call, context: Context) -> list[Work]:
     window = call.op.window or NO_WINDOW
     tile = AttentionTile(span, group, rows, cells, window, call.op.scale, dot, parts, merged, alone)
     addressing = table, sequences, positions, others.pop(0) if call.op.ahead else None
-    arguments = by_head("q", q) | _addressing(*addressing) | {"EARLY": are_settled(*addressing)}
+    arguments = by_head("q", q) | _addressing(*addressing) | {"EARLY": are_settled(*addressing), **NO_FOLLOWERS}
     arguments |= {"y": y.dense, "shared": None, "K": key_heads, "REST": rest, "V": value_heads, "A": tile}
     arguments["keys"], arguments["key_scales"] = _cache(keys)
     arguments["values"], arguments["value_scales"] = (None, None) if latent else _cache(values)

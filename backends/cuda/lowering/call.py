@@ -40,7 +40,7 @@ class Table(NamedTuple):
 
 
 class Counters(NamedTuple):
-    """A kernel is given the address of so many zeros, and leaves them as zeros."""
+    """A kernel is given the address of so many zeros, and leaves them as zeros. Each length has its own."""
 
     length: int = 1024
 

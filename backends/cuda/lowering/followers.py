@@ -12,8 +12,10 @@ from .call import Context, Counters, Launch, Work, tiles
 
 NO_FOLLOWERS = {"followers": None, "FOLLOWERS": None, "CODES": None}
 """Arguments of each kernel that can take some."""
+_ARRIVALS = Counters(1)
+"""Apart from those that a leader has for its own shared sums."""
 _MOST_TURNS = 4
-"""Each waits for memory, which takes about as long as a launch."""
+"""Of all of a launch's followers. Each waits for memory, which takes about as long as a launch."""
 _VALUES_IN_A_WARP, _MOST_WARPS = 1024, 4
 
 
@@ -27,6 +29,7 @@ class Follower:
     """Between the rows of an expression's result; or those that top-k chooses among."""
     chosen: int
     """0 for an expression."""
+    turns: int
 
 
 def with_followers(work: Iterable[Work], context: Context) -> list[Work]:
@@ -48,18 +51,20 @@ def _joined(leader: Launch, launch: Launch, most_turns: int) -> Launch | None:
     room = warps * _VALUES_IN_A_WARP
     if column_tiles > 1:  # only a pointwise expression has several, and it takes any width
         width = max(room // rows, width)
+    while row_tiles > 1 and 2 * rows * width <= room:
+        rows, row_tiles = 2 * rows, tiles(row_tiles, 2)
     span = upper_bound(own["width"].dim) if "width" in own else width
-    if rows * width > room or row_tiles * tiles(span, width) > most_turns:
+    before, turns = leader.arguments, row_tiles * tiles(span, width)
+    if rows * width > room or turns + sum(each.turns for each in before["FOLLOWERS"] or ()) > most_turns:
         return None
     pointers: tuple[object, ...]
     if launch.kernel == "rowwise.top_k":
         pointers, code, sizes = (own["indices"], own["count"]), own["KEYS"], (own["COLUMNS"], own["COUNT"])
     else:
         pointers, code, sizes = (own["y"], own["count"], own["width"]), own["F"], (own["STRIDE"], 0)
-    before = leader.arguments
     added = {
-        "followers": (*(before["followers"] or (Counters(),)), (own["operands"], *pointers)),
-        "FOLLOWERS": (*(before["FOLLOWERS"] or ()), Follower(own["inner"], row_tiles, rows, width, *sizes)),
+        "followers": (*(before["followers"] or (_ARRIVALS,)), (own["operands"], *pointers)),
+        "FOLLOWERS": (*(before["FOLLOWERS"] or ()), Follower(own["inner"], row_tiles, rows, width, *sizes, turns)),
         "CODES": (*(before["CODES"] or ()), code),
     }
     return leader._replace(arguments={**before, **added}, warps=warps)

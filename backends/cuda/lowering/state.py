@@ -8,6 +8,7 @@ from ....graph.expressions import operand
 from ....graph.state_ops import Convolve, Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
 from .expressions import Formula
+from .followers import NO_FOLLOWERS
 from .tiles import ENOUGH_PROGRAMS, TENSOR_CORES
 
 _MOST_TAPS = 32
@@ -82,7 +83,7 @@ def convolve(call: Call, context: Context) -> list[Work]:
     shape = Convolution(*sizes, *layout)
     arguments = _addressing(call) | {"state": state.dense, "x": x.pointer, "weights": tuple(weights), "y": y.dense}
     epilogue = Formula(op.epilogue or operand(0), tuple(others), y.type.shape, given=1).slot
-    arguments |= {"others": epilogue.operands, "C": shape, "E": epilogue.code}
+    arguments |= {"others": epilogue.operands, "C": shape, "E": epilogue.code, **NO_FOLLOWERS}
     return [Launch("convolution.convolve", (tiles(tokens, rows), tiles(channels, columns)), arguments, 2)]
 
 
