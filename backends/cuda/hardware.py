@@ -2,19 +2,15 @@
 
 import gc
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
-from triton import AsyncCompileMode
 from triton.runtime import OutOfResources, driver
 
 from ...graph.lazy import lazy
-
-_COMPILING_THREADS = 8
 
 
 class Mark(Protocol):
@@ -88,13 +84,6 @@ class Hardware:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """A side on the host is pinned, and must be left alone until a later mark is reached."""
         target.copy_(source, non_blocking=True)
-
-    def compile(self, launches: Iterable[tuple[Any, ...]]) -> None:
-        """Side by side, from the arguments of `launch`. A kernel that fails here says why when it is launched."""
-        if not self.interpreted:
-            with ThreadPoolExecutor(_COMPILING_THREADS) as pool, AsyncCompileMode(pool, ignore_errors=True):
-                for kernel, grid, arguments in launches:
-                    kernel.warmup(grid=grid, **arguments)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         """A kernel that overflows shared memory gets fewer pipeline stages, which stay in `arguments`."""

@@ -61,7 +61,6 @@ class CompiledSplit:
                     submit()
                 else:
                     # The first step runs eagerly. That compiles and loads each kernel, which a capture may not do.
-                    card.hardware.compile([step.args for step in steps if step.func == card.hardware.launch])
                     _submit(steps)
                     eager = partial(_submit, steps)
                     self._by_bucket[bucket] = card.captured(eager) if len(steps) > 1 else eager
@@ -70,7 +69,7 @@ class CompiledSplit:
     def close(self) -> None:
         self._by_bucket.clear()
 
-    def _bound(self, work: Work) -> partial[None]:
+    def _bound(self, work: Work) -> Submit:
         card = self._card
         if isinstance(work, LibraryProduct):
             x, weight = (card.view(pointer).view(-1, work.depth) for pointer in (work.x, work.weight))

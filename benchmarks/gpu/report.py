@@ -24,7 +24,9 @@ def write(setting: Setting) -> str:
     journal = setting.journal
     summary = "\n\n".join([*_header(setting), *_overview(journal), *_speed(setting)])
     files = {"report.md": "\n\n".join([summary, *_details(setting), *_tracebacks(journal)]) + "\n"}
-    if winners := {key: value["tile"] for key, value in journal.values("tiles").items()}:
+    # What the table has for a question must go if trying it went wrong.
+    failed: dict[str, Any] = {record.item: {} for record in journal.records("tiles") if record.status in WRONG}
+    if winners := failed | {key: value["tile"] for key, value in journal.values("tiles").items()}:
         files["tuned.py"] = tuned_source(setting.facts["capability"], winners)
     else:
         (setting.out / "tuned.py").unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from cuda_cases import CASES, check_on
 from guarded_interpreter import BUILDER
 from interpreter_tiles import large_tiles, use
 from op_cases import Maker
-from tiny_gguf import EXPERTS, LLAMA, write_tiny
+from tiny_gguf import EXPERTS, LLAMA
 from tiny_models import quick_for
 
 import seamline
@@ -17,6 +17,7 @@ from seamline.backends.cuda import discovery
 from seamline.backends.cuda.hardware import Interpreter
 from seamline.backends.cuda.lowering import Traits, call_of
 from seamline.backends.cuda.split import CompiledSplit, options_of
+from seamline.benchmarks.shapes import write_shape
 from seamline.graph.splits import needs_kernel
 
 
@@ -24,7 +25,7 @@ class Watch:
     """Until a program has waited, it may write nothing, and read nothing that its split has written."""
 
     def __init__(self, monkeypatch):
-        self.written, self.has_waited, self.early_loads = None, True, 0
+        self.written, self.has_waited, self.early_loads = None, True, set()
         self._patch = monkeypatch
         monkeypatch.setattr(discovery, "DEFAULT_CAPABILITY", 90)
         use(monkeypatch, lambda question: {"on": 1} if question.key == "overlap" else large_tiles(question))
@@ -58,7 +59,7 @@ class Watch:
 
     def _load(self, pointers, mask, *_):
         if not self.has_waited:
-            self.early_loads += 1
+            self.early_loads.update(_words(pointers, mask))
             assert self.written.isdisjoint(_words(pointers, mask)), "it reads a result too early"
 
     def _store(self, pointers, mask):
@@ -75,9 +76,11 @@ def _words(pointers, mask):
 @pytest.mark.parametrize("shape", [LLAMA, EXPERTS], ids=["dense", "experts"])
 def test_a_model_reads_only_weights_and_inputs_early(shape, interpreter, tmp_path, monkeypatch):
     watch = Watch(monkeypatch)
-    with seamline.load(write_tiny(tmp_path / "model.gguf", replace(shape, layers=1)), devices="cuda:0") as llm:
+    write_shape(replace(shape, layers=1), "Q8_0", path := tmp_path / "model.gguf", True)
+    with seamline.load(path, devices="cuda:0") as llm:
         llm.generate([1, 2, 3, 4, 5], max_tokens=2, seed=0, ignore_eos=True)
-    assert watch.early_loads
+        (weights,) = (each for each in llm.plan.trial.devices["cuda:0"].buffers if each.kind == "weights")
+        assert any(0 <= 4 * word - weights.address < weights.nbytes for word in watch.early_loads)
 
 
 @pytest.mark.interpreter

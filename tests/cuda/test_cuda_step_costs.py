@@ -63,6 +63,7 @@ def test_a_layer_of_a_published_model_decodes_in_few_launches(model, mix, most, 
         ("granite-4.0-h-1b", {0: 7, 5: 6}),
         ("gemma-4-e2b", {1: 8, 19: 8}),
         ("deepseek-v2-lite-6l", {0: 10, 1: 13}),
+        ("inkling-2-mini-8l", {0: 16}),
     ],
 )
 def test_layers_with_more_stages_take_the_launches_that_the_manual_gives(model, by_layer, tmp_path):

@@ -93,6 +93,16 @@ def test_the_report_gives_shares_of_the_card_and_of_llama_cpp(tmp_path):
     assert [cell.strip() for cell in line.split("|")[5:-1]] == ["400.0 (390.0 to 900.0)", "50%", "1.25"]
 
 
+def test_overlap_leaves_the_table_when_a_later_search_finds_it_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned, "TUNED", {90: {"overlap": {"on": 1}, "kept": {"rows": 4}}})
+    setting = Setting(tmp_path, rehearse=True)
+    facts = {"card": "", "capability": 90, "free_bytes": 0, "plain": [], "warnings": [], "versions": {}, "cpu": ""}
+    setting.journal.add(Record(*FACTS, "passed", facts | {"cores": 1}))
+    setting.journal.add(Record("tiles", "overlap", "failed", "Rows differ."))
+    report.write(setting)
+    assert runpy.run_path(tmp_path / "tuned.py")["TUNED"] == {90: {"kept": {"rows": 4}}}
+
+
 def test_pytests_failures_and_import_errors_are_items(tmp_path):
     bodies = {"good": "pass", "bad": "assert 1 == 2", "new": "raise ValueError('Unrecognized model identifier: x')"}
     (tmp_path / "test_some.py").write_text("".join(f"def test_{name}(): {body}\n" for name, body in bodies.items()))

@@ -28,7 +28,7 @@ def label(tile: Tile) -> str:
 def _changes(question: Question) -> Iterator[Tile]:
     usual, few = question.usual, question.shape["tokens"] <= SMALL_BATCH
     if question.kind == "matvec":
-        yield from _all_of(rows=(2, 4, 8, 16), threads=(32, 64, 128))
+        yield from _all_of(rows=(2, 4, 8, 16), threads=(32, 64, 128), turns=(1,))
         yield {"threads": 256}
         whole_row = power_of_two(question.shape["columns"] // SLAB)
         if question.shape["int8"] and 32 <= whole_row <= 512:
