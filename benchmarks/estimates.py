@@ -7,7 +7,7 @@ from seamline.engine.loading import open_session
 from seamline.engine.profiling.random_work import cells_needed
 from seamline.engine.profiling.speed import measure_speed
 from seamline.options import Options
-from seamline.scheduler.speed.estimate import speed_of
+from seamline.scheduler.speed.estimate import product_kinds, speed_of
 from seamline.scheduler.speed.known_rates import measure_and_save
 
 from .cpu.files import EIGHT_FILES, title
@@ -25,7 +25,7 @@ def compare(name: str, prompt: int, generate: int, depth: int, rounds: int, repe
     trial = session.plan.trial
     try:
         for _ in range(rounds):  # a machine's speed drifts, so each round measures its rates anew
-            rates = measure_and_save(trial.devices["cpu"].threads)
+            rates = measure_and_save(trial.devices["cpu"].threads, product_kinds(trial, "cpu"))
             steps = (("prefill", min(prompt, session.batch), depth), ("decode", 1, depth + generate // 2))
             estimated = [speed_of(trial, phase, {"cpu": rates}, *step).tokens_per_second for phase, *step in steps]
             runs = measure_speed(session, prompt, generate, depth, repeats)

@@ -14,7 +14,7 @@ from ..graph.node import Node
 from ..graph.splits import Split, needs_kernel
 from ..passes.pipeline import Phase
 from .footprint import CachePart, Footprint
-from .speed.estimate import Estimate, estimate, working_devices
+from .speed.estimate import Estimate, estimate, product_kinds, working_devices
 from .speed.known_rates import UnknownRatesError, rates_of
 from .trials import DECODE, Trial
 
@@ -104,7 +104,11 @@ class Plan:
         devices = [self.trial.devices[name] for name in working_devices(self.trial)]
         devices.sort(key=lambda device: device.name == "cpu")  # it is not measured in vain
         try:
-            return estimate(self.trial, {device.name: rates_of(device, self.may_measure) for device in devices})
+            rates = {
+                device.name: rates_of(device, product_kinds(self.trial, device.name), self.may_measure)
+                for device in devices
+            }
+            return estimate(self.trial, rates)
         except UnknownRatesError as reason:
             return str(reason)
 

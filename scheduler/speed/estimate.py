@@ -55,6 +55,11 @@ def working_devices(trial: Trial) -> list[str]:
     return [name for name in trial.devices if name in used]
 
 
+def product_kinds(trial: Trial, device: str) -> set[str]:
+    nodes = (node for name in (PREFILL, DECODE) for node in trial.phases[name].graph.nodes if node.device == device)
+    return {product_kind(x.type.dtype) for node in nodes for x in node.op.weight_matrices(node.inputs)}
+
+
 def estimate(trial: Trial, rates: Mapping[str, Rates]) -> Estimate:
     speeds = {}
     for full in (False, True):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 from ...backends.interface import Backend
 from ...errors import OptionError
 from ...formats.atomic import replace_when_done
-from .rates import PRODUCTS, Rates, fixed_rates, kind_of
+from .rates import PRODUCTS, STAND_INS, Rates, fixed_rates, kind_of
 
 MEASURE = "`seamline devices --measure`"
 _UNDISTURBED = 0.8
@@ -30,15 +31,18 @@ class UnknownRatesError(Exception):
     """Says why, and what would make them known."""
 
 
-def rates_of(device: Backend, may_measure: bool = True) -> Rates:
+def rates_of(device: Backend, kinds: Collection[str], may_measure: bool = True) -> Rates:
+    """With at least those `kinds` of product."""
     if device.settings.stated.bandwidth and (stated := fixed_rates(device)):
         return stated
     if kind_of(device) == "cpu":
-        if saved := saved_rates(device.threads):
+        if saved := saved_rates(device.threads, kinds):
             return saved
         if may_measure:
-            return _measure_once(device.threads)
-        raise UnknownRatesError("this processor has not been timed. Run `seamline plan` once, with the same threads")
+            return _measure_once(device.threads, kinds)
+        raise UnknownRatesError(
+            "this processor has not been timed. Run `seamline plan` once, with the same file and threads"
+        )
     if device.is_host:
         raise UnknownRatesError(f"some nodes run on {device.name}, which has no rates")
     raise UnknownRatesError(
@@ -46,23 +50,23 @@ def rates_of(device: Backend, may_measure: bool = True) -> Rates:
     )
 
 
-def _measure_once(threads: int) -> Rates:
+def _measure_once(threads: int, kinds: Collection[str]) -> Rates:
     """Processes that measured at the same time would halve each other's rates."""
     from filelock import FileLock
 
     with ExitStack() as held:
         with suppress(OSError):  # the folder cannot be written, or the holder hangs
             held.enter_context(FileLock(_path(threads).with_name("lock"), timeout=_MOST_SECONDS))
-        return saved_rates(threads) or measure_and_save(threads)
+        return saved_rates(threads, kinds) or measure_and_save(threads, kinds)
 
 
-def saved_rates(threads: int) -> Rates | None:
-    """None if the file is absent, damaged or out of date."""
+def saved_rates(threads: int, kinds: Collection[str] = ()) -> Rates | None:
+    """None if the file is absent, damaged or out of date, or lacks one of `kinds`."""
     path = _path(threads)
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         saved = json.loads(_unsaved.get(path) or path.read_bytes())
-        if saved["checksum"] == _digest(saved["measured"]):
-            measured = saved["measured"]
+        measured = saved["measured"]
+        if saved["checksum"] == _digest(measured) and {*kinds} <= measured["rates"]["single_macs"].keys():
             rates = Rates(**measured["rates"])
             if measured["share"] >= _UNDISTURBED:
                 return rates
@@ -71,9 +75,10 @@ def saved_rates(threads: int) -> Rates | None:
     return None
 
 
-def measure_and_save(threads: int) -> Rates:
+def measure_and_save(threads: int, kinds: Collection[str] = PRODUCTS) -> Rates:
     """In a process of its own, so that this one gets no large buffer, no threads and no compiled code."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.measuring", str(_usable(threads))]
+    timed = STAND_INS if {*kinds} <= {*STAND_INS} else PRODUCTS  # all at once, so that there is no third time
+    command = [sys.executable, "-P", "-m", f"{__package__}.measuring", str(_usable(threads)), *timed]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(os.path.abspath, sys.path)))}
     try:
         done = subprocess.run(
@@ -92,7 +97,7 @@ def measure_and_save(threads: int) -> Rates:
             partial.write_text(text, "ascii")
     except (OSError, OptionError):
         _unsaved[path] = text
-    return saved_rates(threads) or Rates(**measured["rates"])
+    return saved_rates(threads, timed) or Rates(**measured["rates"])
 
 
 def _usable(threads: int) -> int:
@@ -104,7 +109,7 @@ def _path(threads: int) -> Path:
     from ...backends.cpu.kernel_cache import cache_root
 
     method = Path(__file__).with_name("measuring.py").read_text("utf-8")
-    return cache_root() / "rates" / f"{_digest([machine_identity(), _usable(threads), method, [*PRODUCTS]])}.json"
+    return cache_root() / "rates" / f"{_digest([machine_identity(), _usable(threads), method])}.json"
 
 
 def _digest(facts: Any) -> str:

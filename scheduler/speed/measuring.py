@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -14,7 +14,7 @@ from ...backends.cpu.limits import read_buffer
 from ...backends.interface import Buffer, BufferKind, DeviceSettings
 from ...backends.reference import ReferenceBackend
 from ...graph.builder import Builder
-from ...graph.dtypes import DType
+from ...graph.dtypes import DTYPES, Q8_0, DType
 from ...graph.node import Graph
 from ...graph.ops import PAGE_CELLS, Input
 from ...models.common.step import Step, StepLimits
@@ -22,7 +22,7 @@ from ...options import Options
 from ..residence import Residence
 from ..runner import Runner
 from ..trials import Arrangement, Trials, Workload
-from .rates import ATTENTION, PRODUCTS, Rates
+from .rates import ATTENTION, Rates
 
 _WIDE, _NARROW, _SMALL_NODES = 2048, 512, 128
 _TOKENS = 128
@@ -44,21 +44,21 @@ class _OneMemory(CpuBackend):
         return super().allocate(kind, nbytes)
 
 
-def measure_rates(threads: int) -> tuple[Rates, float]:
+def measure_rates(threads: int, kinds: Sequence[str]) -> tuple[Rates, float]:
     """Also gives the share of the time for which the threads had a core."""
     cpu = _OneMemory(DeviceSettings("cpu"), threads)
     try:
         with read_buffer(cpu) as memory:
             memory.fill(0)
             cpu.weights = Buffer("weights", memory)
-            return _measure(cpu)
+            return _measure(cpu, {name: DTYPES[name] for name in kinds})
     finally:
         cpu.close()
 
 
-def _measure(cpu: _OneMemory) -> tuple[Rates, float]:
+def _measure(cpu: _OneMemory, products: dict[str, DType]) -> tuple[Rates, float]:
     room, work = cpu.weights.nbytes * 7 // 8, dict[tuple[str, int], tuple[Callable[[], None], int]]()
-    for name, dtype in PRODUCTS.items():
+    for name, dtype in products.items():
         rows = min(room // dtype.nbytes(_WIDE), _MOST_WEIGHTS * cpu.threads // _WIDE) // 256 * 256
         for tokens, height in ((1, rows), (_TOKENS, min(_WIDE * cpu.threads // 2, rows))):
             work[name, tokens] = _step(cpu, _product(dtype, tokens, height)), tokens * height * _WIDE
@@ -78,8 +78,8 @@ def _measure(cpu: _OneMemory) -> tuple[Rates, float]:
     share = (time.process_time() - used) / (time.perf_counter() - began) / cpu.threads
     # Other work only ever slows a round, and the very best may be luck.
     rate = {key: macs / sorted(times[key])[2] for key, (_, macs) in work.items()}
-    read = max(rate[name, 1] * dtype.block_bytes / dtype.block_values for name, dtype in PRODUCTS.items())
-    batch, single = ({name: rate[name, tokens] for name in (*PRODUCTS, ATTENTION)} for tokens in (_TOKENS, 1))
+    read = max(rate[name, 1] * dtype.block_bytes / dtype.block_values for name, dtype in products.items())
+    batch, single = ({name: rate[name, tokens] for name in (*products, ATTENTION)} for tokens in (_TOKENS, 1))
     node = max(_NARROW**2 * (1 / rate["small", 1] - 1 / single["q8_0"]), 0)
     source = f"{read / 1e9:.1f} GB/s, {2 * batch['q4_k'] / 1e12:.2g} TFLOPS (measured, threads: {cpu.threads})"
     return Rates(read, batch, single, node, source), share
@@ -96,7 +96,7 @@ def _small_products() -> Graph:
     x = g.input("x", [1, _NARROW])
     for number in range(_SMALL_NODES):
         normed = g.rms_norm(x, g.weight(f"norm{number}", [_NARROW]), 1e-5)
-        x = x + g.linear(normed, g.weight(f"w{number}", [_NARROW, _NARROW], PRODUCTS["q8_0"]))
+        x = x + g.linear(normed, g.weight(f"w{number}", [_NARROW, _NARROW], Q8_0))
     return g.finish(y=x)
 
 
@@ -125,5 +125,5 @@ def _step(cpu: _OneMemory, graph: Graph) -> Callable[[], None]:
 
 
 if __name__ == "__main__":
-    rates, share = measure_rates(int(sys.argv[1]))
+    rates, share = measure_rates(int(sys.argv[1]), sys.argv[2:])
     print(json.dumps({"rates": asdict(rates), "share": share}))

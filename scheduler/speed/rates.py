@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...backends.interface import Backend, local_name
-from ...formats.quants import BLOCK_FORMATS, PACKED_FORMATS
-from ...graph.dtypes import DTYPES, DType
+from ...formats.quants import BLOCK_FORMATS
+from ...graph.dtypes import DTYPES, F8_E4M3, DType
 
-PRODUCTS = {name: DTYPES[name] for name in ("f16", "q8_0", "q6_k", "q4_k", "iq3_s")}
+STAND_INS = ("f16", "q8_0", "q6_k", "q4_k")
 """Weights of each of these types stand for those that are multiplied in about the same way."""
+_LIMITED_BY_UNPACKING = (F8_E4M3, *(each for each in DTYPES.values() if 8 * each.block_bytes < 4 * each.block_values))
+"""Their rates differ up to fivefold, so none stands for another."""
+PRODUCTS = (*STAND_INS, *(each.name for each in _LIMITED_BY_UNPACKING))
 ATTENTION = "attention"
 """It stands for all arithmetic that has no matrix of weights."""
 DISK_BYTES = 2e9
@@ -36,8 +39,8 @@ class Rates:
 
 
 def product_kind(dtype: DType) -> str:
-    if dtype in PACKED_FORMATS:
-        return "iq3_s"
+    if dtype in _LIMITED_BY_UNPACKING:
+        return dtype.name
     if dtype not in BLOCK_FORMATS:
         return "f16"
     bits = BLOCK_FORMATS[dtype].codes.bits

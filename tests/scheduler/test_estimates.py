@@ -11,10 +11,11 @@ from tiny_gguf import EXPERTS, HYBRID, LLAMA, MiB
 import seamline
 from seamline.backends import host_probe
 from seamline.benchmarks.shapes import write_shape
+from seamline.graph.dtypes import DTYPES
 from seamline.report.page import plan_page
 from seamline.report.table import plan_table
 from seamline.scheduler.speed import known_rates
-from seamline.scheduler.speed.rates import ATTENTION, PRODUCTS, Rates
+from seamline.scheduler.speed.rates import ATTENTION, Rates, product_kind
 
 pytestmark = pytest.mark.filterwarnings("ignore::seamline.SeamlineWarning")
 
@@ -158,11 +159,12 @@ class TestMeasuring:
     @pytest.fixture(autouse=True)
     def runs(self, monkeypatch, tmp_path):
         """Stands in for the process that measures. Each run finds a bandwidth of its own."""
-        self.count, self.share = 0, 1.0
+        self.count, self.share, self.slow, self.timed = 0, 1.0, {}, []
 
         def run(command, **_):
             self.count += 1
-            macs = dict.fromkeys((*PRODUCTS, ATTENTION), 1e15)
+            self.timed = [word for word in command if word in DTYPES]
+            macs = {kind: self.slow.get(kind, 1e15) for kind in (*self.timed, ATTENTION)}
             rates = asdict(Rates(1e6 * self.count, macs, macs, 0, "measured"))
             return subprocess.CompletedProcess(command, 0, json.dumps({"rates": rates, "share": self.share}))
 
@@ -176,6 +178,15 @@ class TestMeasuring:
             assert estimated(tiny, "cuda@1GiB") is None and self.count == 0
             assert plan.to_dict()["estimate"] == estimated(tiny, "cpu") == llm.plan.to_dict()["estimate"]
         assert self.count == 1
+
+    @pytest.mark.parametrize("kind", ["iq1_s", "iq2_xxs", "tq2_0", "q1_0", "q2_k", "f8_e4m3"])
+    def test_a_type_that_unpacking_limits_is_timed_itself_once_a_plan_has_it(self, kind, tiny, files, tmp_path):
+        write_shape(replace(WIDE, context=64), kind, path := tmp_path / "model.gguf")
+        self.slow = {kind: 1e3}
+        assert estimated(tiny, "cpu") and kind not in self.timed
+        weights = weight_bytes(files["dense"]) / 2
+        assert estimated(path, "cpu")["decode_tps"] == pytest.approx(1e3 / weights, rel=0.01)
+        assert estimated(tiny, "cpu") and estimated(path, "cpu") and self.count == 2
 
     @pytest.mark.parametrize(
         "damage", [lambda text: text[:40], lambda text: text.replace("1000000.0", "0"), lambda _: "[]", lambda _: "é"]
@@ -215,3 +226,9 @@ def test_rates_are_kept_apart_by_threads_and_instruction_set(monkeypatch):
 def test_this_processor_is_measured(tiny):
     found = estimated(tiny, "cpu")
     assert "measured" in found["rates"]["cpu"] and found["prefill_tps"] > 0 and found["decode_tps"] > 0
+
+
+def test_every_type_has_a_rate_after_measuring_all(monkeypatch, tmp_path):
+    monkeypatch.setattr(known_rates, "_path", lambda threads: tmp_path / "rates.json")
+    rates = known_rates.measure_and_save(1)
+    assert all(rates.single_macs[product_kind(each)] > 0 for each in DTYPES.values())
