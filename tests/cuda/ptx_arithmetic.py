@@ -46,7 +46,7 @@ def arithmetic(name, bits):
     x, width = [as_type(each, kind) for each in bits], 8 * TYPES[kind]().itemsize
     if "wide" in name or "hi" in name:
         wide = f"{kind[0]}{2 * width}"
-        product = x[0].astype(TYPES[wide]) * x[1].astype(TYPES[wide])
+        product = x[0].astype(TYPES.get(wide, object)) * x[1].astype(TYPES.get(wide, object))  # NumPy lacks 128 bits
         product = (product >> width).astype(TYPES[kind]) if "hi" in name else product
         return to_bits(product + as_type(bits[2], kind if "hi" in name else wide) if op == "mad" else product)
     match op:
