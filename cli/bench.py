@@ -2,29 +2,32 @@
 
 import json
 from dataclasses import replace
-from typing import Annotated
-
-import typer
 
 from ..errors import OptionError
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import Count, command, flag, takes_model
 from .output import notice, printable, result
 
 
-@shared_flags
+@command
+@takes_model
+@flag("prompt", Count(0), "Tokens of prefill; 0 leaves it out.", "--n-prompt", "-p", default=512)
+@flag("generate", Count(0), "Tokens of decode; 0 leaves it out.", "--n-gen", "-n", default=128)
+@flag("depth", Count(0), "Tokens in the cache beforehand.", "--n-depth", "-d", default=0)
+@flag("repeats", Count(1), "Runs to take the median of.", "--repetitions", "-r", default=5)
+@flag("as_json", bool, "Print JSON.", "--json")
+@flag("profile", bool, "Also time each op and layer.")
+@flag("trace", str, "Profile, and write a trace for Perfetto.", metavar="FILE")
 def bench(
-    model: ModelArgument,
+    model: str,
     options: Options,
-    prompt: Annotated[int, typer.Option("--n-prompt", "-p", min=0, help="Tokens of prefill; 0 leaves it out.")] = 512,
-    generate: Annotated[int, typer.Option("--n-gen", "-n", min=0, help="Tokens of decode; 0 leaves it out.")] = 128,
-    depth: Annotated[int, typer.Option("--n-depth", "-d", min=0, help="Tokens in the cache beforehand.")] = 0,
-    repeats: Annotated[int, typer.Option("--repetitions", "-r", min=1, help="Runs to take the median of.")] = 5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Also time each op and layer.")] = False,
-    trace: Annotated[
-        str | None, typer.Option("--trace", metavar="FILE", help="Profile, and write a trace for Perfetto.")
-    ] = None,
+    prompt: int,
+    generate: int,
+    depth: int,
+    repeats: int,
+    as_json: bool,
+    profile: bool,
+    trace: str | None,
 ) -> None:
     """Measure tokens per second in prefill and decode, summed over the --parallel sequences."""
     from ..engine.loading import open_session

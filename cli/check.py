@@ -1,22 +1,18 @@
 """`seamline check`"""
 
-from typing import Annotated
-
-import typer
+import click
 
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import command, flag, takes_model
 from .output import result
 
 _PROMPT = "The quick brown fox jumps over the lazy dog, and 12 of its friends watch from the old stone bridge."
 
 
-@shared_flags
-def check(
-    model: ModelArgument,
-    options: Options,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="Its first 64 tokens are used.")] = _PROMPT,
-) -> None:
+@command
+@takes_model
+@flag("prompt", str, "Its first 64 tokens are used.", "--prompt", "-p", default=_PROMPT)
+def check(model: str, options: Options, prompt: str) -> None:
     """Compare every node with the reference, and name the first that differs or is not finite."""
     from ..engine.loading import load
 
@@ -26,6 +22,6 @@ def check(
     for each in faults:
         result(f"{each.node.name} ({each.node.op.name} on {each.node.device}, {each.phase}) {each.fault}")
     if faults:
-        raise typer.Exit(1)
+        click.get_current_context().exit(1)
     worst = max(found, key=lambda each: each.error)
     result(f"All {len(found)} nodes match the reference. The largest error is {worst.error:.2g}, in {worst.node.name}.")

@@ -1,15 +1,12 @@
 """`seamline devices`"""
 
-from typing import Annotated
-
-import typer
-
+from .command import command, flag
 from .output import result
 
 
-def devices(
-    measure: Annotated[bool, typer.Option("--measure", help="Time this processor anew, for plans' estimates.")] = False,
-) -> None:
+@command
+@flag("measure", bool, "Time this processor anew, for plans' estimates.")
+def devices(measure: bool) -> None:
     """Show the instruction set, threads, memory and cards, and why any cannot be used."""
     from ..engine.diagnostics.machine import describe_machine
 

@@ -2,28 +2,27 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from pkgutil import resolve_name
 
-import typer
+import click
 
 from ..errors import SeamlineError
-from .bench import bench
-from .check import check
-from .devices import devices
-from .embed import embed
-from .graph import graph
+from .command import Command
 from .llama_cpp.command_line import Parameter, translate
 from .main import INTERRUPTED
-from .models.commands import list_models, pull, rm
 from .output import PipeClosedError, notice, result
-from .perplexity import perplexity
-from .plan import plan
-from .quantize import quantize
-from .ranks import Command, for_this_rank
-from .run import run
-from .serve import serve
+from .ranks import for_this_rank
 
-_COMMANDS = (run, embed, plan, graph, check, bench, perplexity, quantize, serve, pull, list_models, rm, devices)
+_HOMES = {
+    **{
+        name: f"{name}:{name}"
+        for name in ("run", "embed", "plan", "graph", "check", "bench", "perplexity", "quantize", "serve")
+    },
+    "pull": "models.commands:pull",
+    "list": "models.commands:list_models",
+    "rm": "models.commands:rm",
+    "devices": "devices:devices",
+}
 _PIPE_CLOSED, _MISUSED = 141, 2
 _NO_THREAD = "can't start new thread"
 
@@ -34,11 +33,13 @@ def dispatch(arguments: Sequence[str]) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: notice(f"warning: {' '.join(str(message).splitlines())}")
             return _run_for_this_rank(list(arguments))
-    except typer.TyperException as error:
-        message: str = getattr(error, "format_message", error.__str__)()
-        notice(f"error: {message.rstrip('.')}. See `{' '.join(['seamline', *_command_in(arguments)])} --help`.")
+    except click.ClickException as error:
+        message, command = error.format_message(), " ".join(["seamline", *_command_in(arguments)])
+        notice(f"error: {message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
         return _MISUSED
-    except (KeyboardInterrupt, typer.Abort):
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except KeyboardInterrupt:
         return INTERRUPTED
     except PipeClosedError:
         return _PIPE_CLOSED
@@ -61,51 +62,49 @@ def _explanation(error: Exception) -> str | None:
     return str(error) if isinstance(error, SeamlineError) else None
 
 
-def _name_of(command: Command) -> str:
-    return command.__name__.removesuffix("_models")  # a function named list would hide the type
-
-
 def _command_in(arguments: Sequence[str]) -> list[str]:
-    return [name for name in arguments[:1] if any(name == _name_of(command) for command in _COMMANDS)]
+    return [name for name in arguments[:1] if name in _HOMES]
+
+
+def _command_named(name: str) -> Command:
+    command: Command = resolve_name(f"{__package__}.{_HOMES[name]}")
+    return command
 
 
 def _run_for_this_rank(arguments: list[str]) -> int:
-    chosen: list[Command] = [command for command in _COMMANDS if _name_of(command) in arguments[:1]]
-    if not chosen:
-        return _parse_and_run(arguments, _COMMANDS)
-    with for_this_rank(chosen[0]) as command:
-        return _parse_and_run(arguments, [command])
+    if not _command_in(arguments):
+        return _parse_and_run(arguments or ["--help"], list(map(_command_named, _HOMES)))
+    name, *rest = arguments
+    with for_this_rank(_command_named(name)) as command:
+        parameters = {
+            flag: Parameter(str(option.name), not option.is_flag, option.multiple)
+            for option in command.params
+            if isinstance(option, click.Option)
+            for flag in (*option.opts, *option.secondary_opts)
+        }
+        return _parse_and_run([name, *translate(rest, parameters, name)], [command])
 
 
-def _print_version(asked: bool) -> None:
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in their own order, not the alphabet's
+
+
+def _print_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked:
         from ..engine.cluster.identity import version
 
         result(f"seamline {version()}")
-        raise typer.Exit
-
-
-def _overall(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Compile a language model for this machine, and run it."""
+        context.exit()
 
 
 def _parse_and_run(arguments: list[str], commands: Sequence[Command]) -> int:
-    app = typer.Typer(
-        add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["--help", "-h"]}
+    parser = _Commands(
+        commands=commands,
+        params=[click.Option(["--version"], is_flag=True, callback=_print_version, help="Print the version.")],
+        help="Compile a language model for this machine, and run it.",
+        context_settings={"help_option_names": ["--help", "-h"]},
     )
-    app.callback()(_overall)
-    chosen = _command_in(arguments)
-    for command in commands:
-        app.command(_name_of(command), short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
-    parser: Any = typer.main.get_command(app)
-    if chosen:
-        options = [p for p in parser.commands[chosen[0]].params if p.param_type_name == "option"]
-        parameters = {
-            flag: Parameter(option.name, not option.is_flag, option.multiple)
-            for option in options
-            for flag in (*option.opts, *option.secondary_opts)
-        }
-        arguments[1:] = translate(arguments[1:], parameters, chosen[0])
-    return parser.main(arguments or ["--help"], prog_name="seamline", standalone_mode=False) or 0
+    with parser.make_context("seamline", arguments) as context:  # click's `main` would print a line at Ctrl-C
+        parser.invoke(context)
+    return 0

@@ -8,13 +8,11 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from io import BufferedReader
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import Count, command, flag, takes_model
 from .output import notice, result
 
 if TYPE_CHECKING:
@@ -24,20 +22,23 @@ _BATCH_LINES, _BATCH_CHARACTERS = 2048, 1 << 21
 """Enough to fill many steps, and little beside a model."""
 
 
-@shared_flags
+@command
+@takes_model
+@flag("file", str, "One text to a line. Default: stdin.", "--file", "-f")
+@flag("out", str, "FILE.npy or FILE.jsonl. Default: JSON lines on stdout.", "--output", "-o")
+@flag("truncate", bool, "Cut a line that is too long for the model.")
+@flag("dimensions", Count(1), "Keep only a vector's first values.")
+@flag("prompt_name", str, "One of the model's own prompts, such as query.")
+@flag("normalize", bool, "Give each vector the length 1.", "--normalize/--no-normalize", default=True)
 def embed(
-    model: ModelArgument,
+    model: str,
     options: Options,
-    file: Annotated[str | None, typer.Option("--file", "-f", help="One text to a line. Default: stdin.")] = None,
-    out: Annotated[
-        str | None, typer.Option("--output", "-o", help="FILE.npy or FILE.jsonl. Default: JSON lines on stdout.")
-    ] = None,
-    truncate: Annotated[bool, typer.Option("--truncate", help="Cut a line that is too long for the model.")] = False,
-    dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only a vector's first values.")] = None,
-    prompt_name: Annotated[str | None, typer.Option(help="One of the model's own prompts, such as query.")] = None,
-    normalize: Annotated[
-        bool, typer.Option("--normalize/--no-normalize", help="Give each vector the length 1.")
-    ] = True,
+    file: str | None,
+    out: str | None,
+    truncate: bool,
+    dimensions: int | None,
+    prompt_name: str | None,
+    normalize: bool,
 ) -> None:
     """Write a vector for each line of text."""
     from ..engine.vector_files import json_lines, write_vectors

@@ -1,15 +1,11 @@
 """The flags that commands share, made from the one definition of the options."""
 
-import inspect
 import json
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
-from functools import cache, wraps
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from ..errors import OptionError
 from ..options import AUTO, DEFAULT_BATCH, Options
@@ -17,10 +13,6 @@ from ..server.settings import BODY_MIB, BODY_MIB_WITH_IMAGES, IDLE_SECONDS, KEY_
 from .llama_cpp.rows import SCALE
 from .llama_cpp.table import spellings_of
 from .output import notice
-
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A GGUF file, a safetensors folder, owner/repo or owner/repo:Q4_K_M.")
-]
 
 LORA_SPELLINGS = ("--lora", "--lora-scaled")
 LORA_HELP = "A LoRA adapter's file, folder or hub name; after --lora-scaled, as FILE:SCALE. Repeatable."
@@ -99,67 +91,47 @@ _SERVING: dict[str, tuple[Any, str]] = {
     "models_max": (int, "The most models that are loaded at once; 0 leaves it to their plans."),
     "models_memory_margin": (int, "MiB of each device that several models leave free."),
 }
+GROUPS = {
+    "options": {each.name: (each.metadata["flag_type"], each.metadata["help"]) for each in fields(Options)}
+    | _FOR_OPTIONS,
+    "sampling": SAMPLING_FLAGS,
+    "thinking": THINKING_FLAGS,
+    "serving": _SERVING,
+}
+"""A command gets a group's flags by having a parameter of its name."""
 
 
-def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns a command's parameter `options` into the options' flags, and `sampling` into those of sampling.
+def shared_flags(group: str) -> list[tuple[str, Any, str, Sequence[str]]]:
+    """The name, type, help and spellings of each flag of a group."""
+    return [
+        (name, kind, help, _OWN_SPELLINGS.get(name) or spellings_of(f"--{name.replace('_', '-')}"))
+        for name, (kind, help) in GROUPS[group].items()
+    ]
 
-    A parameter `thinking` gets keywords of `chat`.
 
-    A parameter `serving` gets the server's flags that were given. With it the options have the server's defaults,
-    unless the command has a flag `serve` and that is off.
+def gathered(command: str, groups: Sequence[str], given: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments, with the flags of each group as one.
+
+    `thinking` has keywords of `chat`, and `serving` the server's flags that were given. Beside `serving` the options
+    have the server's defaults, unless the command has a flag `serve` and that is off.
     """
-    own = inspect.signature(command).parameters
-    groups = {name: flags for name, flags in _groups().items() if name in own}
-
-    @wraps(command)
-    def gathered(**given: Any) -> None:
-        values = {name: {flag.name: given.pop(flag.name) for flag in flags} for name, flags in groups.items()}
-        if "serving" in values:
-            given["serving"] = {name: value for name, value in values["serving"].items() if value not in (None, [])}
-            if given.get("serve", True) and values["options"]["parallel"] is None:
-                values["options"]["parallel"] = PARALLEL
-        if "options" in values:
-            if not values.keys() & {"sampling", "serving"} and values["options"]["prompt_cache"]:
-                notice("--prompt-cache changes nothing: this command computes every token.")
-                values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
-            if command.__name__ in ("run", "serve"):
-                values["options"]["draft"] = values["options"]["draft"] or AUTO
-            given["options"] = _options(values["options"])
-        if "sampling" in values:
-            given["sampling"] = sampling_keywords(values["sampling"])
-        if "thinking" in values:
-            given["thinking"] = thinking_keywords(**values["thinking"])
-        command(**given)
-
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in groups]
-    parameters += [flag for flags in groups.values() for flag in flags]
-    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gathered
-
-
-@cache
-def _groups() -> dict[str, list[inspect.Parameter]]:
-    groups = {"options": _option_flags(), "sampling": _flags(SAMPLING_FLAGS, "Sampling")}
-    return groups | {"thinking": _flags(THINKING_FLAGS, "Thinking"), "serving": _flags(_SERVING, "Server")}
-
-
-def _flag(name: str, kind: Any, help: str, panel: str, *spellings: str) -> inspect.Parameter:
-    spellings = spellings or spellings_of(f"--{name.replace('_', '-')}")
-    option = typer.Option(*spellings, help=help, rich_help_panel=panel, show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
-
-
-def _option_flags() -> list[inspect.Parameter]:
-    table = {option.name: (option.metadata["flag_type"], option.metadata["help"]) for option in fields(Options)}
-    return _flags(table | _FOR_OPTIONS, "Model and devices")
-
-
-def _flags(table: dict[str, tuple[Any, str]], panel: str) -> list[inspect.Parameter]:
-    return [_flag(name, kind, help, panel, *_OWN_SPELLINGS.get(name, ())) for name, (kind, help) in table.items()]
+    values = {group: {name: given.pop(name) for name in GROUPS[group]} for group in groups}
+    if "serving" in values:
+        given["serving"] = {name: value for name, value in values["serving"].items() if value is not None}
+        if given.get("serve", True) and values["options"]["parallel"] is None:
+            values["options"]["parallel"] = PARALLEL
+    if "options" in values:
+        if not values.keys() & {"sampling", "serving"} and values["options"]["prompt_cache"]:
+            notice("--prompt-cache changes nothing: this command computes every token.")
+            values["options"] |= {"prompt_cache": None, "prompt_cache_size": None}
+        if command in ("run", "serve"):
+            values["options"]["draft"] = values["options"]["draft"] or AUTO
+        given["options"] = _options(values["options"])
+    if "sampling" in values:
+        given["sampling"] = sampling_keywords(values["sampling"])
+    if "thinking" in values:
+        given["thinking"] = thinking_keywords(**values["thinking"])
+    return given
 
 
 def _options(values: dict[str, Any]) -> Options:

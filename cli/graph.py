@@ -1,25 +1,17 @@
 """`seamline graph`"""
 
-from typing import Annotated
-
-import typer
-
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import command, flag, takes_model
 from .output import notice, result
 
 
-@shared_flags
-def graph(
-    model: ModelArgument,
-    options: Options,
-    after: Annotated[
-        str, typer.Option(metavar="PASS", help="build, drop_rows, precision, place, fuse, split or memory.")
-    ] = "split",
-    layer: Annotated[int | None, typer.Option(metavar="N", help="Only this layer's nodes.")] = None,
-    phase: Annotated[str, typer.Option("--phase", metavar="PHASE", help="prefill, decode or short.")] = "prefill",
-    dot: Annotated[bool, typer.Option("--dot", help="Print Graphviz, for `dot -Tsvg`.")] = False,
-) -> None:
+@command
+@takes_model
+@flag("after", str, "build, drop_rows, precision, place, fuse, split or memory.", metavar="PASS", default="split")
+@flag("layer", int, "Only this layer's nodes.", metavar="N")
+@flag("phase", str, "prefill, decode or short.", metavar="PHASE", default="prefill")
+@flag("dot", bool, "Print Graphviz, for `dot -Tsvg`.")
+def graph(model: str, options: Options, after: str, layer: int | None, phase: str, dot: bool) -> None:
     """Print the model's graph, one typed line per node. It loads no weights."""
     from ..engine.loading import plan
     from ..report.dot import graph_dot

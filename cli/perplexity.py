@@ -1,12 +1,9 @@
 """`seamline perplexity`"""
 
 import json
-from typing import Annotated
-
-import typer
 
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import Count, command, flag, takes_model
 from .output import result
 
 _OWN_LINES = (
@@ -20,17 +17,13 @@ _COMPARED_LINES = (
 )
 
 
-@shared_flags
-def perplexity(
-    model: ModelArgument,
-    options: Options,
-    file: Annotated[str, typer.Option("--file", "-f", help="The text to score.")],
-    against: Annotated[
-        str | None, typer.Option("--against", metavar="MODEL", help="A baseline to compare each prediction with.")
-    ] = None,
-    chunks: Annotated[int | None, typer.Option("--chunks", min=1, help="Stop after this many chunks.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+@command
+@takes_model
+@flag("file", str, "The text to score.", "--file", "-f", required=True)
+@flag("against", str, "A baseline to compare each prediction with.", metavar="MODEL")
+@flag("chunks", Count(1), "Stop after this many chunks.")
+@flag("as_json", bool, "Print JSON.", "--json")
+def perplexity(model: str, options: Options, file: str, against: str | None, chunks: int | None, as_json: bool) -> None:
     """Measure perplexity on a text, in chunks of --context tokens (512 by default)."""
     from ..engine.diagnostics.perplexity import score_text
     from ..engine.text_files import read_text_file

@@ -1,34 +1,36 @@
 """`seamline plan`"""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ..errors import OptionError
 from ..options import Options
 from ..server.settings import PARALLEL, public_name
-from .flags import ModelArgument, shared_flags
+from .command import command, flag, takes_model
 from .output import notice, printable, result
 from .serve import server_settings
 
 
-@shared_flags
+@command
+@takes_model
+@flag("as_json", bool, "Print JSON. Sizes are bytes.", "--json")
+@flag("html", str, "Also write the plan as a web page.", metavar="FILE")
+@flag("why", str, "Say where the matching nodes and weights are, and why.", metavar="REGEX")
+@flag("serve", bool, f"Take the flags of `serve`, and its -np {PARALLEL}.")
+@flag("compare", bool, "Tabulate every GGUF model of a repository or folder.")
 def plan(
-    model: ModelArgument,
+    model: str,
     options: Options,
     sampling: dict[str, Any],
     thinking: dict[str, Any],
     serving: dict[str, Any],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. Sizes are bytes.")] = False,
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the plan as a web page.")] = None,
-    why: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Say where the matching nodes and weights are, and why.")
-    ] = None,
-    serve: Annotated[bool, typer.Option("--serve", help=f"Take the flags of `serve`, and its -np {PARALLEL}.")] = False,
-    compare: Annotated[
-        bool, typer.Option("--compare", help="Tabulate every GGUF model of a repository or folder.")
-    ] = False,
+    as_json: bool,
+    html: str | None,
+    why: str | None,
+    serve: bool,
+    compare: bool,
 ) -> None:
     """Show memory, splits, reasons and estimated speed. It loads no weights. The status is 1 if nothing fits."""
     from ..engine import loading
@@ -65,7 +67,7 @@ def plan(
     if not planned.fits:
         if as_json or found:
             notice(planned.refusal())
-        raise typer.Exit(1)
+        click.get_current_context().exit(1)
 
 
 def _compare(location: str, options: Options, as_json: bool) -> None:
@@ -75,4 +77,4 @@ def _compare(location: str, options: Options, as_json: bool) -> None:
     found = compare(location, options)
     result(json.dumps(found, indent=2) if as_json else printable(comparison_table(found)))
     if not any(row["fits"] for row in found["models"]):
-        raise typer.Exit(1)
+        click.get_current_context().exit(1)

@@ -1,26 +1,26 @@
 """`seamline quantize`"""
 
 import os
-from typing import Annotated
-
-import typer
 
 from ..errors import OptionError
 from ..options import QUANTIZATIONS, Options
-from .flags import LORA_HELP, LORA_SPELLINGS, ModelArgument, scaled_adapters
+from .command import argument, command, flag, takes_model
+from .flags import LORA_HELP, LORA_SPELLINGS, scaled_adapters
 from .output import notice
 from .signals import Terminated
 
 _TYPES = (*QUANTIZATIONS, "f16", "bf16", "f32")
 
 
+@command
+@takes_model
+@argument("out", "OUT.gguf", "The file to write.")
+@argument("kind", "TYPE", f"One of {', '.join(_TYPES)}.")
+@flag("threads", int, "Default: the physical cores.", "--threads", "-t")
+@flag("plugin", list[str], "A file that adds an architecture.")
+@flag("lora", list[str], f"{LORA_HELP} It is merged.", *LORA_SPELLINGS)
 def quantize(
-    model: ModelArgument,
-    out: Annotated[str, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
-    kind: Annotated[str, typer.Argument(metavar="TYPE", help=f"One of {', '.join(_TYPES)}.")],
-    threads: Annotated[int | None, typer.Option("--threads", "-t", help="Default: the physical cores.")] = None,
-    plugin: Annotated[list[str] | None, typer.Option("--plugin", help="A file that adds an architecture.")] = None,
-    lora: Annotated[list[str] | None, typer.Option(*LORA_SPELLINGS, help=f"{LORA_HELP} It is merged.")] = None,
+    model: str, out: str, kind: str, threads: int | None, plugin: list[str] | None, lora: list[str] | None
 ) -> None:
     """Convert and quantize a model, and write it as one GGUF file."""
     from ..engine.loading import describe

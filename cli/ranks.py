@@ -1,17 +1,14 @@
 """Commands under torchrun: rank 0 runs the command, and the others only do their share of the model."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
-from inspect import unwrap
+from copy import copy
 from typing import Any
 
 from ..errors import UnsupportedError
-from .flags import shared_flags
-from .serve import model_for_ranks
+from .command import Command
 
-Command = Callable[..., None]
 _LOADS_WEIGHTS = {"run": True, "bench": True, "serve": True, "plan": False, "graph": False}
 """The commands that work over ranks."""
 
@@ -23,18 +20,21 @@ def for_this_rank(command: Command) -> Iterator[Command]:
         return
     from ..engine.cluster.ranks import current_launch, ending_with_the_cluster
     from ..engine.loading import do_share
+    from .serve import model_for_ranks
 
-    launch, name = current_launch(), command.__name__
+    launch, name = current_launch(), str(command.name)
     if launch is None:
         yield command
         return
     if name not in _LOADS_WEIGHTS:
         raise UnsupportedError(f"{name} runs in one process. Start it without torchrun, or set SEAMLINE_CLUSTER=off.")
 
-    @wraps(unwrap(command))
     def share(**given: Any) -> None:
         model = given["model"] if "model" in given else model_for_ranks(given["models"], given["serving"])
         do_share(launch, model, given["options"], loading=_LOADS_WEIGHTS[name])
 
+    if launch.rank:
+        command = copy(command)
+        command.callback = share
     with ending_with_the_cluster():
-        yield shared_flags(share) if launch.rank else command
+        yield command

@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
 from ..options import Options
-from .flags import ModelArgument, shared_flags
+from .command import argument, command, flag, takes_model
 from .llama_cpp.table import listed_files, spellings_of
 from .output import notice
 
@@ -17,36 +15,37 @@ if TYPE_CHECKING:
     from ..engine.llm import LLM
 
 
-def _flag(name: str, help: str) -> Any:
-    return typer.Option(*spellings_of(name), help=help)
-
-
-@shared_flags
+@command
+@takes_model
+@argument("text", "[PROMPT]", "Piped text follows it. With neither: a conversation.", required=False)
+@flag("prompt", str, "The prompt, with stdin left alone.", *spellings_of("--prompt"))
+@flag("file", str, "Read the prompt from this file.", *spellings_of("--file"))
+@flag("system", str, "The system message.", *spellings_of("--system-prompt"))
+@flag("system_file", str, "Read the system message from this file.", *spellings_of("--system-prompt-file"))
+@flag("image", list[str], "A picture to go before the prompt. Repeatable.", *spellings_of("--image"))
+@flag("raw", bool, "Continue the text, with no chat template.", *spellings_of("--raw"))
+@flag("converse", bool, "On a terminal, go on talking after the prompt.", *spellings_of("--conversation"))
+@flag("single_turn", bool, "End the conversation after one reply.", *spellings_of("--single-turn"))
+@flag("history", bool, "Keep what is typed in a conversation for later ones.", "--history/--no-history", default=True)
+@flag("parse_special", bool, "Read spellings of control tokens as the tokens.", "--parse-special/--no-parse-special")
+@flag("escape", bool, r"Read \n, \t, \xNN and the like as escapes.", "--escape/--no-escape", "-e")
 def run(
-    model: ModelArgument,
+    model: str,
     options: Options,
     sampling: dict[str, Any],
     thinking: dict[str, Any],
-    text: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it. With neither: a conversation.")
-    ] = None,
-    prompt: Annotated[str | None, _flag("--prompt", "The prompt, with stdin left alone.")] = None,
-    file: Annotated[str | None, _flag("--file", "Read the prompt from this file.")] = None,
-    system: Annotated[str | None, _flag("--system-prompt", "The system message.")] = None,
-    system_file: Annotated[str | None, _flag("--system-prompt-file", "Read the system message from this file.")] = None,
-    image: Annotated[list[str] | None, _flag("--image", "A picture to go before the prompt. Repeatable.")] = None,
-    raw: Annotated[bool, _flag("--raw", "Continue the text, with no chat template.")] = False,
-    converse: Annotated[bool, _flag("--conversation", "On a terminal, go on talking after the prompt.")] = False,
-    single_turn: Annotated[bool, _flag("--single-turn", "End the conversation after one reply.")] = False,
-    history: Annotated[
-        bool, typer.Option("--history/--no-history", help="Keep what is typed in a conversation for later ones.")
-    ] = True,
-    parse_special: Annotated[
-        bool, typer.Option("--parse-special/--no-parse-special", help="Read spellings of control tokens as the tokens.")
-    ] = False,
-    escape: Annotated[
-        bool, typer.Option("--escape/--no-escape", "-e", help=r"Read \n, \t, \xNN and the like as escapes.")
-    ] = False,
+    text: str | None,
+    prompt: str | None,
+    file: str | None,
+    system: str | None,
+    system_file: str | None,
+    image: list[str] | None,
+    raw: bool,
+    converse: bool,
+    single_turn: bool,
+    history: bool,
+    parse_special: bool,
+    escape: bool,
 ) -> None:
     """Stream a reply to a prompt, or hold a conversation."""
     from ..engine.batching.generation import check_sampling

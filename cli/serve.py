@@ -4,14 +4,12 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError, SeamlineError, UnsupportedError, how_to_install
 from ..options import Options
 from ..server.settings import Entry, Settings, api_keys, public_name
-from .flags import shared_flags
+from .command import argument, command
 from .output import notice
 
 if TYPE_CHECKING:
@@ -22,10 +20,10 @@ _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "llguidance", "markdown_it"
 _MODELS = "Files, folders or hub names. Several load on demand. Default: all that `seamline list` shows."
 
 
-@shared_flags
+@command
+@argument("models", "[MODEL]...", _MODELS, nargs=-1)
 def serve(
-    *,
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODELS)] = None,
+    models: list[str] | None,
     options: Options,
     sampling: dict[str, Any],
     thinking: dict[str, Any],

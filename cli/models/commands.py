@@ -2,24 +2,25 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from ...errors import OptionError
 from ...options import Options
+from ..command import argument, command, flag
 from ..output import notice, printable, result
 
 if TYPE_CHECKING:
     from ...engine.local_models.listing import LocalModel
 
-HubArgument = Annotated[str, typer.Argument(metavar="NAME", help="owner/repo or owner/repo:Q4_K_M.")]
+_takes_hub_name = argument("name", "NAME", "owner/repo or owner/repo:Q4_K_M.")
 
 
-def pull(
-    name: HubArgument,
-    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Leave out the repository's projector.")] = False,
-) -> None:
+@command
+@_takes_hub_name
+@flag("no_mmproj", bool, "Leave out the repository's projector.")
+def pull(name: str, no_mmproj: bool) -> None:
     """Download a model from the hub, or its newest version."""
     from ...engine.local_models import hub_changes
 
@@ -31,10 +32,10 @@ def pull(
         file.close()
 
 
-def list_models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. Sizes are bytes.")] = False,
-    models_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Also show the models in this folder.")] = None,
-) -> None:
+@command
+@flag("as_json", bool, "Print JSON. Sizes are bytes.", "--json")
+@flag("models_dir", str, "Also show the models in this folder.", metavar="DIR")
+def list_models(as_json: bool, models_dir: str | None) -> None:
     """Show the models in the hub's cache and in Ollama's store. It uses no network."""
     from ...engine.local_models.listing import all_models, folder_models
 
@@ -51,7 +52,10 @@ def list_models(
             result(f"{name:{width}}  {size:>10}  {place:6}  {problem}".rstrip())
 
 
-def rm(name: HubArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False) -> None:
+@command
+@_takes_hub_name
+@flag("yes", bool, "Do not ask first.", "--yes", "-y")
+def rm(name: str, yes: bool) -> None:
     """Remove a model from the hub's cache. It asks first."""
     from ...engine.local_models.hub_changes import plan_removal
 
@@ -65,7 +69,7 @@ def rm(name: HubArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help=
         notice(f"Remove {removal.name}, which frees {freed}? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             notice("Nothing was removed.")
-            raise typer.Exit(1)
+            click.get_current_context().exit(1)
     removal.carry_out()
     result(printable(f"Removed {removal.name}, which freed {freed}."))
 

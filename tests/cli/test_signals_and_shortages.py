@@ -42,7 +42,7 @@ def ended(prelude, *arguments, **variables):
 
 
 # NumPy's extension imports `datetime`, and would report an interrupt as a broken installation.
-@pytest.mark.parametrize("module", ["seamline.cli.signals", "seamline.errors", "typer", "datetime", "numpy.linalg"])
+@pytest.mark.parametrize("module", ["seamline.cli.signals", "seamline.errors", "click", "datetime", "numpy.linalg"])
 def test_ctrl_c_during_an_import(tiny, module):
     assert ended(ON_IMPORT.format(module=module), "plan", tiny) == (130, "")
 

@@ -94,5 +94,5 @@ def test_help_imports_nothing_slow(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "seamline", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = set(re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE))
-    assert "Usage: seamline" in done.stdout and "typer" in imported
+    assert "Usage: seamline" in done.stdout and "click" in imported
     assert not imported & {*SLOW_TO_IMPORT, "fastapi", "seamline.engine", "seamline.graph"}
