@@ -16,6 +16,7 @@ from ..graph.dtypes import I32
 from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Weight
+from ..graph.record import record
 from ..graph.types import Sizes, Symbol, TensorType
 
 ALIGNMENT = 256
@@ -44,7 +45,7 @@ def host_beside(devices: Mapping[str, Backend], device: str) -> str:
     return next(name for name, other in devices.items() if other.is_host and rank_of(name) == rank_of(device))
 
 
-@dataclass(frozen=True)
+@record
 class Support:
     """True, or else the reason why not."""
 
@@ -131,7 +132,7 @@ class Tensor:
         return np.ndarray(self.type.bounds, dtype, self.buffer.memory, self.offset, [4 * s for s in self.strides])
 
 
-@dataclass(frozen=True)
+@record
 class Bindings:
     """Where everything that a split touches lives."""
 
@@ -170,7 +171,7 @@ class StatedRates(NamedTuple):
 NOT_STATED = StatedRates()
 
 
-@dataclass(frozen=True)
+@record
 class DeviceSettings:
     name: str
     budget: int | None = None
@@ -253,6 +254,11 @@ class Backend(ABC):
     @abstractmethod
     def upload_weight(self, tensor: Tensor, data: WeightData, experts: Iterable[int] | None = None) -> None:
         """Store a weight in this device's layout. Of a stack of experts, `experts` may name the only ones needed."""
+
+    def upload_weights(self, weights: Iterable[tuple[Tensor, WeightData]]) -> None:
+        """A model's, in the order of their places."""
+        for tensor, data in weights:
+            self.upload_weight(tensor, data)
 
     def map_weight(self, data: WeightData) -> Tensor:
         """For a host, which can compute on a weight where it lies in the file. It allocates nothing."""

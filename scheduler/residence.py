@@ -1,7 +1,7 @@
 """The buffers of a loaded model, and each value's place in them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ..backends.host_memory import ArrayWeight
 from ..backends.interface import Backend, Bindings, Buffer, BufferKind, Tensor, WeightData, host_beside
@@ -9,7 +9,7 @@ from ..graph.alias import Storage, alias_of, own_results, weight_of
 from ..graph.node import Node
 from ..graph.ops import Cache, Input, Weight
 from ..passes.memory import SCRATCH
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .footprint import Footprint
 
 Progress = Callable[[int], None]
@@ -41,12 +41,17 @@ class Residence:
     def load(self, weights: Mapping[str, WeightData], progress: Progress) -> None:
         for name, footprint in self._footprints.items():
             device = self._devices[name]
-            for op in footprint.offsets:
-                if isinstance(op, Weight):
-                    device.upload_weight(self._lasting[name, op], _as_read(op, weights[op.key]))
-                    progress(device.stored_size(op))
+            device.upload_weights(self._to_upload(name, weights, progress))
             for op in footprint.in_file:
                 self._lasting[name, op] = device.map_weight(weights[op.key])
+
+    def _to_upload(
+        self, name: str, weights: Mapping[str, WeightData], progress: Progress
+    ) -> Iterator[tuple[Tensor, WeightData]]:
+        for op in self._footprints[name].offsets:
+            if isinstance(op, Weight):
+                yield self._lasting[name, op], _as_read(op, weights[op.key])
+                progress(self._devices[name].stored_size(op))
 
     def bind(self, phase: Phase, arenas: Mapping[str, Buffer]) -> Bindings:
         nodes = phase.graph.nodes

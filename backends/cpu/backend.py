@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod
+from typing import NamedTuple
 
 import llvmlite
 import numpy as np
 
-from ...formats.codec import decode, encode
+from ...formats.codec import encode
 from ...graph.alias import alias_of, storage_of, weight_of
 from ...graph.dtypes import I32
 from ...graph.lazy import lazy
 from ...graph.node import Node, Precision
 from ...graph.ops import Cache, Weight
 from ...graph.types import Sizes
-from ..host_memory import ArrayWeight, HostMemoryBackend, upload_spans
+from ..host_memory import ArrayWeight, HostMemoryBackend
 from ..host_pages import switch_to_huge_pages
 from ..interface import (
     FINISHED,
@@ -30,19 +31,26 @@ from ..interface import (
 )
 from .isa import Isa, best_isa
 from .kernels.activations import TILE_TOKENS
-from .kernels.repack import repack
 from .layout import layout_of
 from .lowering import lower
 from .lowering.call import Call, Context, DeclinedError, Operand
 from .pool import ThreadPool
 from .restore import RepackedWeight
-from .tasks import Count, Stage, Task, TaskTable
+from .tasks import Offset, Stage, Task, TaskTable
+from .uploads import Uploads
 
 _LONGEST_CALL = 1 << 34
 """In the tasks' cost: a few tenths of a second on one core. A step can be abandoned only between native calls, so the
 split of a large batch is cut into calls of about this size. Any other is one call."""
 _LONG_CONTEXT = 768
 """From here on, attention reads enough of the cache to gain from huge pages."""
+
+
+class _Lowered(NamedTuple):
+    support: Support
+    scratch_bytes: int = 0
+    stages: Sequence[Stage] = ()
+    """Their bases are the node's operands, its results, and last its scratch memory."""
 
 
 class CpuBackend(HostMemoryBackend):
@@ -52,32 +60,32 @@ class CpuBackend(HostMemoryBackend):
         super().__init__(settings)
         self.threads = threads
         self.isa = isa or best_isa()
-        self._answers: dict[Call, tuple[Support, int]] = {}
+        self._lowered: dict[Call, _Lowered] = {}
         self._thread_owner: CpuBackend | None = None
 
     def _supports_op(self, node: Node) -> Support:
-        return self._answer(node)[0]
+        return self._lower(node).support
 
     def arithmetic(self) -> str:
         return f"{super().arithmetic()} {self.isa.name} llvmlite {llvmlite.__version__}"
 
     def scratch_size(self, node: Node) -> int:
-        return self._answer(node)[1]
+        return self._lower(node).scratch_bytes
 
-    def _answer(self, node: Node) -> tuple[Support, int]:
+    def _lower(self, node: Node, tensors: Sequence[Tensor] = ()) -> _Lowered:
         if not node.op.built_in:
-            return Support(f"it has no kernel for {node.op.name}"), 0
-        call = _call(node)
-        answer = self._answers.get(call)
-        if answer is None:
-            context = Context(self.isa, self.threads)
+            return _Lowered(Support(f"it has no kernel for {node.op.name}"))
+        call = _call(node, tensors)
+        lowered = self._lowered.get(call)
+        if lowered is None:
+            context = Context(self.isa, self.threads, Offset(len(call.operands) + len(call.results)))
             try:
-                lower(call, context)
-                answer = SUPPORTED, context.scratch_bytes
+                stages = lower(_with_offsets(call), context)
+                lowered = _Lowered(SUPPORTED, context.scratch_bytes, stages)
             except DeclinedError as reason:
-                answer = Support(str(reason)), 0
-            self._answers[call] = answer
-        return answer
+                lowered = _Lowered(Support(str(reason)))
+            self._lowered[call] = lowered
+        return lowered
 
     def stored_size(self, weight: Weight) -> int:
         if weight.dense:
@@ -86,22 +94,15 @@ class CpuBackend(HostMemoryBackend):
         return prod(experts) * layout_of(weight.type.dtype, self.isa.lanes).matrix_bytes(rows, columns)
 
     def upload_weight(self, tensor: Tensor, data: WeightData, experts: Iterable[int] | None = None) -> None:
-        dtype, shape = tensor.type.dtype, tensor.type.bounds
-        if tensor.dense_weight:
-            values = tensor.bytes(4 * prod(shape)).reshape(-1, 4 * shape[-1])
-            for _, _, span in upload_spans(tensor.type, None):
-                values[span] = data.rows(span) if dtype == I32 else decode(data.rows(span), dtype).view(np.uint8)
-                data.release()
-            return
-        layout, (height, columns) = layout_of(dtype, self.isa.lanes), shape[-2:]
-        for matrix, first, span in upload_spans(tensor.type, experts):
-            source = np.ascontiguousarray(data.rows(span))
-            bands = tensor.address + matrix * layout.matrix_bytes(height, columns) + layout.matrix_bytes(first, columns)
-            arguments = {"source": source.ctypes.data, "bands": bands, "rows": len(source), "columns": columns}
-            self.run_once(
-                Task(repack(layout=layout), arguments, [Count(len(source), per=layout.band_rows)], source.nbytes)
-            )
-            data.release()
+        uploads = Uploads(self._run_stages, self.isa.lanes)
+        uploads.add(tensor, data, experts)
+        uploads.finish()
+
+    def upload_weights(self, weights: Iterable[tuple[Tensor, WeightData]]) -> None:
+        uploads = Uploads(self._run_stages, self.isa.lanes)
+        for tensor, data in weights:
+            uploads.add(tensor, data)
+        uploads.finish()
 
     def download_weight(self, tensor: Tensor) -> WeightData:
         if tensor.dense_weight:
@@ -115,8 +116,12 @@ class CpuBackend(HostMemoryBackend):
         slices: list[list[Stage]] = [[]]
         cost = 0
         for node in nodes:
-            scratch = bindings.scratch.get(node)
-            stages = lower(_call(node, bindings), Context(self.isa, self.threads, scratch.address if scratch else 0))
+            operands, scratch = bindings.operands(node), bindings.scratch.get(node)
+            bases = [*(x.address for x in (*operands, *bindings.results[node])), scratch.address if scratch else 0]
+            lowered = self._lower(node, operands)
+            if not lowered.support:
+                raise DeclinedError(lowered.support.refusal)
+            stages = [[task.at(bases) for task in stage] for stage in lowered.stages]
             if cost > _LONGEST_CALL and node.type.bounds[0] > TILE_TOKENS:
                 slices, cost = [*slices, []], 0
             slices[-1] += stages
@@ -126,7 +131,10 @@ class CpuBackend(HostMemoryBackend):
         return _CompiledSplit(self, tables, bindings, caches)
 
     def run_once(self, task: Task) -> None:
-        self._pool.run(TaskTable([[task]], self.isa, self.threads))
+        self._run_stages([[task]])
+
+    def _run_stages(self, stages: Sequence[Stage]) -> None:
+        self._pool.run(TaskTable(stages, self.isa, self.threads))
 
     def share_threads(self, owner: Backend) -> None:
         assert isinstance(owner, CpuBackend)
@@ -160,21 +168,20 @@ class _CompiledSplit:
         return FINISHED
 
 
-def _call(node: Node, bindings: Bindings | None = None) -> Call:
-    """Without bindings, every address is 0."""
+def _call(node: Node, tensors: Sequence[Tensor]) -> Call:
+    """Every address is 0. `tensors` are the operands, once they have their places."""
     operands = [_operand(source) for source in node.inputs]
+    for number, tensor in enumerate(tensors):
+        if operands[number].form == "file":
+            *_, matrix, row, _ = (0, *tensor.stored().strides)
+            operands[number] = operands[number]._replace(file_steps=(matrix, row))
     results = [Operand(kind, kind.strides) for kind in node.types]
-    if bindings:
-        operands = [_bound(*pair) for pair in zip(operands, bindings.operands(node), strict=True)]
-        results = [r._replace(address=t.address) for r, t in zip(results, bindings.results[node], strict=True)]
     return Call(node.op, tuple(operands), tuple(results), node.precision or Precision(wide=True))
 
 
-def _bound(operand: Operand, tensor: Tensor) -> Operand:
-    if operand.form == "file":
-        *_, matrix, row, _ = (0, *tensor.stored().strides)
-        operand = operand._replace(file_steps=(matrix, row))
-    return operand._replace(address=tensor.address)
+def _with_offsets(call: Call) -> Call:
+    every = tuple(x._replace(address=Offset(base)) for base, x in enumerate((*call.operands, *call.results)))
+    return call._replace(operands=every[: len(call.operands)], results=every[len(call.operands) :])
 
 
 def _operand(node: Node) -> Operand:

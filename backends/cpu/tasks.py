@@ -2,12 +2,12 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...graph.record import record
 from ...graph.types import Dim, Sizes, Symbol
 from .dsl.kernel import Form, Specialised
 from .isa import Isa
@@ -21,7 +21,7 @@ _ROUNDS = ((4, 1 << 18), (16, 1 << 22))
 """The most chunks that a thread gets, if they cost this much on average. Each one restarts the streams from memory."""
 
 
-@dataclass(frozen=True)
+@record
 class Count:
     """⌈dim · times / per⌉ + plus"""
 
@@ -36,8 +36,23 @@ class Count:
         return -(-dim * self.times // self.per) + self.plus
 
 
-@dataclass(frozen=True)
-class Task:
+class Offset(int):
+    """An address, counted from one of a task's `bases`. So one lowering serves every layer."""
+
+    base: int
+
+    def __new__(cls, base: int, offset: int = 0) -> "Offset":
+        made = super().__new__(cls, offset)
+        made.base = base
+        return made
+
+    def __add__(self, further: int) -> "Offset":
+        return Offset(self.base, int(self) + further)
+
+    __radd__ = __add__
+
+
+class Task(NamedTuple):
     """One kernel over a number of units, which threads may take in any order."""
 
     kernel: Specialised
@@ -46,6 +61,10 @@ class Task:
     """The number of units is the product of these."""
     cost: int
     """Roughly the bytes that it moves at the symbols' bounds. Cheap tasks are not worth dividing finely."""
+    bases: Sequence[int] = ()
+
+    def at(self, bases: Sequence[int]) -> "Task":
+        return Task(self.kernel, self.arguments, self.units, self.cost, bases)
 
 
 Stage = Sequence[Task]
@@ -70,22 +89,32 @@ class Column(IntEnum):
 ROW_SLOTS = Column.FACTORS + 4 * MOST_FACTORS
 
 
+class _Encoded(NamedTuple):
+    """What a task has in common with itself at other bases."""
+
+    row: list[int]
+    slots: list[int]
+    offsets: list[tuple[int, int]]
+    """The slots that hold one, each with its base."""
+
+
 class TaskTable:
     def __init__(self, stages: Sequence[Stage], isa: Isa, threads: int) -> None:
         self._cells: dict[int | str, tuple[Any, int]] = {}
         rows: list[list[int]] = []
         slots: list[int] = []
+        encoded: dict[tuple[int, ...], _Encoded] = {}
         for stage in stages:
             following, worth = len(rows) + len(stage), most_chunks(sum(task.cost for task in stage), threads)
             for task in stage:
-                row = [0] * Column.FACTORS
-                row[Column.KERNEL], row[Column.SLOTS] = address_of(task.kernel, isa), 8 * len(slots)
-                row[Column.NEXT_STAGE], row[Column.MOST_SHARED] = following, worth
-                row[Column.MOST_CHUNKS] = most_chunks(task.cost, threads)
-                for factor in (*task.units, *[Count(1)] * (MOST_FACTORS - len(task.units))):
-                    row += self._cell(factor.dim), factor.times, factor.per, factor.plus
+                key = id(task.kernel), id(task.arguments), id(task.units), task.cost
+                own = encoded[key] = encoded.get(key) or self._encoded(task, isa, threads)
+                row, first = own.row.copy(), len(slots)
+                row[Column.SLOTS], row[Column.NEXT_STAGE], row[Column.MOST_SHARED] = 8 * first, following, worth
                 rows.append(row)
-                slots += self._arguments(task)
+                slots += own.slots
+                for slot, base in own.offsets:
+                    slots[first + slot] += task.bases[base]
         self._slots = np.array(slots, np.int64)
         self._table = np.array([*rows, [1] * ROW_SLOTS], np.int64)  # the search for a stage to share ends at the last
         self.rows = self._table[:-1]
@@ -96,6 +125,14 @@ class TaskTable:
     def set_sizes(self, sizes: Sizes) -> None:
         for name, cell in self._symbols:
             cell[0] = sizes[name]
+
+    def _encoded(self, task: Task, isa: Isa, threads: int) -> _Encoded:
+        row, slots = [0] * Column.FACTORS, self._arguments(task)
+        row[Column.KERNEL], row[Column.MOST_CHUNKS] = address_of(task.kernel, isa), most_chunks(task.cost, threads)
+        for factor in (*task.units, *[Count(1)] * (MOST_FACTORS - len(task.units))):
+            row += self._cell(factor.dim), factor.times, factor.per, factor.plus
+        offsets = [(slot, value.base) for slot, value in enumerate(slots) if isinstance(value, Offset)]
+        return _Encoded(row, list(map(int, slots)), offsets)
 
     def _cell(self, dim: Dim) -> int:
         """The address where kernels find this size."""

@@ -5,7 +5,7 @@ from operator import or_
 
 from ..bit_fields import shifted
 from ..bit_moves import fields_of, word_runs
-from ..dsl import UNSIGNED, Bytes, Int, Kernel, Pointer, Value, Work, loop, minimum, transpose, u32
+from ..dsl import UNSIGNED, Bytes, Int, Kernel, Longs, Pointer, Value, Work, loop, minimum, transpose, u8, u32
 from ..layout import Layout
 
 
@@ -15,6 +15,13 @@ def repack(work: Work, source: Bytes, bands: Bytes, rows: Int, columns: Int, *, 
     row_step = columns // layout.dtype.block_values * layout.dtype.block_bytes
     for band in work.units():
         repack_band(layout, source, row_step, rows, columns, band, bands + band * band_bytes(layout, columns))
+
+
+@Kernel
+def touch(work: Work, places: Longs) -> None:
+    """A unit writes one byte, so that the system provides its page."""
+    for index in work.units():
+        Pointer.at(places[index], u8)[0] = 0
 
 
 def band_bytes(layout: Layout, columns: Value) -> Value:

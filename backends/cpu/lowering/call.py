@@ -89,7 +89,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Context:
-    """Hands out a node's scratch memory. Lowering with no addresses finds out how much that is."""
+    """Hands out a node's scratch memory, and so finds out how much that is."""
 
     isa: Isa
     threads: int
