@@ -1,7 +1,6 @@
 """What each op computes, in plain NumPy. Every other implementation is tested against this one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -17,13 +16,14 @@ from ..graph.expressions import Expression
 from ..graph.formulas import SOFTMAX, SOFTMAX_WITH_SINK
 from ..graph.matmuls import Linear, Matmul
 from ..graph.node import Op
+from ..graph.record import record
 from ..graph.types import Sizes
 from ..graph.within_ops import AttentionWithin, MaskWithin, ScoresWithin, ValuesWithin, Within
 
 Array = NDArray[Any]
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     """A weight or cache in its own type. The last axis holds one row's bytes."""
 

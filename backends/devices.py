@@ -1,18 +1,18 @@
 """Device strings, such as `cuda@24GiB/no-attention,cpu@12GiB`, and the back ends that they stand for."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 
 from ..errors import DeviceError, OptionError
 from ..graph.op_names import op_names
+from ..graph.record import record
 from ..options import bytes_in
 from . import host_probe
 from .cuda import DEFAULT_CAPABILITY, OLDEST_CAPABILITY, discovery
 from .interface import NOT_STATED, Backend, DeviceSettings, StatedRates
 from .reference import ReferenceBackend
 from .remote.launch import MOST_RANKS, Launch
-from .sim import SimBackend
 
 _HOSTS = ("cpu", "reference")
 _FORMER_OPS = {
@@ -38,7 +38,7 @@ _RATES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class DeviceSpec:
     kind: str
     index: int | None = None
@@ -196,6 +196,8 @@ def _named(specs: list[DeviceSpec]) -> list[tuple[DeviceSpec, str]]:
 def _accelerator(spec: DeviceSpec, name: str, cuda_graphs: bool) -> Backend:
     settings = DeviceSettings(name, spec.memory, refused_ops=spec.refused_ops, stated=spec.stated)
     if spec.kind == "sim":
+        from .sim import SimBackend
+
         return SimBackend(settings)
     if spec.index is not None or spec.memory is None:
         return discovery.open_card(settings, spec.capability, cuda_graphs)

@@ -1,7 +1,6 @@
 """The part of a back end whose buffers lie in this process's memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DoesNotFitError
+from ..graph.record import record
 from ..graph.types import Sizes, TensorType
 from .host_pages import zero_pages
 from .interface import Backend, Buffer, BufferKind, Tensor, WeightData
@@ -17,7 +17,7 @@ _UPLOAD_VALUES = 1 << 23
 _UPLOAD_ROWS = 256  # a multiple of every layout's tile
 
 
-@dataclass(frozen=True)
+@record
 class ArrayWeight:
     """A weight whose stored bytes are already in memory."""
 

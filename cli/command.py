@@ -17,8 +17,9 @@ class Count(click.types.IntParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         whole, point, fraction = str(value).strip().partition(".")
-        number = super().convert(whole if point and set(fraction) == {"0"} else value, param, ctx)  # as in 512.0
-        return self._range.convert(number, param, ctx)
+        if point and set(fraction) == {"0"}:  # as in 512.0
+            value = whole
+        return self._range.convert(super().convert(value, param, ctx), param, ctx)
 
 
 class _Argument(click.Argument):

@@ -54,7 +54,7 @@ def run(
     from ..engine.llm import batcher_of
     from ..engine.loading import load_for_text
     from .prompts import file_text, given_prompt, image_part, on_a_terminal, unescape, with_images
-    from .terminal import display, loop
+    from .terminal import display
 
     read: Callable[[str], str] = unescape if escape else str
     if "stop" in sampling:
@@ -90,6 +90,8 @@ def run(
             notice(f"note: {choice}")
         conversation = Conversation(llm, opening, keywords, as_events=display.is_terminal(sys.stdout))
         if text is None or (converse and on_a_terminal()):
+            from .terminal import loop
+
             loop.converse(conversation, text, read, single_turn, history, images)
             return
         question: dict[str, Any] = {"role": "user", "content": with_images(images, text)}

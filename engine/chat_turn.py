@@ -4,7 +4,6 @@ from ..text import Sampling, TokenLogprobs
 from ..text.chat.turn import TURN_KEYWORDS, ChatTurn, prepare_turn, with_response_format
 from ..text.sampling.keywords import SAMPLING_KEYWORDS
 from ..text.tool_calls.deltas import CallPart, Delta, ToolCall
-from ..text.tool_calls.reply_parser import ReplyParser
 
 __all__ = [
     "SAMPLING_KEYWORDS",
@@ -12,7 +11,6 @@ __all__ = [
     "CallPart",
     "ChatTurn",
     "Delta",
-    "ReplyParser",
     "Sampling",
     "TokenLogprobs",
     "ToolCall",

@@ -20,13 +20,12 @@ from .batching.generation import Reply, Request
 from .batching.replies import Call, await_replies
 from .batching.streams import EventStream, ReplyStream
 from .chat_turn import TURN_KEYWORDS, prepare_turn
-from .diagnostics.checking import Comparison, check_nodes
-from .diagnostics.inspection import read_nodes
 from .keywords.reply_keywords import read_keywords
 from .session import Session
 
 if TYPE_CHECKING:
-    from .weights.adapters import Adapters
+    from .diagnostics.checking import Comparison
+    from .weights.adapters.adapters import Adapters
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -147,6 +146,8 @@ class LLM:
     def read(self, tokens: Sequence[int], *names: str) -> dict[str, NDArray[Any]]:
         """The values of named nodes for these tokens, from an empty context. `seamline graph` lists the names."""
         ids = self._checked(tokens)
+        from .diagnostics.inspection import read_nodes
+
         return self._batcher.alone(lambda session: read_nodes(session, ids, names))
 
     def memory(self) -> dict[str, dict[str, int]]:
@@ -175,7 +176,9 @@ class LLM:
     def _rerank(self, *arguments: Any, **keywords: Any) -> tuple[NDArray[np.float32], int]:
         raise UnsupportedError(f"{self._session.model.file.name} is a model for generation. Use a reranker.")
 
-    def _check(self, text: str) -> list[Comparison]:
+    def _check(self, text: str) -> "list[Comparison]":
+        from .diagnostics.checking import check_nodes
+
         ids = self._checked(self.tokenizer._first_ids(text, self.plan.context)[: self.plan.context])
         return self._batcher.alone(lambda session: check_nodes(session, ids))
 

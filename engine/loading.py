@@ -15,8 +15,6 @@ from ..formats import ModelFile, open_model
 from ..options import Options
 from ..scheduler.plan import Plan
 from ..text import Tokenizer, read_tokenizer
-from .embedding.folder import with_modules_of
-from .embedding.llm import EmbeddingLLM
 from .embedding.model import EmbeddingModel, is_embedder, predicting
 from .images.finding import open_projector
 from .keywords.llama_cpp_python import names_our_options
@@ -27,7 +25,7 @@ from .plugins import read_plugins
 from .session import Session
 from .speculative.draft_plan import open_draft
 from .text_files import read_text_file
-from .weights.adapters import base_of, open_adapter
+from .weights.adapters.opening import base_of, open_adapter
 
 Location = str | os.PathLike[str]
 ReadTokenizer = Callable[[ModelFile, Options], Tokenizer | SeamlineError]
@@ -56,6 +54,8 @@ def _load(model: Location, options: dict[str, Any], read: ReadTokenizer) -> LLM:
 def llm_of(model: Model, planned: Plan, tokenizer: Tokenizer | SeamlineError) -> LLM:
     _warn_of(planned)
     if isinstance(model, EmbeddingModel):
+        from .embedding.llm import EmbeddingLLM
+
         return EmbeddingLLM(model, planned, tokenizer, partial(_predictor_of, model, tokenizer))
     return LLM(Session(model, planned), tokenizer)
 
@@ -113,6 +113,8 @@ def describe(
             raise OptionError(
                 f"The base of {model} is {base}, another adapter. Name their model, and both with --lora."
             )
+        from .embedding.folder import with_modules_of
+
         file = with_modules_of(adapter, file)
     return _with_companions(file, options, check, download=download)
 
@@ -179,7 +181,8 @@ def _described(
     launch = current_launch()
     if launch is None:
         check = partial(_check_loadable, read)
-        yield describe(model, options, download=loading, check=check, finds_projector=True), plan_model
+        described = describe(model, options, download=loading, check=check, finds_projector=True)
+        yield described, partial(plan_model, cached=loading)
         return
     if launch.rank:
         do_share(launch, model, options, loading=loading)

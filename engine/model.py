@@ -40,7 +40,7 @@ from .weights.weight_data import array_weights, converted, with_scales_folded
 if TYPE_CHECKING:
     from ..backends.cpu.encoder import Encoder
     from .images.projector import Projector
-    from .weights.adapters import Adapters
+    from .weights.adapters.adapters import Adapters
 
 OUTPUT_LIMIT = 16
 """Logits for a whole batch would outweigh the arena, so callers that want them run the head in slices."""
@@ -85,6 +85,7 @@ class Model:
         scales = {name.removesuffix("weight") + "scale" for name in self.tables}
         unchanged = {name: each for name, each in self.stored_weights.items() if name in self.tables or name in scales}
         self.weights = self.weights_as(options.quantize) | unchanged if options.quantize else self.stored_weights
+        self.known_graphs: dict[tuple[str, int, int, int, int | None], ModelGraph] = {}
         self._graphs = lru_cache(maxsize=4)(partial(type(self)._graph, proxy(self)))  # no cycle: they go when it does
         self.most_drafted = options.most_drafted if options.asks_for_drafts else 0
         self.draft = Model(draft_file, draft_options(options, draft_file)) if draft_file and not beside else None
@@ -102,13 +103,18 @@ class Model:
         """Whether it can give logits, whatever its purpose."""
         return True
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its graphs follow from its own header, its options and Seamline's code alone."""
+        return type(self) is Model and len(self.files) == 1 and self.architecture.built_in and not self._rewrites
+
     def _read(self) -> Translated:
         return read_as(self.file, self.architecture)
 
     def _adapters(self) -> "Adapters | None":
         if not self.adapter_files:
             return None
-        from .weights.adapters import Adapters
+        from .weights.adapters.adapters import Adapters
 
         return Adapters(self.adapter_files, self)
 
@@ -236,7 +242,8 @@ class Model:
 
     def graph(self, phase: str, context: int, batch: int, snapshots: int = 0, tokens: int | None = None) -> ModelGraph:
         """`tokens` narrows a step, and leaves the cache as the batch sizes it."""
-        return self._graphs(phase, context, batch, snapshots, tokens)
+        asked = phase, context, batch, snapshots, tokens
+        return self.known_graphs.get(asked) or self._graphs(*asked)
 
     def _limits(self, phase: str, context: int, batch: int, snapshots: int, tokens: int | None) -> StepLimits:
         options = self.options

@@ -13,8 +13,8 @@ from ..options import Options
 from ..scheduler.fitting import fit
 from ..scheduler.plan import Plan
 from ..scheduler.planning import make_plan
-from ..scheduler.speed.estimate import decode_for_choosing
 from ..scheduler.trials import DECODE, Trial, Trials
+from . import plan_cache
 from .model import Model
 from .prompt_cache.opening import prompt_cache_notes
 from .speculative.draft_plan import limits_of_auto
@@ -26,8 +26,8 @@ _SHORT_CONTEXT = 1024
 """Less than fitting would choose on its own, but still of use."""
 
 
-def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool = True) -> Plan:
-    """On the devices that the options name, unless they are given."""
+def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool = True, cached: bool = False) -> Plan:
+    """On the devices that the options name, unless they are given. `cached` is for a plan that is to be loaded."""
     options = model.options
     with _without_collection():
         devices = devices or open_devices(options.devices, options.threads, options.cuda_graphs)
@@ -36,7 +36,11 @@ def plan_model(model: Model, devices: Sequence[Backend] = (), *, remedies: bool 
             raise UnsupportedError(f"{what} does not run across ranks. Use --draft lookup, or leave --draft out.")
         if options.prompt_cache and any(rank_of(device.name) for device in devices):
             raise UnsupportedError("A prompt cache on disk does not work across ranks. Leave --prompt-cache out.")
-        plan = make_plan(model.workload(), devices, options)
+        entry = plan_cache.entry_for(model, devices) if cached else None
+        known = plan_cache.recall(entry, model) if entry else {}
+        plan = make_plan(model.workload(), devices, options, known)
+        if entry and plan.fits and (DECODE, plan.trial.arrangement) not in known:
+            plan_cache.keep(entry, model, plan)
         return replace(
             plan,
             choices=[*plan.choices, *model.notes(plan), *prompt_cache_notes(options, plan)],
@@ -53,6 +57,8 @@ def advised(model: Model, plan: Plan) -> Plan:
 
 def _hints(model: Model, plan: Plan) -> Iterator[str]:
     """Fitting gets back what the user pinned, at the same context."""
+    from ..scheduler.speed.estimate import decode_for_choosing
+
     options, trial, usual = model.options, plan.trial, Options()
     pins = {name: getattr(usual, name) for name in _PINS if getattr(options, name) != getattr(usual, name)}
     has_cards = not all(device.is_host for device in trial.devices.values())

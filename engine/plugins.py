@@ -37,12 +37,14 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
         with architecture.faults_explained(file.name):
             return architecture.checkpoint.when(Settings(file.metadata, file.name))
 
-    def known() -> dict[str, Architecture]:
-        candidates = [*registered(), *read_plugins(plugins).architectures]
+    def known(name: str = "") -> dict[str, Architecture]:
+        candidates = [*registered(name), *read_plugins(plugins).architectures]
         if file.container == "gguf":
             return {each.name: each for each in candidates}
         return {kind: each for each in candidates for kind in each.checkpoint.model_types if suits(each, kind)}
 
+    if file.container == "gguf" and (found := known(wanted).get(wanted)):
+        return found
     # Listing the installed packages is slow, so it waits until a name is unknown.
     faults = [] if wanted in known() else list(_import_installed())
     if found := known().get(wanted):

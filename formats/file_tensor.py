@@ -1,7 +1,6 @@
 """Tensors that lie in a file, and the checks that let kernels trust their extents."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import UnsupportedError
 from ..graph.dtypes import DTYPES
+from ..graph.record import record
 from ..graph.types import TensorType
 from .diagnosis import cut_short, damaged, quoted
 from .sources import Source
@@ -17,7 +17,7 @@ from .sources import Source
 _LARGEST_EMPTY_SHAPE = 1 << 24
 
 
-@dataclass(frozen=True)
+@record
 class FileTensor:
     name: str
     type: TensorType

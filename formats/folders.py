@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import ModelFileError
 from ..graph.lazy import lazy
+from ..graph.record import record
 from . import limits
 from .diagnosis import damaged, over_limit, quoted, wrong_content
 from .sources import MappedFile, Source
@@ -32,7 +32,7 @@ class Folder(Protocol):
         """A small file, all of it."""
 
 
-@dataclass(frozen=True)
+@record
 class LocalFolder:
     path: Path
 

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from ..errors import ModelFileError, UnsupportedError
 from ..graph import dtypes
 from ..graph.dtypes import DType
+from ..graph.record import record
 from ..graph.types import TensorType
 from . import limits
 from .diagnosis import cut_short, damaged, over_limit, quoted, wrong_content
@@ -68,7 +68,7 @@ _NUMBERS = {kind: struct.Struct("<" + code) for kind, code in _NUMBER_CODES.item
 _FIRST_READ = 1 << 18
 
 
-@dataclass(frozen=True)
+@record
 class GgufHeader:
     metadata: dict[str, Any]
     tensors: dict[str, FileTensor]

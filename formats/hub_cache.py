@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelFileError, OptionError
+from ..graph.record import record
 from .atomic import replace_when_done
 from .folders import stays_inside
 
@@ -33,7 +33,7 @@ def cache_only() -> Iterator[None]:
         MAY_ASK_THE_HUB.reset(token)
 
 
-@dataclass(frozen=True)
+@record
 class Listing:
     """The files of a repository at one commit."""
 

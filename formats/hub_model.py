@@ -4,11 +4,12 @@ import re
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..errors import ModelFileError, SeamlineError, SeamlineWarning
+from ..graph.record import record
 from .file_tensor import FileTensor
 from .folders import TOOL_TEMPLATE, LocalFolder, read_json
 from .gguf_model import gguf_models, open_gguf
@@ -44,7 +45,7 @@ _WITHOUT_TOKENIZER_JSON = ("vocab.txt", "added_tokens.json")
 TEXT_FILES = (*_NEEDED_FILES, *_FURTHER_FILES, *_WITHOUT_TOKENIZER_JSON)
 
 
-@dataclass(frozen=True)
+@record
 class HubFolder:
     name: str
     cache: CachedRepository

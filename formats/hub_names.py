@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from ..errors import ModelFileError
+from ..graph.record import record
 from .gguf_model import DRAFT_HEAD, SHARD_NAME, gguf_models, shard_names
 from .sources import AbsentFileError
 
@@ -25,7 +25,7 @@ _PREFERRED = "Q4_K_M Q8_0 Q4_K Q4([_01]{,2}$|K) IQ4 MXFP4 NVFP4 Q5 Q6 Q8 FP?8 B?
 """Where no tag is given: llama.cpp's two, then the nearest to four bits that lose little."""
 
 
-@dataclass(frozen=True)
+@record
 class HubName:
     repo: str
     tag: str | None = None

@@ -1,10 +1,10 @@
 """Which type each tensor gets when a model is quantized. The mixtures are those that llama.cpp's labels name."""
 
 import re
-from dataclasses import dataclass
 
 from ..graph import dtypes
 from ..graph.dtypes import DTYPES, DType
+from ..graph.record import record
 from ..graph.types import TensorType
 
 _FALLBACKS = {dtypes.Q4_K: dtypes.Q5_0, dtypes.Q5_K: dtypes.Q5_1, dtypes.Q6_K: dtypes.Q8_0}
@@ -19,7 +19,7 @@ _VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate")
 _LAYERS_OF_70B = 80
 
 
-@dataclass(frozen=True)
+@record
 class Mix:
     label: str
     """Such as `q4_k_m` or `f16`."""

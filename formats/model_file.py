@@ -1,12 +1,13 @@
 """What a reader hands over, whatever the container was."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..graph.record import record
 from ..graph.types import TensorType
 from .sources import MappedFile
 
@@ -38,7 +39,7 @@ class TextFiles(Protocol):
         """
 
 
-@dataclass(frozen=True)
+@record
 class ModelFile:
     name: str
     """The model as the user named it, for messages."""

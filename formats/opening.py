@@ -9,7 +9,6 @@ from pathlib import Path
 from ..errors import ModelFileError, OptionError
 from .folders import LocalFolder, read_text
 from .gguf_model import SHARD_NAME, gguf_models, open_gguf
-from .hub_model import open_hub_model
 from .hub_names import parse_hub_name
 from .model_file import ModelFile
 from .ollama.store import SCHEME, open_ollama_model
@@ -42,6 +41,8 @@ def open_model(
     if isinstance(source, str) and name.startswith(SCHEME):
         return open_ollama_model(name)
     if isinstance(source, str) and (hub_name := parse_hub_name(name)):
+        from .hub_model import open_hub_model
+
         return open_hub_model(hub_name, download=download, before_download=before_download)
     raise ModelFileError(
         f"{name} does not exist. Name a GGUF file, a folder with {CONFIG} and safetensors, "

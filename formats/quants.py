@@ -7,7 +7,7 @@ Back ends read these descriptions to repack and to multiply, so a new format nee
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..graph import dtypes
 from ..graph.dtypes import DType
+from ..graph.record import record
 
 
 class Piece(NamedTuple):
@@ -26,7 +27,7 @@ class Piece(NamedTuple):
     bits: int
 
 
-@dataclass(frozen=True)
+@record
 class Integers:
     """A block's worth of unsigned integers, each in pieces, lowest first. They stand for `step · value - zero`."""
 
@@ -44,7 +45,7 @@ class Integers:
         return len(self.pieces)
 
 
-@dataclass(frozen=True)
+@record
 class Factor:
     """One float per block."""
 
@@ -56,7 +57,7 @@ class Factor:
         return 2 if self.encoding == "f16" else 1
 
 
-@dataclass(frozen=True)
+@record
 class BlockFormat:
     dtype: DType
     codes: Integers
@@ -177,7 +178,7 @@ _FORMATS = (
 BLOCK_FORMATS = {block_format.dtype: block_format for block_format in _FORMATS}
 
 
-@dataclass(frozen=True)
+@record
 class GridCodes:
     """Each index picks a run of four or eight codes from `grid_rows(grid)`."""
 
@@ -187,7 +188,7 @@ class GridCodes:
     """Each negates some of eight codes, lowest bit first. If it has seven bits, the eighth makes their sum even."""
 
 
-@dataclass(frozen=True)
+@record
 class TernaryCodes:
     """A byte is a fraction of 256, and its digits in base 3 are the codes plus one."""
 
@@ -195,7 +196,7 @@ class TernaryCodes:
     """For each code: its byte, and how many digits come before it there."""
 
 
-@dataclass(frozen=True)
+@record
 class PackedFormat:
     """weight = scale · group_factors[group_scale] · code, where a code is a signed byte."""
 

@@ -9,6 +9,7 @@ from .dtypes import FLOATS
 from .expressions import Expression
 from .node import Op, require
 from .ops import CacheRead, Map, Rope, Values, WriteRows, f32
+from .record import record
 from .rotary import Rotary
 from .types import Symbol, TensorType
 
@@ -63,7 +64,7 @@ class Heads(NamedTuple, Generic[T]):
     """The positions, and any divisors."""
 
 
-@dataclass(frozen=True)
+@record
 class RotateAndWrite(Op):
     """All that lies between a layer's projections and its attention: rope, and both cache writes.
 

@@ -1,7 +1,6 @@
 """Which operands are indices, and how large they may be. Native kernels trust them, so someone must check."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,6 +9,7 @@ from ..errors import GraphError
 from . import ops
 from .matmuls import ExpertLinear
 from .node import Graph, Node, Op
+from .record import record
 from .types import Sizes, Symbol, TensorType
 
 
@@ -50,7 +50,7 @@ def index_uses(graph: Graph) -> Iterator[tuple[Node, Node, int]]:
             yield node, origin(node.inputs[operand]), limit
 
 
-@dataclass(frozen=True)
+@record
 class CheckIndices(Op):
     """Stands between a plugin's op and a kernel. It runs where and as a plugin's op does."""
 

@@ -1,7 +1,6 @@
 """Products: by weights, with slots for the expressions around them, and between two computed values."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import compress, islice, zip_longest
 from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -10,12 +9,13 @@ from .expressions import Expression, call, operand, operands
 from .node import Op, require
 from .ops import Map, f32
 from .ranges import Range, projected
+from .record import record
 from .types import TensorType, broadcast
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Projection:
     """One result of a `Linear`: a product, or two that its epilogue joins, as a gate does."""
 
@@ -65,7 +65,7 @@ class Unpacked(NamedTuple, Generic[T]):
         return [*self.x, *projected, *([] if self.chosen is None else [self.chosen])]
 
 
-@dataclass(frozen=True)
+@record
 class Linear(Op):
     """x · matrixᵀ · scale + bias. A stack of matrices has one for each head of [tokens, heads, width]."""
 
@@ -109,7 +109,7 @@ class Linear(Op):
         return projected(given[0])
 
 
-@dataclass(frozen=True)
+@record
 class ExpertLinear(Linear):
     """Multiplies [tokens, width] or [tokens, used, width] by each chosen expert of [experts, rows, width]."""
 
@@ -130,7 +130,7 @@ def _product(x: TensorType, matrix: TensorType, chosen: TensorType | None) -> Te
     return f32(*x.shape[:-1], matrix.shape[-2])
 
 
-@dataclass(frozen=True)
+@record
 class Matmul(Op):
     """[…, m, k] times […, k, n], in f32. The leading axes broadcast."""
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..errors import GraphError
 from .lazy import lazy
 from .ranges import UNBOUNDED, Range
+from .record import record
 from .types import Shape, TensorType
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def require(condition: object, rule: str) -> None:
         raise GraphError(rule)
 
 
-@dataclass(frozen=True)
+@record
 class Precision:
     """What a back end must honour, or else decline the op."""
 
@@ -92,7 +93,7 @@ class Precision:
     """Weights and activations may both be rounded to 16 bits, with a scale, whatever the weights' type."""
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     device: str
     reason: str

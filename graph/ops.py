@@ -15,6 +15,7 @@ from .dtypes import F32, FLOATS, I32
 from .expressions import Expression
 from .node import Op, require
 from .ranges import PROJECTED, UNBOUNDED, WEIGHT, Range, range_of
+from .record import record
 from .rotary import Rotary
 from .types import Dim, Shape, Symbol, TensorType, upper_bound
 
@@ -30,7 +31,7 @@ def i32(*shape: int | Symbol) -> TensorType:
     return TensorType(I32, shape)
 
 
-@dataclass(frozen=True)
+@record
 class Leaf(Op):
     """A tensor that comes from outside the graph, found by `key`."""
 
@@ -47,7 +48,7 @@ class Leaf(Op):
         return self.type
 
 
-@dataclass(frozen=True)
+@record
 class Input(Leaf):
     """Given anew at each step."""
 
@@ -56,7 +57,7 @@ class Input(Leaf):
         return super().infer(*operands)
 
 
-@dataclass(frozen=True)
+@record
 class Weight(Leaf):
     in_file: bool = False
     """It is read where it lies in the mapped file, and takes none of the device's memory."""
@@ -76,7 +77,7 @@ class Weight(Leaf):
         return super().infer(*operands)
 
 
-@dataclass(frozen=True)
+@record
 class Cache(Leaf):
     """The first version of a paged cache: [pages, PAGE_CELLS, heads, head size]. It outlives the step."""
 
@@ -92,7 +93,7 @@ class Cache(Leaf):
         return super().infer(*operands)
 
 
-@dataclass(frozen=True)
+@record
 class Rearrangement(Op):
     """Its result holds values of its first operand, or values that are no larger."""
 
@@ -103,7 +104,7 @@ class Rearrangement(Op):
         return True
 
 
-@dataclass(frozen=True)
+@record
 class View(Rearrangement):
     is_view = row_by_row = True
 
@@ -112,7 +113,7 @@ class View(Rearrangement):
         return self
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(View):
     shape: Shape
 
@@ -140,7 +141,7 @@ def _between_symbols(shape: Shape) -> list[int | Symbol]:
     return [*parts, prod(run)]
 
 
-@dataclass(frozen=True)
+@record
 class Permute(View):
     axes: tuple[int, ...]
 
@@ -150,7 +151,7 @@ class Permute(View):
         return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.axes))
 
 
-@dataclass(frozen=True)
+@record
 class Slice(View):
     axis: int
     start: int
@@ -166,7 +167,7 @@ class Slice(View):
         return TensorType(x.dtype, (*x.shape[: self.axis], self.stop - self.start, *x.shape[self.axis + 1 :]))
 
 
-@dataclass(frozen=True)
+@record
 class Pick(View):
     """One result of a node that has several."""
 
@@ -180,7 +181,7 @@ class Pick(View):
         return self.type
 
 
-@dataclass(frozen=True)
+@record
 class Copy(Rearrangement):
     """The same values, laid out in row-major order."""
 
@@ -191,7 +192,7 @@ class Copy(Rearrangement):
         return TensorType(I32 if x.dtype == I32 else F32, x.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Transfer(Op):
     """The same values, on this node's device. Of a stack of experts, only those named by a second operand."""
 
@@ -199,7 +200,7 @@ class Transfer(Op):
         return operands[0]
 
 
-@dataclass(frozen=True)
+@record
 class TakeRows(Rearrangement):
     def infer(self, *operands: TensorType) -> TensorType:
         table, rows = operands
@@ -209,7 +210,7 @@ class TakeRows(Rearrangement):
         return rows if table.dtype == I32 else f32(rows.shape[0], table.shape[1])
 
 
-@dataclass(frozen=True)
+@record
 class Map(Op):
     """An expression of its operands, which broadcast as in NumPy. Integers count as f32."""
 
@@ -233,7 +234,7 @@ class Map(Op):
         return self.expression.pointwise
 
 
-@dataclass(frozen=True)
+@record
 class Rope(Rearrangement):
     """Rotates [tokens, heads, head size] by position. An optional third operand divides the frequencies."""
 
@@ -255,7 +256,7 @@ class Rope(Rearrangement):
         return x
 
 
-@dataclass(frozen=True)
+@record
 class WriteRows(Op):
     """Consumes one version of a cache and yields the next. A slot is page × PAGE_CELLS + cell."""
 
@@ -308,7 +309,7 @@ class Scores(CacheRead):
         return f32(*queries.shape[:2], self.columns)
 
 
-@dataclass(frozen=True)
+@record
 class Mask(Op):
     """Sets to -inf the scores of the columns that a token does not see. Operands: scores, positions, any `ahead`."""
 
@@ -352,7 +353,7 @@ class Values(CacheRead):
         return f32(*operands[0].shape[:2], self.latent or size)
 
 
-@dataclass(frozen=True)
+@record
 class TopK(Op):
     """The indices of the largest along the last axis, in falling order.
 

@@ -1,13 +1,13 @@
 """A placed graph as consecutive runs of work, each on one device."""
 
-from dataclasses import dataclass
 from itertools import groupby
 
 from .node import Graph, Node
 from .ops import Input, Leaf, Transfer
+from .record import record
 
 
-@dataclass(frozen=True)
+@record
 class Split:
     device: str
     nodes: tuple[Node, ...]

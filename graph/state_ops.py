@@ -1,7 +1,6 @@
 """Recurrent state, and the two ops that carry it from token to token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +10,7 @@ from .dtypes import F32, FLOATS
 from .expressions import Expression
 from .node import Op, require
 from .ops import Cache, Leaf, Map, f32, i32
+from .record import record
 from .types import TensorType
 
 Array = NDArray[Any]
@@ -21,7 +21,7 @@ FROM_ZERO = -2
 """As a load: start a sequence. So does any other number that is no slot, so that kernels need trust none."""
 
 
-@dataclass(frozen=True)
+@record
 class State(Cache):
     """The first version of a state: f32[slots, …]. A back end may lay out a slot as it likes."""
 
@@ -33,7 +33,7 @@ class State(Cache):
         return Leaf.infer(self, *operands)
 
 
-@dataclass(frozen=True)
+@record
 class Scan(Op):
     """Operands: a state, `loads`, `stores`, and values for each token. Results: the state's next version, and values.
 
@@ -63,7 +63,7 @@ class Scan(Op):
         return np.stack(results)
 
 
-@dataclass(frozen=True)
+@record
 class Convolve(Scan):
     """A causal depthwise convolution of [tokens, channels] by [channels, taps]. The last tap meets the newest token.
 
@@ -113,7 +113,7 @@ class Convolve(Scan):
         return self.epilogue.evaluate([mixed, *others[self.dynamic :]]) if self.epilogue else mixed
 
 
-@dataclass(frozen=True)
+@record
 class Recur(Scan):
     """A gated linear recurrence. With a matrix S for each value head: S ← a·S + k ⊗ u, and y = Sᵀq.
 

@@ -4,7 +4,6 @@ Each op's last two operands place every token: its position in its text, and tha
 scores is position j of its own text.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,11 @@ from .expressions import COLUMN, Expression
 from .node import Op, require
 from .ops import Mask, f32, i32
 from .ranges import PROJECTED, UNBOUNDED, Range
+from .record import record
 from .types import Symbol, TensorType
 
 
-@dataclass(frozen=True)
+@record
 class Within(Op):
     """Operands: something per token and head, keys or values, any others, the positions, and the lengths."""
 
@@ -33,7 +33,7 @@ class Within(Op):
         require(positions == lengths == i32(x.shape[0]), "each token needs an i32 position and length")
 
 
-@dataclass(frozen=True)
+@record
 class ScoresWithin(Within):
     """Each query's product with the keys of its text; zero in the columns beyond."""
 
@@ -46,7 +46,7 @@ class ScoresWithin(Within):
         return f32(*queries.shape[:2], self.columns)
 
 
-@dataclass(frozen=True)
+@record
 class MaskWithin(Mask):
     """A token sees those of its text that are less than `window` away; if `causal`, no later ones."""
 
@@ -61,7 +61,7 @@ class MaskWithin(Mask):
         return np.maximum(positions + 1 - reach, 0), np.minimum(positions + (1 if self.causal else reach), lengths)
 
 
-@dataclass(frozen=True)
+@record
 class ValuesWithin(Within):
     """The weighted sum of the values of each token's text."""
 
@@ -73,7 +73,7 @@ class ValuesWithin(Within):
         return f32(*operands[0].shape[:2], operands[1].shape[2])
 
 
-@dataclass(frozen=True)
+@record
 class AttentionWithin(Within):
     """The three, with the scale and softmax between them. Only the fuse pass makes it.
 

@@ -10,6 +10,7 @@ from ..graph.alias import Storage, own_results, storage_of, weight_of
 from ..graph.dtypes import I32
 from ..graph.node import Graph, Node
 from ..graph.ops import Cache, Input, Weight
+from ..graph.record import record
 from ..graph.splits import needs_kernel
 
 SCRATCH = -1
@@ -27,7 +28,7 @@ class Block:
     offset: int = -1
 
 
-@dataclass(frozen=True)
+@record
 class Arena:
     size: int
     blocks: Sequence[Block]

@@ -1,17 +1,13 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from ..errors import GraphError
-from ..graph.lazy import lazy
-from ..graph.node import Graph, Node
-from ..graph.splits import Split, dependents, splits_of
-from ..graph.verifier import verify
+from ..graph.node import Graph
+from ..graph.splits import dependents
 from .drop_rows import drop_rows
 from .fusion import fuse
-from .memory import Arena, plan_memory
-from .memory_check import check_memory
+from .memory import plan_memory
+from .phase import Phase
 from .place import place
 from .precision import mark_precision
 from .split import split
@@ -25,37 +21,6 @@ PIPELINE: dict[str, Callable[[Graph, Compilation], Graph]] = {
     "split": split,
 }
 _BEFORE_PLACEMENT = list(PIPELINE)[: list(PIPELINE).index("place")]
-
-
-@dataclass(frozen=True)
-class Phase:
-    """One graph, compiled."""
-
-    target: Target
-    stages: Mapping[str, Graph]
-    """The graph as it was built, and after each pass."""
-    arenas: Mapping[str, Arena]
-    repeatable: tuple[Node, ...]
-    fallbacks: Mapping[str, list[str]]
-
-    @property
-    def graph(self) -> Graph:
-        return self.stages["split"]
-
-    @lazy
-    def splits(self) -> tuple[Split, ...]:
-        return splits_of(self.graph)
-
-    def verify(self) -> None:
-        """Check each pass's result. It is apart from compiling, as fitting throws most results away."""
-        previous: set[Node] = set()
-        for name, graph in self.stages.items():
-            try:
-                verify(graph, devices_cut=name == "split", well_typed=previous)
-            except GraphError as error:
-                raise GraphError(f"after {name}: {error}") from None
-            previous = set(graph.nodes)
-        check_memory(self.graph, self.arenas, self.target.devices, self.repeatable)
 
 
 def run_passes(graph: Graph, target: Target, repeat_input: str | None = None, earlier: Phase | None = None) -> Phase:

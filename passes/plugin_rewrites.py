@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from ..errors import GraphError, OptionError
@@ -11,6 +10,7 @@ from ..graph.blame import blame
 from ..graph.builder import Builder
 from ..graph.node import Graph, Node
 from ..graph.ops import Leaf
+from ..graph.record import record
 from ..graph.splits import does_work
 from ..graph.verifier import verify
 
@@ -18,7 +18,7 @@ Rule = Callable[[Builder, Node], Node | None]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 
-@dataclass(frozen=True)
+@record
 class PluginRewrite:
     name: str
     rule: Rule

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from ..backends.interface import Backend, rank_of
 from ..graph.node import Placement
+from ..graph.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     devices: Mapping[str, Backend]
     layers: Mapping[int, str] = field(default_factory=dict)

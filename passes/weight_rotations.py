@@ -5,7 +5,6 @@ Both are their own inverses, so W·x is the stored matrix times H·D·x, and a r
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from math import prod
 
@@ -17,11 +16,12 @@ from ..graph.builder import Builder
 from ..graph.matmuls import Linear
 from ..graph.node import Graph, Node
 from ..graph.ops import TakeRows, Weight
+from ..graph.record import record
 
 PREFIX = "prism.hadamard."
 
 
-@dataclass(frozen=True)
+@record
 class Rotation:
     block: int
     """A power of two."""

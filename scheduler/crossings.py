@@ -8,7 +8,7 @@ from ..graph.alias import alias_of, storage_of
 from ..graph.node import Node
 from ..graph.ops import Input, Transfer, Weight
 from ..graph.splits import does_work
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 
 
 class Crossing(NamedTuple):

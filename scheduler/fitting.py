@@ -13,7 +13,6 @@ from ..graph.ops import TakeRows, Weight
 from ..options import DEFAULT_BATCH, MOST_CONTEXT
 from .layer_split import by_shares, share_out
 from .rank_split import spread_out
-from .speed.estimate import decode_for_choosing
 from .trials import DECODE, Arrangement, Trial, Trials, expert_weights
 
 LEAST_CONTEXT = 4096
@@ -145,6 +144,8 @@ class _Search:
         had_a_choice = trial.arrangement.cpu_moe > full.arrangement.cpu_moe and self.options.gpu_layers is None
         if not had_a_choice or self.trials.clustered or DECODE not in self.trials.workload.phases:
             return trial
+        from .speed.estimate import decode_for_choosing
+
         if not trial.fits(self.cards) or not (by_experts := decode_for_choosing(self.trials.with_decode(trial))):
             return trial
         # A search takes several trials, so its likely result must look good first.

@@ -8,7 +8,7 @@ from typing import Literal
 from ..backends.interface import Backend, BufferKind, Staging, aligned, host_beside, rank_of
 from ..errors import GraphError
 from ..graph.ops import Cache, Input, Transfer, Weight
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .crossings import crossings, steps_in_flight
 
 CachePart = Literal["kv_cache", "state", "snapshots"]

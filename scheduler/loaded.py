@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..backends.interface import Bindings, BufferKind, WeightData, rank_of
 from ..errors import DeviceError, DoesNotFitError
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .crossings import crossings, steps_in_flight
 from .pipeline import Pipeline
 from .plan import Plan, mebibytes

@@ -12,14 +12,13 @@ from ..graph.alias import weight_of
 from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.splits import Split, needs_kernel
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .footprint import CachePart, Footprint
-from .speed.estimate import Estimate, estimate, product_kinds, working_devices
-from .speed.known_rates import UnknownRatesError, rates_of
 from .trials import DECODE, Trial
 
 if TYPE_CHECKING:
     from ..backends.remote.mesh import Mesh
+    from .speed.estimate import Estimate
 
 FORMAT = 1
 
@@ -93,8 +92,11 @@ class Plan:
         return next(iter(self.phases.values()))
 
     @lazy
-    def estimate(self) -> Estimate | str:
+    def estimate(self) -> "Estimate | str":
         """Or why there is none. It is worked out when it is first asked for, so loading does not wait for it."""
+        from .speed.estimate import estimate, product_kinds, working_devices
+        from .speed.known_rates import UnknownRatesError, rates_of
+
         if DECODE not in self.phases:
             return "only the speed of generating text is estimated"
         if not self.fits:

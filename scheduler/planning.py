@@ -9,16 +9,19 @@ from .crossings import crossings
 from .fitting import fit, wanted_arrangement, wanted_units
 from .paging import what_is_paged
 from .plan import Plan, mebibytes
-from .trials import DECODE, Trial, Trials, Workload, borrowed_weights, expert_weights
+from .trials import DECODE, KnownPhases, Trial, Trials, Workload, borrowed_weights, expert_weights
 
 
-def make_plan(workload: Workload, devices: Sequence[Backend], options: Options) -> Plan:
-    trials = Trials(workload, devices, options)
+def make_plan(
+    workload: Workload, devices: Sequence[Backend], options: Options, known: KnownPhases | None = None
+) -> Plan:
+    trials = Trials(workload, devices, options, known)
     if trials.clustered and DECODE not in workload.phases:
         raise UnsupportedError("Only a model that generates text runs across ranks. Run this one in one process.")
     trial = fit(trials)
-    for phase in trial.phases.values():
-        phase.verify()
+    for name, phase in trial.phases.items():
+        if (name, trial.arrangement) not in trials.known:
+            phase.verify()
     fallbacks = list(dict.fromkeys(_fallbacks(trials, trial)))
     if options.strict and fallbacks:
         raise UnsupportedError(f"strict allows no fallback, and the plan has this one: {fallbacks[0]}.")

@@ -15,7 +15,7 @@ from ..graph.lazy import lazy
 from ..graph.node import Node
 from ..graph.ops import Input
 from ..graph.types import Sizes, TensorType
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .crossings import crossing_of, first_return
 from .pipeline import Pipeline, Step
 from .relay import Relay, inputs_on

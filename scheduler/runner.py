@@ -15,7 +15,7 @@ from ..graph.node import Node
 from ..graph.ops import Input, Transfer, Weight
 from ..graph.splits import does_work
 from ..graph.types import Sizes
-from ..passes.pipeline import Phase
+from ..passes.phase import Phase
 from .cache.parts import Part, caches_by_part, entry_bytes
 
 Arrays = Mapping[str, NDArray[Any]]

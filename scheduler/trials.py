@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import repeat
 
@@ -11,8 +11,9 @@ from ..errors import OptionError
 from ..graph.matmuls import ExpertLinear
 from ..graph.node import Graph, Node, Placement
 from ..graph.ops import Transfer, Weight
+from ..graph.record import record
 from ..options import Options
-from ..passes.pipeline import Phase, run_passes
+from ..passes.phase import Phase
 from ..passes.target import Target
 from .cache.parts import staging_bytes
 from .footprint import CachePart, Footprint, footprints
@@ -30,7 +31,7 @@ VISION = "vision"
 """The phase of a vision tower and its projector."""
 
 
-@dataclass(frozen=True)
+@record
 class Workload:
     """A language model, or one hand-built graph."""
 
@@ -53,7 +54,7 @@ class Workload:
     """Fitting goes no lower, and starts there if that is more than usual."""
 
 
-@dataclass(frozen=True)
+@record
 class Arrangement:
     context: int
     batch: int
@@ -71,6 +72,10 @@ class Arrangement:
     def displaces_more_than(self, other: "Arrangement") -> bool:
         """From cards to the host, or from the host to their file."""
         return sum(self.units) < sum(other.units) or self.cpu_moe > other.cpu_moe or bool(self.in_file - other.in_file)
+
+
+KnownPhases = Mapping[tuple[str, Arrangement], Phase]
+"""By name and arrangement: those that were compiled and verified earlier, for the same workload and options."""
 
 
 @dataclass
@@ -102,9 +107,12 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, workload: Workload, devices: Sequence[Backend], options: Options) -> None:
+    def __init__(
+        self, workload: Workload, devices: Sequence[Backend], options: Options, known: KnownPhases | None = None
+    ) -> None:
         self.workload, self.options = workload, options
         self.devices = {device.name: device for device in devices}
+        self.known = known or {}
         self.cards = [device.name for device in devices if not device.is_host]
         self.hosts = sorted({rank_of(d.name): d.name for d in reversed(devices) if d.is_host}.values(), key=rank_of)
         """One for each rank."""
@@ -147,7 +155,20 @@ class Trials:
         return trial
 
     def _add_phase(self, trial: Trial, name: str) -> None:
-        arrangement, options = trial.arrangement, self.options
+        if known := self.known.get((name, trial.arrangement)):
+            trial.phases[name] = replace(known, target=replace(known.target, devices=self.devices))
+        else:
+            trial.phases[name] = self._latest[name] = self._compiled(name, trial.arrangement)
+        trial.footprints = footprints(trial.phases.values(), self.devices)
+        if self.options.prompt_cache:
+            host = trial.footprints[self.host]
+            host.disk_staging = staging_bytes((phase.graph for phase in trial.phases.values()), trial.arrangement.batch)
+            host.sizes["compute"] += sum(host.disk_staging)
+
+    def _compiled(self, name: str, arrangement: Arrangement) -> Phase:
+        from ..passes.pipeline import run_passes  # a start from known phases needs no pass
+
+        options = self.options
         graph = self.graph(name, arrangement.context, arrangement.batch, arrangement.snapshots)
         homes = [card for card, count in zip(self.cards, arrangement.units, strict=True) for _ in range(count)]
         homes = list(arrangement.homes) or homes
@@ -171,12 +192,7 @@ class Trials:
         )
         latest = self._latest.get(name)
         earlier = latest if latest and latest.stages["build"] is graph else None
-        trial.phases[name] = self._latest[name] = run_passes(graph, target, self.workload.repeat_input, earlier)
-        trial.footprints = footprints(trial.phases.values(), self.devices)
-        if options.prompt_cache:
-            host = trial.footprints[self.host]
-            host.disk_staging = staging_bytes((phase.graph for phase in trial.phases.values()), arrangement.batch)
-            host.sizes["compute"] += sum(host.disk_staging)
+        return run_passes(graph, target, self.workload.repeat_input, earlier)
 
     def main_card(self, arrangement: Arrangement) -> str | None:
         if self.options.main_gpu is not None:

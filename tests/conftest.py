@@ -15,6 +15,9 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=2000)
 settings.load_profile("seeded")
 
+# Every load goes through the passes and the verifier, and sees what its test has patched.
+os.environ["SEAMLINE_PLAN_CACHE"] = "off"
+
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,12 +1,13 @@
 """Ends a completion of code where its block does, or at the end of a line once time is up."""
 
 import re
-from dataclasses import dataclass
+
+from ..formats import record
 
 _OPEN_INDENT = re.compile(r"\n[ \t]*\Z")
 
 
-@dataclass(frozen=True)
+@record
 class LineLimits:
     least_indent: int = 0
     """In spaces and tabs, of every line but the first."""

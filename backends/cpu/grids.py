@@ -8,19 +8,19 @@ IQ1's flags, and the groups' scales. Signs that come in sevens leave room in the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from ...formats.quants import GridCodes, Integers, PackedFormat, grid_rows
+from ...graph.record import record
 from .bit_fields import QUADS, SLAB, Bits, bits_of
 
 FLAG = 8
 STASHED_BITS = 4
 
 
-@dataclass(frozen=True)
+@record
 class Grid:
     form: PackedFormat
     codes: GridCodes

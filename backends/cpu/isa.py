@@ -3,13 +3,13 @@
 import ctypes
 import os
 import sys
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 from llvmlite import binding
 
 from ...errors import OptionError
+from ...graph.record import record
 
 ISA_VARIABLE = "SEAMLINE_CPU_ISA"
 X86, ARM = "x86_64", "aarch64"
@@ -26,7 +26,7 @@ _HOST_HAS = binding.get_host_cpu_features() if HOST == X86 else {}
 _ZEN_4 = _HOST_HAS.get("sse4a") and not _HOST_HAS.get("avxvnni")
 
 
-@dataclass(frozen=True)
+@record
 class Isa:
     name: str
     features: tuple[str, ...]

@@ -11,12 +11,12 @@ A packed format keeps its size too. After its scale come the slabs of a grid (se
 ternary digits in the file's order.
 """
 
-from dataclasses import dataclass
 from functools import cache
 
 from ...formats.quants import BLOCK_FORMATS, PACKED_FORMATS, BlockFormat, Factor, GridCodes, PackedFormat, TernaryCodes
 from ...graph.dtypes import F8_E4M3, FLOATS, DType
 from ...graph.lazy import lazy
+from ...graph.record import record
 from .bit_fields import SLAB
 from .grids import Grid
 
@@ -27,7 +27,7 @@ def has_layout(dtype: DType) -> bool:
     return dtype in (*FLOATS, F8_E4M3) or dtype in BLOCK_FORMATS or dtype in PACKED_FORMATS
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     dtype: DType
     lanes: int

@@ -4,13 +4,13 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ...graph.record import record
 from .backend import CpuBackend
 from .dsl.kernel import Specialised
 from .kernels import limits as kernels
@@ -27,7 +27,7 @@ _FLOAT_UNITS_PER_THREAD = 1 << 18
 _WORTH_DIVIDING = 1 << 40
 
 
-@dataclass(frozen=True)
+@record
 class Limits:
     """Each is per second, over all threads."""
 

@@ -1,11 +1,11 @@
 """Reads a repacked matrix back as GGUF stores it, for a device that borrows a host weight."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...graph.record import record
 from ...graph.types import TensorType
 from ..host_memory import row_count
 from .bit_fields import Words, shifted
@@ -15,7 +15,7 @@ from .layout import Layout
 Bytes = NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
+@record
 class RepackedWeight:
     type: TensorType
     layout: Layout

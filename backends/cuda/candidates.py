@@ -1,11 +1,10 @@
 """Brings back only the logits that a sampler may draw. A row of them all is a hundred times as large."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...graph.record import record
 from ..interface import Best
 from .hardware import Hardware
 from .kernels.candidates import select
@@ -18,7 +17,7 @@ _MOST_WANTED, _MOST_ROWS, _MOST_COLUMNS = 128, 128, 1 << 19
 _LOWEST = np.finfo(np.float32).min
 
 
-@dataclass(frozen=True)
+@record
 class Selection:
     columns: int
     turns: int

@@ -6,7 +6,7 @@ the selectors of a byte permutation. Two more planes hold each block's factors, 
 minimums. Repacking only moves bits, so one table describes it, in both directions.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from math import prod
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from ...formats.quants import BLOCK_FORMATS, PACKED_FORMATS, BlockFormat, Integers
 from ...graph.dtypes import DType
+from ...graph.record import record
 from ...graph.types import TensorType
 from .packed import Packing, packing_of
 
@@ -23,7 +24,7 @@ PIECE_BYTES = 2 << 20
 _PLANE_ALIGNMENT = 128
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """Kernels are specialised to it. Places count bytes from the tensor's start."""
 

@@ -5,19 +5,19 @@ order. An entry is byte | shift << 8 | bits << 11 | where the bits go << 16 | a 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from ...formats.quants import PACKED_FORMATS, GridCodes, Integers, PackedFormat, Piece, grid_rows
 from ...graph.dtypes import DType
+from ...graph.record import record
 
 _SLAB = 32
 _DIGITS = 5
 
 
-@dataclass(frozen=True)
+@record
 class Packing:
     """Kernels are specialised to it. Places count bytes from the first table."""
 

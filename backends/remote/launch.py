@@ -2,9 +2,9 @@
 
 import math
 import os
-from dataclasses import dataclass
 
 from ...errors import OptionError
+from ...graph.record import record
 
 SWITCH_VARIABLE, TIMEOUT_VARIABLE = "SEAMLINE_CLUSTER", "SEAMLINE_RANK_TIMEOUT"
 MOST_RANKS = 64
@@ -13,7 +13,7 @@ PATIENCE = 20
 """Joining, and one step's work on one rank, may take this many timeouts."""
 
 
-@dataclass(frozen=True)
+@record
 class Launch:
     rank: int
     size: int

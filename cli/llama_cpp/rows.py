@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 PREFIX = "LLAMA_ARG_"
 TRUE, FALSE, AUTO = "on|enabled|true|1", "off|disabled|false|0", "auto|-1"
@@ -11,29 +11,25 @@ SCALE = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _OPTIONAL = {"[on]": f"{_SWITCH}(,{_SWITCH})*", "[N]": r"[-+]?\d+"}
 
 
-@dataclass(frozen=True)
-class Means:
+class Means(NamedTuple):
     """It works, as this flag of ours."""
 
     flag: str
 
 
-@dataclass(frozen=True)
-class Exports:
+class Exports(NamedTuple):
     """It works, through a variable that a library reads."""
 
     variable: str
 
 
-@dataclass(frozen=True)
-class Idle:
+class Idle(NamedTuple):
     """It is accepted with a note, since it cannot change a result here."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(NamedTuple):
     """Why, and the nearest equivalent."""
 
     advice: str
@@ -45,13 +41,12 @@ Verdict = str | None | Idle | Refused
 ValueRule = Verdict | Callable[[str], Verdict]
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     spellings: tuple[str, ...]
     outcome: Outcome
     takes: str = ""
     variables: tuple[str, ...] = ()
-    rules: Mapping[str, ValueRule] = field(default_factory=dict)
+    rules: Mapping[str, ValueRule] = {}
     commands: tuple[str, ...] = ()
     """Those that stand for the programs of llama.cpp that have the flag."""
 

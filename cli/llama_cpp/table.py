@@ -384,4 +384,4 @@ def rows_for(command: str) -> list[Row]:
 
 def spellings_of(flag: str) -> tuple[str, ...]:
     """A flag of ours, and llama.cpp's names for it."""
-    return max((row.spellings for row in ROWS if row.spellings[0] == row.target == flag), key=len, default=(flag,))
+    return max((row.spellings for row in ROWS if flag == row.spellings[0] == row.target), key=len, default=(flag,))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...backends.interface import Best
 from ...errors import ParseError
+from ...graph.record import record
 from ...scheduler.cache.snapshots import Markers
 from ...text import Sampling, TextStream, Tokenizer, TokenLogprobs, resolve_sampling, row_logprobs
 from ...text.chat.images import ImageRows
@@ -18,7 +19,7 @@ from ..session import Logits, finite
 from .samplers import new_sampler
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     prompt: Sequence[int]
     sampling: Sampling

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..chat_turn import Delta, ReplyParser, TokenLogprobs
+from ..chat_turn import Delta, TokenLogprobs
 from .batcher import Batcher
 from .generation import Caller, Event, Listener, Piece, Reply, Request, noted
+
+if TYPE_CHECKING:
+    from ...text.tool_calls.reply_parser import ReplyParser
 
 
 class Call(NamedTuple):
     request: Request
-    parser: ReplyParser | None = None
+    parser: "ReplyParser | None" = None
     """Parts the reply's content from its reasoning and tool calls."""
     parts_in: Callable[[list[int]], Delta] | None = None
     """Does so afterwards, from the tokens of a reply whose text keeps its reasoning."""

@@ -2,10 +2,10 @@
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 
 from ...backends.interface import Best
 from ...errors import NumericsError, SeamlineError
+from ...graph.record import record
 from ...scheduler.runner import Pending
 from ..attachment_inputs import UnreadableImageError
 from ..session import Feed, Logits, Session, not_finite
@@ -14,7 +14,7 @@ from .generation import Generation, Reply
 from .schedule import Schedule, Work
 
 
-@dataclass(frozen=True)
+@record
 class Counts:
     waiting: int
     running: int

@@ -5,7 +5,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isqrt
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import GraphError, OptionError, SeamlineWarning, UnsupportedError
+from ...graph.record import record
 from ...options import Options
 from ...scheduler.trials import DECODE
 from ..embedding.model import EmbeddingModel
@@ -102,7 +103,7 @@ def _prompts(model: Model, oracle: Oracle) -> Prompts:
     return [tokens[:length] for length in sorted({usual, count})]
 
 
-@dataclass(frozen=True)
+@record
 class _Check:
     model: Location
     oracle: Oracle

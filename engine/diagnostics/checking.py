@@ -1,7 +1,7 @@
 """Compares every node of a plan, as its device runs it, with the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ...errors import DoesNotFitError
 from ...graph.alias import storage_of, weight_of
 from ...graph.node import Node
 from ...graph.ops import PAGE_CELLS, Cache, Transfer
+from ...graph.record import record
 from ...graph.state_ops import Scan, State
 from ...graph.types import Sizes
 from ...passes.pipeline import run_passes
@@ -26,7 +27,7 @@ _WORST_ROW_ALLOWANCE = 8
 """A single row may be this much worse, as one with a huge outlier is once it is rounded."""
 
 
-@dataclass(frozen=True)
+@record
 class Comparison:
     phase: str
     node: Node

@@ -19,8 +19,6 @@ from ...scheduler.trials import PREFILL, SHORT_PREFILL, Workload
 from ..model import Model
 from ..plugins import find_architecture
 from ..weights.checkpoint_mapping import Translated, read_as
-from .folder import describes_an_embedder, with_modules
-from .head import build_embedder
 from .recipe import DENSE_ACTIVATIONS, MAX_LENGTH, POOLING, RERANK_TEMPLATE, Recipe
 
 _TOKENS_PER_TEXT, _MOST_TEXTS = 4, 256
@@ -39,7 +37,11 @@ def is_embedder(file: ModelFile, options: Options) -> bool:
             return True
         if not options.pooling and file.metadata.get(f"{architecture.name}.{POOLING}"):
             return True
-    return not options.pooling and file.container == "safetensors" and describes_an_embedder(file)
+    if options.pooling or file.container == "gguf":
+        return False
+    from .folder import describes_an_embedder
+
+    return describes_an_embedder(file)
 
 
 def predicting(options: Options) -> Options:
@@ -88,6 +90,8 @@ class EmbeddingModel(Model):
                 raise UnsupportedError(
                     f"{file.name} sets use_bidirectional_attention, which its architecture lacks. Use another model."
                 )
+            from .folder import with_modules
+
             stored = with_modules(file, stored, pooled_by_user=bool(self.options.pooling))
         elif RERANK_TEMPLATE in file.metadata:
             stored.settings[RERANK_TEMPLATE] = file.metadata[RERANK_TEMPLATE]
@@ -124,6 +128,8 @@ class EmbeddingModel(Model):
         return StepLimits(tokens, texts, context, batch)
 
     def _build(self, tensors: Mapping[str, TensorType], limits: StepLimits) -> ModelGraph:
+        from .head import build_embedder
+
         build = partial(build_embedder, self.architecture, self.recipe)
         return self.architecture.model_graph(self.params, tensors, limits, build)
 

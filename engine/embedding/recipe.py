@@ -1,9 +1,9 @@
 """What an embedder does around its layers. All of it is in GGUF's keys, so that `quantize` loses none."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, Self
 
+from ...graph.record import record
 from ...models.common.settings import Settings
 
 POOLING, RANK = "pooling_type", 4
@@ -17,7 +17,7 @@ PROMPT_NAMES, PROMPTS, DEFAULT_PROMPT = "embedding.prompt_names", "embedding.pro
 POOLS_PROMPT, DENSE_ACTIVATIONS = "embedding.pools_prompt", "embedding.dense_activations"
 
 
-@dataclass(frozen=True)
+@record
 class Recipe:
     purpose: Literal["embedding", "reranking"]
     pooling: str

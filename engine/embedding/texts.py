@@ -3,12 +3,12 @@
 import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import compress
 from numbers import Integral
 from typing import Any
 
 from ...errors import ContextFullError, OptionError
+from ...graph.record import record
 from ...text import Tokenizer
 from .packing import Text
 from .recipe import Recipe
@@ -20,7 +20,7 @@ _COUNTED_BEYOND = 1 << 16
 _PLACES = re.compile(r"(\{query\}|\{document\})")
 
 
-@dataclass(frozen=True)
+@record
 class _Marked(Collection[int]):
     """The places of the flags that are set. As a set, those of a long document would take gigabytes."""
 
@@ -36,7 +36,7 @@ class _Marked(Collection[int]):
         return self.flags.count(1)
 
 
-@dataclass(frozen=True)
+@record
 class TextReader:
     recipe: Recipe
     tokenizer: Callable[[], Tokenizer]

@@ -10,7 +10,6 @@ from ...formats import ModelFile, open_model
 from ...formats.hub_names import quant_label
 from ...formats.ollama.store import SCHEME, projector_blob
 from ...options import Options
-from .refusals import Refusal
 
 PROJECTOR_NAME = re.compile(r"mmproj[^/]*\.gguf$", re.IGNORECASE)
 _PREFERRED = ("Q8_0", "F16", "BF16", "F32")
@@ -29,6 +28,8 @@ def open_projector(
         return file, file if file.container == "safetensors" else _opened(_own_projector(file), download, check)
     if options.mmproj is False or not (name := hub_projector(file)):
         return file, None
+    from .refusals import Refusal
+
     refusal = Refusal(file, name, options)
 
     def remembering(projector: ModelFile) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ...backends.interface import WeightData
@@ -10,6 +9,7 @@ from ...errors import ModelFileError, UnsupportedError
 from ...formats import ModelFile
 from ...formats.diagnosis import quoted
 from ...formats.folders import parse_json_object
+from ...graph.record import record
 from ...models.common.checkpoint import Source
 from ...models.common.settings import Settings
 from ...models.common.unread_keys import Watched
@@ -25,7 +25,7 @@ _OTHER_KEYS = {"spatial_merge_size": MERGE, "attention.head_dim": "attention.key
 _FOR_SOUND = re.compile(r"(a|mm\.a)\.")
 
 
-@dataclass(frozen=True)
+@record
 class StoredTower:
     tower: Tower
     params: TowerParams

@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from ...errors import OptionError
+from ...graph.record import record
 from ...text import Sampling
 from ...text.sampling.processors import LogitsProcessor, checked_processors
 from .llama_cpp_python import refuse_foreign
@@ -15,7 +16,7 @@ REPLY_KEYWORDS = ("logprobs", "top_logprobs", "logits_processor", "lora")
 MOST_TOP_LOGPROBS = 1000
 
 
-@dataclass(frozen=True)
+@record
 class ReplyKeywords:
     plain: dict[str, Any]
     """Those of sampling and of a chat's turn."""

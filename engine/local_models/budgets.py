@@ -1,13 +1,14 @@
 """Models that share a process. Each is planned against the same budgets, whatever else is loaded at the time."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ...backends.devices import open_devices
 from ...backends.interface import Backend, rank_of
 from ...errors import OptionError, SeamlineError, UnsupportedError
 from ...formats.hub_cache import cache_only
+from ...graph.record import record
 from ...options import Options
 from ...scheduler.plan import Plan
 from ...text import Sampling, Tokenizer, recommended_sampling, resolve_sampling
@@ -23,7 +24,7 @@ Bytes = Mapping[str, int]
 """For each device."""
 
 
-@dataclass(frozen=True)
+@record
 class Planned:
     """A model that is ready to load, and holds no memory of a device yet."""
 

@@ -4,7 +4,7 @@ import fnmatch
 import os
 import warnings
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from ...formats.hub_names import MAIN, HubName, exact_matches, parse_hub_name
 from ...formats.ollama.store import SCHEME
 from ...formats.safetensors_model import ADAPTER_CONFIG, INDEX, weights_entry
 from ...formats.sentence_modules import module_configs
+from ...graph.record import record
 from ...options import Options
 from ..images.finding import PROJECTOR_NAME, open_projector
 from ..loading import _with_companions
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _MODULE_WEIGHTS = "[0-9]*_*/model.safetensors"
 
 
-@dataclass(frozen=True)
+@record
 class Removal:
     name: str
     files: list[Path]

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -18,6 +18,7 @@ from ...formats.hub_names import MAIN, shortest_name
 from ...formats.ollama.store import stored_models
 from ...formats.safetensors_model import ADAPTER_CONFIG, ADAPTER_FILE, INDEX, holds_checkpoint, weights_entry
 from ...formats.sentence_modules import MODULES
+from ...graph.record import record
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedRevisionInfo, HFCacheInfo
@@ -30,7 +31,7 @@ _DEEPEST_FOLDER = 2
 """LM Studio keeps a model in publisher/repository."""
 
 
-@dataclass(frozen=True)
+@record
 class LocalModel:
     id: str
     source: str

@@ -6,11 +6,11 @@ page that is partly filled there.
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from ...graph.ops import PAGE_CELLS
+from ...graph.record import record
 from ...scheduler.cache.kv_cache import PagedCache
 from ...scheduler.cache.page_pool import Block
 from ...scheduler.cache.parts import STATE, Part
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     length: int
 
 
-@dataclass(frozen=True)
+@record
 class PromptCache:
     """Of one session. A draft model's shares the writer."""
 

@@ -5,12 +5,13 @@ another script uses the later ones, and so its guesses keep the whole head.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ...backends.interface import WeightData
 from ...graph.matmuls import Linear
 from ...graph.node import Graph, Node, result_types
 from ...graph.ops import Map, Weight
+from ...graph.record import record
 from ...graph.types import TensorType
 from ...options import Options
 from ..attachments import ID_MASK
@@ -20,7 +21,7 @@ COMMON_TOKENS = 1 << 15
 _RECENT_TOKENS, _MOST_RARE = 64, 8
 
 
-@dataclass(frozen=True)
+@record
 class ShortHead:
     key: str
     weight: WeightData

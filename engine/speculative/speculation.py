@@ -16,7 +16,6 @@ from ...scheduler.runner import Pending
 from ..batching.generation import Generation
 from ..batching.schedule import Slot, Work
 from ..session import Session
-from .draft_model import DraftModel
 from .draft_plan import is_all_on_cpu
 from .lookup import Lookup
 from .mtp import MultiTokenPrediction
@@ -149,6 +148,8 @@ def speculation_for(session: Session, vocab_size: int) -> Speculation | None:
     if session.model.drafts_itself:
         return Speculation(session, MultiTokenPrediction(session, vocab_size))
     if draft := session.model.draft:
+        from .draft_model import DraftModel
+
         return Speculation(session, DraftModel(Session(draft, session.plan, session), vocab_size))
     options = session.model.options
     is_wanted = is_all_on_cpu(session.plan) if options.draft == AUTO else options.asks_for_drafts

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ...backends.interface import WeightData
 from ...errors import ModelFileError, UnsupportedError
 from ...formats import ModelFile
+from ...graph.record import record
 from ...models.common.checkpoint import Checkpoint, Names, Source
 from ...models.common.decoder_config import decoder_settings
 from ...models.common.params import Params
@@ -23,7 +24,7 @@ from .tensor_finder import TensorFinder
 from .weight_data import FileWeight, array_weights, scaled
 
 
-@dataclass(frozen=True)
+@record
 class Translated:
     settings: dict[str, Any]
     weights: dict[str, WeightData]

@@ -1,7 +1,6 @@
 """Weights as back ends take them: row by row, straight from the file or converted on the way."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -12,6 +11,7 @@ from ...backends.interface import WeightData
 from ...formats import StoredTensor
 from ...formats.codec import decode
 from ...graph.dtypes import F8_E4M3, F32, NVFP4, DType
+from ...graph.record import record
 from ...graph.types import TensorType
 from ...models.common.checkpoint import Indices, Values
 from ...passes.weight_scales import is_scale_of
@@ -19,7 +19,7 @@ from ...passes.weight_scales import is_scale_of
 Bytes = NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
+@record
 class FileWeight:
     stored: StoredTensor
 
@@ -37,7 +37,7 @@ class FileWeight:
         self.stored.release()
 
 
-@dataclass(frozen=True)
+@record
 class Derived:
     """A weight that is computed from others as its rows are asked for."""
 
@@ -101,7 +101,7 @@ def with_scales_folded(weights: Mapping[str, WeightData]) -> dict[str, WeightDat
     return folded
 
 
-@dataclass(frozen=True)
+@record
 class _Transposed(Derived):
     """Known by its class, so that transposing it again gives back the source."""
 

@@ -5,9 +5,10 @@ Ollama has other names for some keys and tensors, and leaves out values that its
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
+from ...graph.record import record
 from ..model_file import ModelFile
 from . import templates
 
@@ -31,7 +32,7 @@ _KEY_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _Dialect:
     architecture: str
     """llama.cpp's name."""

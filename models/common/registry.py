@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from ...graph.blame import blame
 from ...graph.builder import Builder
 from ...graph.node import Graph, Node
 from ...graph.ops import f32
+from ...graph.record import record
 from ...graph.types import TensorType
 from .checkpoint import Checkpoint
 from .mismatch import MismatchError
@@ -31,7 +32,7 @@ Assemble = Callable[[Builder, Params, Weights, StepLimits], tuple[Step, dict[str
 BuildT = TypeVar("BuildT", bound=Build)
 
 
-@dataclass(frozen=True)
+@record
 class ModelGraph:
     graph: Graph
     pools: Mapping[int | None, int]
@@ -43,7 +44,7 @@ class ModelGraph:
     state_slots: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Architecture:
     name: str
     build: Build
@@ -151,10 +152,15 @@ def architecture(
     return register
 
 
-def registered() -> list[Architecture]:
-    """Users' own come last. Of two with one name, the later counts."""
-    _import_built_in()
-    return [*_built_in, *_added]
+def registered(wanted: str = "") -> list[Architecture]:
+    """Users' own come last. Of two with one name, the later counts.
+
+    If a built-in file has the `wanted` name, the others are not imported, and may be missing here.
+    """
+    files = _built_in_files()
+    for name in files & {wanted.replace("-", "_")} or files:
+        importlib.import_module(f"{_ARCHITECTURES}.{name}")
+    return [*sorted(_built_in, key=lambda each: each.module), *_added]
 
 
 def withdraw(module: str) -> list[Architecture]:
@@ -165,7 +171,6 @@ def withdraw(module: str) -> list[Architecture]:
 
 
 @cache
-def _import_built_in() -> None:
-    package = importlib.import_module(_ARCHITECTURES)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{_ARCHITECTURES}.{module.name}")
+def _built_in_files() -> frozenset[str]:
+    modules = pkgutil.iter_modules(importlib.import_module(_ARCHITECTURES).__path__)
+    return frozenset(module.name for module in modules if not module.ispkg)

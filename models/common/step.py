@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -11,6 +10,7 @@ from ...graph.builder import Builder
 from ...graph.dtypes import F16, I32, DType
 from ...graph.node import Node
 from ...graph.ops import PAGE_CELLS, Cache, f32
+from ...graph.record import record
 from ...graph.state_ops import State
 from ...graph.types import Symbol, TensorType
 
@@ -35,7 +35,7 @@ def for_window(name: str, window: int | None) -> str:
     return name if window is None else f"{name}{window}"
 
 
-@dataclass(frozen=True)
+@record
 class StepLimits:
     tokens: int
     outputs: int

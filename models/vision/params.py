@@ -1,8 +1,8 @@
 """A tower's hyper-parameters, under the names that an `mmproj` GGUF has after `clip.vision.`."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from ...graph.record import record
 from ..common.params import Params
 from ..common.settings import MOST_LAYERS, Settings
 
@@ -15,7 +15,7 @@ MOST_TOKENS = "image_max_tokens"
 """The option, which no file has."""
 
 
-@dataclass(frozen=True)
+@record
 class TowerParams(Params):
     @property
     def patch(self) -> int:

@@ -1,7 +1,6 @@
 """What changes from picture to picture: which pixels a tower sees, and where each patch lies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...graph import Builder, Node
 from ...graph.dtypes import F32, I32, DType
+from ...graph.record import record
 from ...graph.types import Symbol
 from .params import TowerParams
 
@@ -17,7 +17,7 @@ PATCHES, ROWS, COLUMNS = "P", "N", "L"
 """The names of symbols."""
 
 
-@dataclass(frozen=True)
+@record
 class View:
     """The part of a picture that one run of a tower sees."""
 
@@ -31,7 +31,7 @@ class View:
         return (self.tile[2], self.tile[2]) if self.tile else self.sizes[-1]
 
 
-@dataclass(frozen=True)
+@record
 class Grid:
     """A view's patches, which lie line after line."""
 

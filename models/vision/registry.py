@@ -3,11 +3,12 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from typing import Any
 
 from ...graph import Builder, Node
+from ...graph.record import record
 from ..common.checkpoint import Names
 from ..common.settings import Settings
 from .params import TowerParams
@@ -15,7 +16,7 @@ from .patches import Patches, View
 from .vit import TowerWeights
 
 
-@dataclass(frozen=True)
+@record
 class Tower:
     kind: str
     """GGUF's `clip.projector_type`."""

@@ -1,9 +1,10 @@
 """The vision transformer that the towers share, and its weights."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ...graph import Builder, Node
+from ...graph.record import record
 from ..common.checkpoint import Names, Source, Values
 from ..common.layers import feed_forward, layer_norm, linear, query_key_value
 from ..common.params import Params
@@ -15,7 +16,7 @@ TOWER_KEY = "vision."
 """Sets a tower's weights apart from its language model's."""
 
 
-@dataclass(frozen=True)
+@record
 class TowerWeights(Weights):
     """By their GGUF names, without the `v.` at the start."""
 

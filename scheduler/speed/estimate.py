@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -12,12 +11,13 @@ from numpy.typing import NDArray
 
 from ...graph.node import Node
 from ...graph.ops import CacheRead, Input, TakeRows, Transfer, Weight
+from ...graph.record import record
 from ...graph.splits import does_work
 from ...graph.state_ops import Scan
 from ...graph.types import Sizes, Symbol, upper_bound
 from ...graph.within_ops import AttentionWithin, ScoresWithin, ValuesWithin
 from ...models.common.step import OUTPUTS, TOKENS
-from ...passes.pipeline import Phase
+from ...passes.phase import Phase
 from ..trials import DECODE, PREFILL, Trial
 from .op_costs import Cost, cost_of, share_read
 from .rates import ATTENTION, DISK_BYTES, TRANSFER_SECONDS, Rates, fixed_rates, product_kind
@@ -33,7 +33,7 @@ class Speed(NamedTuple):
     share: float
 
 
-@dataclass(frozen=True)
+@record
 class Estimate:
     """For one sequence, without drafts."""
 

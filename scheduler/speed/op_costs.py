@@ -1,7 +1,6 @@
 """The work that a node has to do in one step, whatever its kernel makes of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import prod
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from ...graph.dtypes import I32
 from ...graph.fused_ops import Attention
 from ...graph.matmuls import ExpertLinear, Matmul
 from ...graph.node import Node
+from ...graph.record import record
 from ...graph.state_ops import Convolve, Recur, Scan
 from ...graph.types import Sizes, TensorType
 from ...graph.within_ops import AttentionWithin, MaskWithin, Within
@@ -22,7 +22,7 @@ from ...graph.within_ops import AttentionWithin, MaskWithin, Within
 Read = Callable[[Node], NDArray[Any]]
 
 
-@dataclass(frozen=True)
+@record
 class Cost:
     bytes: float = 0
     """Each operand read once and each result written once: of a table only the rows taken, of experts only those

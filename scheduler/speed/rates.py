@@ -1,11 +1,11 @@
 """What a device gets done in a second: as it was stated, or as is typical of its kind."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from ...backends.interface import Backend, local_name
 from ...formats.quants import BLOCK_FORMATS
 from ...graph.dtypes import DTYPES, F8_E4M3, DType
+from ...graph.record import record
 
 STAND_INS = ("f16", "q8_0", "q6_k", "q4_k")
 """Weights of each of these types stand for those that are multiplied in about the same way."""
@@ -24,7 +24,7 @@ _TYPICAL = {"cpu": (60e9, 20), "cuda": (500e9, 100)}
 """Bytes a second, and operations for each of them."""
 
 
-@dataclass(frozen=True)
+@record
 class Rates:
     read_bytes: float
     batch_macs: Mapping[str, float]

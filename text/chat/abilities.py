@@ -9,9 +9,7 @@ from ..tool_calls.conventions import conventional_form, conventional_layout, wit
 from ..tool_calls.deltas import Delta
 from ..tool_calls.patterns import trigger
 from ..tool_calls.reply_format import ReplyFormat
-from ..tool_calls.reply_parser import ReplyParser
 from ..tool_calls.tools import Toolbox
-from .form_inference import infer_form, round_trips
 from .layout_inference import infer_layout, thinking_turns, thought_field, with_thought
 from .messages import Message
 from .probes import ANSWER, CALL, CALL_ID, QUESTION, THOUGHT, TOOL, TOOLS, USER, VALUE, Probes, Render, call
@@ -57,6 +55,8 @@ class Abilities:
         if may_open and self.thinks and not self.layout.has_channels and not reply.is_thinking:
             before_calls = text.partition(trigger(reply.form.starts[0]) or "{")[0]
             reply = replace(reply, is_thinking=reply.think_tags[1] in before_calls)
+        from ..tool_calls.reply_parser import ReplyParser
+
         parser = ReplyParser(reply)
         parser.push(text)
         parser.finish()
@@ -94,6 +94,8 @@ class Abilities:
 
     @cached_property
     def _printed_form(self) -> CallForm | None:
+        from .form_inference import infer_form, round_trips
+
         form = infer_form(self._probes, self.layout)
         return form if form and round_trips(form, self._probes, self.layout) else None
 

@@ -2,9 +2,9 @@
 
 import reprlib
 import secrets
-from dataclasses import dataclass
 
 from ...errors import OptionError, UnsupportedError
+from ...formats import record
 from ..tool_calls.call_forms import Tags
 from .abilities import Abilities
 from .messages import Message
@@ -16,7 +16,7 @@ _START = f"START_{secrets.token_hex(8)}"
 """Before unfinished thinking that is passed as content, where a template may print tags of its own."""
 
 
-@dataclass(frozen=True)
+@record
 class Continuation:
     message: Message
     """With the marks."""

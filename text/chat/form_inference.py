@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from ...formats import record
 from ..tool_calls.call_forms import (
     CallForm,
     JsonArguments,
@@ -16,7 +17,7 @@ from ..tool_calls.call_forms import (
     TaggedArguments,
     TaggedValue,
 )
-from ..tool_calls.conventions import NAMED_ID
+from ..tool_calls.conventions import NAMED_ID, call_id
 from ..tool_calls.parameter_types import type_of
 from ..tool_calls.patterns import ID, INDEX, KEY, NAME, atoms, common_start, leading_space, markers_in, trigger
 from ..tool_calls.reply_format import ReplyFormat
@@ -39,7 +40,7 @@ _LITERAL = re.compile(rf"([({{])(probe_\w+)(\s*[:=]\s*)(\S+?){VALUE}\4(,\s*)prob
 _LONGEST_PATTERN = 400
 
 
-@dataclass(frozen=True)
+@record
 class _Body:
     kind: JsonArguments | JsonCall | LiteralArguments | TaggedArguments
     start: int
@@ -83,11 +84,6 @@ def round_trips(form: CallForm, probes: Probes, layout: Layout) -> bool:
         if whole.content or read != [each["function"] for each in some]:
             return False
     return True
-
-
-def call_id(form: CallForm, name: str, index: int) -> str | None:
-    """The id that the form prescribes, if any."""
-    return NAMED_ID.replace(INDEX, str(index)).replace(NAME, name) if NAMED_ID in form.starts[0] else None
 
 
 def _written(probes: Probes, layout: Layout, *calls: Mapping[str, Any]) -> str:

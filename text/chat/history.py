@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import count, groupby
 
 from ..tool_calls.call_forms import HERMES, CallForm
+from ..tool_calls.conventions import call_id
 from .abilities import Abilities
-from .form_inference import call_id
 from .layout_inference import with_thought
 from .messages import Message, without_images
 from .quoting import Quoted

@@ -2,10 +2,10 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...errors import ContextFullError, ModelFileError, OptionError
+from ...formats import record
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -14,7 +14,7 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
+@record
 class ChatTemplate:
     source: str
     model_name: str | None = None

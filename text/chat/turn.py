@@ -4,19 +4,18 @@ import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import dropwhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import ContextFullError, OptionError, SeamlineWarning, UnsupportedError
-from ..grammars.gbnf_to_lark import lark_from_gbnf
+from ...formats import record
 from ..sampling.keywords import Sampling
 from ..stream import TextStream
 from ..tokenizer.tokenizer import Tokenizer, context_full
 from ..tool_calls.deltas import Delta
 from ..tool_calls.reply_format import ReplyFormat
 from ..tool_calls.reply_grammar import answer_rules, reply_grammar
-from ..tool_calls.reply_parser import ReplyParser
 from ..tool_calls.schemas import plain_json
 from ..tool_calls.tools import Toolbox, is_strict, read_toolbox, response_schema
 from .abilities import Abilities
@@ -26,6 +25,9 @@ from .images import PlacedRows, Vision, check_count, encode_with_images, fit_ima
 from .messages import ImagePart, Message, plain_messages, without_images
 from .template import Messages, Tools
 from .thinking import budget_for, checked_budget, with_thinking
+
+if TYPE_CHECKING:
+    from ..tool_calls.reply_parser import ReplyParser
 
 TURN_KEYWORDS = (
     "tools",
@@ -43,7 +45,7 @@ _ENDING_TOKENS = 128
 """Enough for the tags that a prompt may end with, even byte by byte."""
 
 
-@dataclass(frozen=True)
+@record
 class ChatTurn:
     prompt: list[int]
     sampling: Sampling
@@ -53,8 +55,10 @@ class ChatTurn:
     """The prompt as the template prints it."""
     images: PlacedRows = ()
 
-    def parser(self, streams_calls: bool = False) -> ReplyParser:
+    def parser(self, streams_calls: bool = False) -> "ReplyParser":
         """A fresh one. The reply's text must go through it."""
+        from ..tool_calls.reply_parser import ReplyParser
+
         return ReplyParser(self.reply, streams_calls)
 
     def parts_in(self, tokenizer: Tokenizer, tokens: list[int]) -> Delta:
@@ -229,7 +233,11 @@ def grammar_of(tokenizer: Tokenizer, sampling: Sampling) -> str | None:
 
 
 def _grammar(tokenizer: Tokenizer, sampling: Sampling, reply: ReplyFormat) -> str | None:
-    from_gbnf = sampling.grammar and lark_from_gbnf(sampling.grammar, tokenizer)
+    from_gbnf = None
+    if sampling.grammar:
+        from ..grammars.gbnf_to_lark import lark_from_gbnf
+
+        from_gbnf = lark_from_gbnf(sampling.grammar, tokenizer)
     answer = answer_rules(sampling.json_schema, sampling.strict_schema, from_gbnf)
     if answer and reply.toolbox.forced and sampling.grammar:
         raise OptionError("grammar cannot be combined with a forced tool call. Leave out one of them.")

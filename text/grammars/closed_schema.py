@@ -7,10 +7,10 @@ An object can be closed only when all its properties are known. So the schemas t
 import copy
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...errors import OptionError
+from ...formats import record
 from .mistakes import remove_mistakes
 from .references import References
 from .schema_keywords import CONDITIONAL, CONSTRAINING, OF_ARRAYS, OF_OBJECTS, Keyword, Sieve, assemble
@@ -22,7 +22,7 @@ _LONGEST_TIMES = {"time": 24, "date-time": 35, "duration": 64}  # a time may hav
 Schema = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@record
 class _Term:
     """One thing that a value must satisfy: a schema's own keywords, or one schema of a list."""
 

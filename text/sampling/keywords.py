@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ...errors import OptionError, SeamlineWarning
+from ...formats import record
 from ...formats.model_file import ModelFile
 from ..tokenizer.folders.side_files import read_json
 from ..tool_calls.schemas import checked_schema
@@ -78,7 +79,7 @@ class Sampling:
             object.__setattr__(self, keyword, value)
 
 
-@dataclass(frozen=True)
+@record
 class _Range:
     wording: str
     lowest: float

@@ -1,14 +1,14 @@
 """Closes a reply's thinking once it has taken its share of tokens."""
 
 from collections import deque
-from dataclasses import dataclass
 
+from ...formats import record
 from ..tokenizer.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 
 
-@dataclass(frozen=True)
+@record
 class ThinkingBudget:
     tokens: int
     opener: str

@@ -1,8 +1,9 @@
 """The tokens that an embedder or a reranker expects around a text or a pair of texts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
+
+from ...formats import record
 
 Framed = tuple[list[int], list[int]]
 """Token ids, and the type id of each."""
@@ -15,7 +16,7 @@ class Part(NamedTuple):
     type_id: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Framing:
     single: tuple[Part, ...] = (Part(0),)
     pair: tuple[Part, ...] = (Part(0), Part(1))

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ...formats import record
 from .vocabulary import CONTROL_TYPES, TokenType, Vocabulary
 
 
-@dataclass(frozen=True)
+@record
 class Stripping:
     """Which markers swallow the white space beside them."""
 

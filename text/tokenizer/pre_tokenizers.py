@@ -1,7 +1,8 @@
 """The pre-tokenizers that a GGUF with a BPE vocabulary can name: all that llama.cpp knows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from ...formats import record
 from .vocabulary import SPACE_MARK
 from .words import Step
 
@@ -65,7 +66,7 @@ def _replacing(pattern: str, content: str) -> Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
-@dataclass(frozen=True)
+@record
 class PreTokenizer:
     names: str
     """Values of `tokenizer.ggml.pre`, with spaces between them. The first is the one that we write."""

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 
+from ...formats import record
 from .framing import Framing
 
 SPACE_MARK = "▁"
@@ -61,7 +62,7 @@ def spelled_in_bytes(token: bytes) -> str:
     return token.decode("latin-1").translate(_CHARACTER_OF_BYTE)
 
 
-@dataclass(frozen=True)
+@record
 class Vocabulary:
     tokens: list[str]
     types: Mapping[int, TokenType]
@@ -112,8 +113,9 @@ def settle_types(
     tokens: list[str], ids: Mapping[str, int], stored_types: Mapping[int, TokenType], stored_ends: Iterable[int]
 ) -> tuple[dict[int, TokenType], frozenset[int]]:
     """Mend the types that converters get wrong, and find every token that ends generation."""
+    unused = TokenType.UNUSED
     types = {
-        token: TokenType.UNUSED if _PADDING_TOKEN.fullmatch(tokens[token]) else kind
+        token: unused if kind is unused or _PADDING_TOKEN.fullmatch(tokens[token]) else kind
         for token, kind in stored_types.items()
     }
     spelled = {ids[text] for text in _END_SPELLINGS if text in ids}
@@ -129,8 +131,8 @@ def settle_types(
 
 def text_ids(ids: dict[str, int], vocabulary: Vocabulary) -> dict[str, int]:
     """The part of `ids` that merging may produce: plain text must never turn into a control token."""
-    ids = ids.copy()
+    ids, tokens, barred = ids.copy(), vocabulary.tokens, (TokenType.UNUSED, *CONTROL_TYPES)
     for token, kind in vocabulary.types.items():
-        if kind in (*CONTROL_TYPES, TokenType.UNUSED) and ids.get(vocabulary.tokens[token]) == token:
-            del ids[vocabulary.tokens[token]]
+        if kind in barred and ids.get(tokens[token]) == token:
+            del ids[tokens[token]]
     return ids

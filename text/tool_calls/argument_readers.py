@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import accumulate
 
+from ...formats import record
 from .call_forms import LiteralArguments, TaggedArguments, TaggedValue
 from .call_json import is_json
 from .parameter_types import TYPES, Parameter
@@ -58,7 +58,7 @@ def copy_json(scanner: Scanner, write: Receiver, depth: int = 0) -> Waiting[None
             raise MalformedError
 
 
-@dataclass(frozen=True)
+@record
 class ArgumentReader:
     reply: ReplyFormat
     scanner: Scanner

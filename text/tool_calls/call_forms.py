@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ...formats import record
 from ..chat.quoting import Quoted
 from .patterns import INDEX, NAME, atoms
 
@@ -12,7 +12,7 @@ Tags = tuple[str, str]
 THINK: Tags = ("<think>", "</think>")
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """What stands around the thinking and the answer."""
 
@@ -33,12 +33,12 @@ class Layout:
         return (*self.think_tags, *self.answer_openers, *self.answer_closers)
 
 
-@dataclass(frozen=True)
+@record
 class JsonArguments:
     """`{"city": "Oslo"}`"""
 
 
-@dataclass(frozen=True)
+@record
 class JsonCall:
     """`{"name": "weather", "arguments": {"city": "Oslo"}}`"""
 
@@ -49,7 +49,7 @@ class JsonCall:
     """Before the last brace."""
 
 
-@dataclass(frozen=True)
+@record
 class LiteralArguments:
     """Python's `(city="Oslo")`, or the like with other punctuation."""
 
@@ -61,7 +61,7 @@ class LiteralArguments:
     is_sorted: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class TaggedValue:
     types: tuple[str, ...]
     """JSON's names for what is written like this."""
@@ -70,7 +70,7 @@ class TaggedValue:
     closer: str
 
 
-@dataclass(frozen=True)
+@record
 class TaggedArguments:
     """`<parameter=city>Oslo</parameter>`, or `<key>city</key><value>Oslo</value>`. Strings stand as they are."""
 
@@ -80,7 +80,7 @@ class TaggedArguments:
     """If lists and objects are tags too, and not JSON, the key of a list's items."""
 
 
-@dataclass(frozen=True)
+@record
 class CallForm:
     """Calls are written as: a start, a body, for each further call `between` and a body, and `end`."""
 

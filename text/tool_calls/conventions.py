@@ -93,3 +93,8 @@ def with_variants(form: CallForm, tokens: Collection[str]) -> CallForm:
     if isinstance(form.body, TaggedArguments) and (inner := re.search(rf"(?<=\n)<[^<>]+{NAME}[^<>]*>\s*$", start)):
         slips.append(inner[0])  # without the tag around it
     return replace(form, starts=tuple(dict.fromkeys(starts)), slips=tuple(each for each in slips if each not in starts))
+
+
+def call_id(form: CallForm, name: str, index: int) -> str | None:
+    """The id that the form prescribes, if any."""
+    return NAMED_ID.replace(INDEX, str(index)).replace(NAME, name) if NAMED_ID in form.starts[0] else None

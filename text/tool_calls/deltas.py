@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ...formats import record
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -17,7 +19,7 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-@dataclass(frozen=True)
+@record
 class CallPart:
     """A piece of a call that is being written. The parts of two calls never interleave.
 
@@ -32,7 +34,7 @@ class CallPart:
     """The next fragment of the JSON object. The first may be empty."""
 
 
-@dataclass(frozen=True)
+@record
 class Delta:
     """What a piece of a reply adds to the message. It is false if that is nothing."""
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from ...errors import OptionError
+from ...formats import record
 from ..grammars.references import References
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
@@ -17,7 +17,7 @@ def type_of(value: object) -> str:
     return _OF_PYTHON[type(value)]
 
 
-@dataclass(frozen=True)
+@record
 class Parameter:
     """The schemas that may apply to one value. They come from a caller, and may be invalid."""
 

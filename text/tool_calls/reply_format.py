@@ -1,15 +1,16 @@
 """What a reply may consist of. Its grammar and its parser are both made from this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
+from ...formats import record
 from .call_forms import HERMES, CallForm, Layout, Tags
 from .patterns import shown_character, trigger
 from .tools import Toolbox
 
 
-@dataclass(frozen=True)
+@record
 class ReplyFormat:
     toolbox: Toolbox
     form: CallForm = HERMES

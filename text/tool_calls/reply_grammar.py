@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from ..grammars.json_rule import json_rule
-from .argument_grammar import arguments_rule
 from .call_forms import JsonCall
 from .lark_rules import TEXT, Rules, either, optional, plain_start, quoted
 from .patterns import leading_space
@@ -19,7 +17,11 @@ def answer_rules(schema: Mapping[str, Any] | None, strict: bool, lark: str | Non
     """Rules that define `answer`: JSON of a schema, or the language of a whole Lark grammar."""
     if lark is not None:
         return f"answer: %lark {{\n{lark}\n}}"
-    return None if schema is None else f"answer: {json_rule(schema, 'The schema', strict)}"
+    if schema is None:
+        return None
+    from ..grammars.json_rule import json_rule
+
+    return f"answer: {json_rule(schema, 'The schema', strict)}"
 
 
 def reply_grammar(reply: ReplyFormat, answer: str | None, space_prefix: bool) -> str | None:
@@ -121,4 +123,6 @@ class _ReplyGrammar(Rules):
 
     @cached_property
     def _arguments(self) -> dict[str, str]:
+        from .argument_grammar import arguments_rule
+
         return {name: arguments_rule(self, function) for name, function in self.reply.toolbox.callable.items()}

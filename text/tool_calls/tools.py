@@ -3,11 +3,11 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ...errors import OptionError
+from ...formats import record
 from .parameter_types import Parameter
 from .schemas import checked_schema, plain_json
 
@@ -16,7 +16,7 @@ NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _EXAMPLE = '{"type": "function", "function": {"name": "get_time", "parameters": {"type": "object"}}}'
 
 
-@dataclass(frozen=True)
+@record
 class Toolbox:
     """What one reply may call. With no `tools`, nothing."""
 

@@ -7,11 +7,11 @@ Keyword-only parameters are fixed when the kernel is compiled.
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import count
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from ....graph.lazy import lazy
+from ....graph.record import record
 from ..isa import Isa
 from .control import loop
 from .function import Function, writing
@@ -43,7 +43,7 @@ class Work(NamedTuple):
         return loop(self.first, self.stop)
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     body: Callable[..., None]
 
@@ -62,7 +62,7 @@ class Kernel:
         return Specialised(self, tuple(sorted(fixed.items())))
 
 
-@dataclass(frozen=True)
+@record
 class Specialised:
     """A kernel with its fixed parameters. In C: `void kernel(int64_t *slots, first, stop, thread)`."""
 

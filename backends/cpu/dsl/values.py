@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from llvmlite import ir
 
+from ....graph.record import record
 from .function import current
 
 
-@dataclass(frozen=True)
+@record
 class Element:
     kind: Literal["f", "i", "u"]
     bits: int

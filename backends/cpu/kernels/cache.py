@@ -6,10 +6,10 @@ attention has only keys, whose first dimensions are turned into values as they a
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ....graph.dtypes import F16, F32, Q8_0, DType
 from ....graph.ops import PAGE_CELLS
+from ....graph.record import record
 from ..dsl import (
     Bytes,
     Index,
@@ -40,7 +40,7 @@ TURN = 4
 """How many dimensions of keys, or cells of values, go through one turn of an inner loop."""
 
 
-@dataclass(frozen=True)
+@record
 class CacheShape:
     dtype: DType
     heads: int

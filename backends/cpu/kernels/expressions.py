@@ -7,11 +7,12 @@ the same bits wherever it is fused, and with any other.
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from ....graph.expressions import COLUMN, CONSTANT, OPERAND, TAKE, Expression
+from ....graph.record import record
 from ..dsl import (
     Floats,
     Int,
@@ -84,7 +85,7 @@ class Access(NamedTuple):
     """It has a row for each matrix of a stack, as their biases do."""
 
 
-@dataclass(frozen=True)
+@record
 class Formula:
     expression: Expression
     accesses: tuple[Access, ...]
@@ -114,7 +115,7 @@ class Source(NamedTuple):
         return start
 
 
-@dataclass(frozen=True)
+@record
 class _Columns:
     """Where terms are being worked out: at `lanes` columns from the first, or at one for each lane of `first`."""
 

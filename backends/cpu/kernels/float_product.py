@@ -1,10 +1,11 @@
 """The inner loops for weights that are floats."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 from ....graph.dtypes import BF16, F8_E4M3, F32
+from ....graph.record import record
 from ..dsl import (
     Index,
     Pointer,
@@ -34,7 +35,7 @@ _PANEL_WEIGHTS = 2048
 """Of each band. FP8 is widened this many at a time, for all the tokens of a tile."""
 
 
-@dataclass(frozen=True)
+@record
 class FloatProduct:
     layout: Layout
 

@@ -1,10 +1,10 @@
 """The inner loops for quantized weights and rounded activations."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from ....graph.record import record
 from ..bit_fields import QUADS, SLAB
 from ..dsl import (
     Dot,
@@ -58,7 +58,7 @@ class _Token(NamedTuple):
         return self.facts[SUM] + minus_first if group else -minus_first
 
 
-@dataclass(frozen=True)
+@record
 class IntegerProduct:
     layout: Layout
     bits: int

@@ -1,9 +1,9 @@
 """Matrix multiplication: how it is divided into units, and what happens to the sums afterwards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ..dsl import (
     Bytes,
     Index,
@@ -34,7 +34,7 @@ TILE_SUMS = 64 * TILE_TOKENS
 """The outputs of a unit. They stay in the nearest cache."""
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     """What is fixed about a weight when a kernel is compiled."""
 
@@ -92,7 +92,7 @@ class Weights(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Product:
     """What is fixed about a matmul when its kernel is compiled."""
 
@@ -120,7 +120,7 @@ class Tokens(NamedTuple):
     row_of: Callable[[Value], Value]
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     """Multiplies a few bands of one matrix, or of the two of a gate, by a tile of tokens."""
 

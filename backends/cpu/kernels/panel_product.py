@@ -6,9 +6,9 @@ Weights are rounded as they are used, once for some hundreds of tokens, so they 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ..bit_fields import QUADS, SLAB
 from ..dsl import (
     Bytes,
@@ -102,7 +102,7 @@ def round_panels(work: Work, extent: Extent, out: Panels, operands: Iterator[Sou
             _scale_of(into)[0] = scale
 
 
-@dataclass(frozen=True)
+@record
 class PanelProduct:
     layout: Layout
     matrices: int

@@ -1,9 +1,9 @@
 """Rotary position embedding: alone, or with all else between a layer's projections and its attention."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ....graph.rotary import Rotary
 from ..dsl import (
     Bytes,
@@ -31,7 +31,7 @@ from .expressions import Formula, Row, Source
 from .rows import Heads, pieces
 
 
-@dataclass(frozen=True)
+@record
 class Turn:
     """What is fixed about a rope when its kernel is compiled."""
 
@@ -90,7 +90,7 @@ def rope(work: Work, x: Heads, heads: Int, positions: Positions, out: Heads, *, 
             angles.rotate(x.at(token, head), out.at(token, head))
 
 
-@dataclass(frozen=True)
+@record
 class HeadsShape:
     turn: Turn
     keys: CacheShape

@@ -10,11 +10,11 @@ Nothing is fused, so every instruction set writes the same bytes.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 
 from ....formats.quants import BlockFormat
 from ....graph.dtypes import DType
+from ....graph.record import record
 from ..dsl import (
     LOWEST,
     Pointer,
@@ -49,7 +49,7 @@ _SMALLEST_F16 = 2.0**-24
 _ROUNDER = 1.5 * 2**23
 
 
-@dataclass(frozen=True)
+@record
 class _Grid:
     """The values code · scale + offset."""
 

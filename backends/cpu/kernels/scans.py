@@ -6,9 +6,9 @@ of code serves prefill and decode, with the same bits.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ....graph.state_ops import NO_SLOT
 from ..dsl import (
     Floats,
@@ -43,7 +43,7 @@ _PARTIAL_SUMS = 2
 """Over a tile's rows, so that additions do not wait for each other."""
 
 
-@dataclass(frozen=True)
+@record
 class Tiling:
     """Of a matrix of state."""
 

@@ -6,11 +6,12 @@ sum of its weights. Scores are in powers of two.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ....graph.dtypes import F32
 from ....graph.ops import PAGE_CELLS
+from ....graph.record import record
 from ..dsl import (
     LOWEST,
     Bytes,
@@ -58,7 +59,7 @@ _WIDEST_SLICE = 128
 _LOG2_E = 1 / math.log(2)
 
 
-@dataclass(frozen=True)
+@record
 class AttentionShape:
     keys: CacheShape
     values: CacheShape

@@ -5,9 +5,9 @@ the same arithmetic in the same order for every output, and so give the same bit
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ..dsl import (
     Index,
     Pointer,
@@ -35,7 +35,7 @@ class Bands(NamedTuple):
     number: Value
 
 
-@dataclass(frozen=True)
+@record
 class Tile:
     """Some tokens times some bands."""
 

@@ -6,9 +6,9 @@ across lanes. Tiles of queries and blocks of keys are counted from their text's 
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....graph.record import record
 from ..dsl import (
     LOWEST,
     Float,
@@ -60,7 +60,7 @@ class Places(NamedTuple):
         return first, minimum(self.lengths[token].to(i64), self.tokens - first)
 
 
-@dataclass(frozen=True)
+@record
 class WithinShape:
     heads: int
     group: int

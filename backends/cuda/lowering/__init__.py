@@ -1,11 +1,11 @@
 """Turns a node into launches. The same code says what is supported, and how much scratch it takes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from ....graph import fused_ops, matmuls, ops, state_ops, within_ops
 from ....graph.alias import alias_of, weight_of
 from ....graph.node import Node, Precision
+from ....graph.record import record
 from ...interface import Bindings
 from .. import OLDEST_CAPABILITY
 from ..layout import PIECE_BYTES, has_layout
@@ -47,7 +47,7 @@ FAMILIES: dict[type, str] = {
 """The ops whose kernels have a plain variant."""
 
 
-@dataclass(frozen=True)
+@record
 class Traits:
     """All that lowering knows of a card."""
 

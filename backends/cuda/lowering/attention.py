@@ -1,13 +1,14 @@
 """Rope, cache writes and attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ....graph import fused_ops, ops
 from ....graph.expressions import Expression, operand
+from ....graph.record import record
 from ....graph.rotary import Rotary
 from ..layout import cache_planes
 from .call import (
@@ -41,7 +42,7 @@ _MERGED_IN_A_WARP = 2048
 NO_WINDOW = 1 << 30
 
 
-@dataclass(frozen=True)
+@record
 class Heads:
     """Of a cache, or of queries: the `size` values from `start` on, of the `stride` that each head has."""
 
@@ -53,7 +54,7 @@ class Heads:
     start: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Turn:
     dims: int
     adjacent: bool
@@ -62,7 +63,7 @@ class Turn:
     """How many positions a token has, if the pairs choose among them; else 0."""
 
 
-@dataclass(frozen=True)
+@record
 class AttentionTile:
     span: int
     group: int

@@ -5,8 +5,8 @@ would on its own, so values may share memory as planned.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from ....graph.record import record
 from ....graph.types import upper_bound
 from .call import Context, Counters, Launch, Work, tiles
 
@@ -19,7 +19,7 @@ _MOST_TURNS = 4
 _VALUES_IN_A_WARP, _MOST_WARPS = 1024, 4
 
 
-@dataclass(frozen=True)
+@record
 class Follower:
     inner: int
     tiles: int

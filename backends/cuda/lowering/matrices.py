@@ -1,7 +1,7 @@
 """Matmuls, and rows of matrices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple, cast
 
@@ -10,6 +10,7 @@ from ....graph.expressions import operand
 from ....graph.matmuls import Linear
 from ....graph.node import Precision
 from ....graph.ops import Map
+from ....graph.record import record
 from ....graph.types import Dim
 from ...axes import with_trailing_axes
 from ..layout import SLAB, Layout, layout_of
@@ -57,7 +58,7 @@ class Target(NamedTuple):
     epilogue: Slot
 
 
-@dataclass(frozen=True)
+@record
 class Product:
     x: Operand
     """As the prologue gives it. It lies nowhere."""

@@ -1,10 +1,11 @@
 """The convolution and the recurrence, which update a state in place."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Any, cast
 
 from ....graph.expressions import operand
+from ....graph.record import record
 from ....graph.state_ops import Convolve, Recur
 from .call import Call, Context, Count, DeclinedError, Launch, Work, fixed_width, power_of_two, tiles
 from .expressions import Formula
@@ -21,7 +22,7 @@ _SHARES = 7
 """Programs that take a step's runs, by the remainder of their start. A prime spreads runs of one length."""
 
 
-@dataclass(frozen=True)
+@record
 class Convolution:
     slots: int
     channels: int
@@ -42,7 +43,7 @@ class Convolution:
     tap_stride: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Recurrence:
     delta: bool
     slots: int

@@ -1,9 +1,9 @@
 """Tile sizes. They come from registers, shared memory and the width of a card, unless `tuned.py` has others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ....graph.record import record
 from ..layout import SLAB, Layout
 from .call import Context, Counters, tiles
 
@@ -51,7 +51,7 @@ class Matrices(NamedTuple):
         return {"types": self.types, "rows": self.rows, "columns": self.columns, "tokens": tokens, **flags}
 
 
-@dataclass(frozen=True)
+@record
 class MatvecTile:
     int8: bool
     rows: int
@@ -64,7 +64,7 @@ class MatvecTile:
     registers: int
 
 
-@dataclass(frozen=True)
+@record
 class MatmulTile:
     method: str
     tokens: int

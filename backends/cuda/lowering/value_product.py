@@ -1,10 +1,10 @@
 """The product of two computed matrices."""
 
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 from ....graph.expressions import operand
+from ....graph.record import record
 from ....graph.types import Dim, TensorType, upper_bound
 from ...axes import Axis, broadcast_strides, leading_axes
 from .call import Call, Context, Count, DeclinedError, Launch, Operand, Work, tiles
@@ -14,7 +14,7 @@ from .tiles import exact_dot
 _MOST_SUMMANDS = 16
 
 
-@dataclass(frozen=True)
+@record
 class Batched:
     """A tile's size, how many there are, and the strides of both operands and the result."""
 

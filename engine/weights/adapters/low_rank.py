@@ -1,7 +1,7 @@
 """A change of one weight, as two thin factors. No value is read until a back end asks for it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ....formats import ModelFile
 from ....formats.codec import decode
 from ....formats.diagnosis import quoted
 from ....graph.dtypes import DTYPES, I32
+from ....graph.record import record
 from ....graph.types import TensorType
 from ....models.common.checkpoint import Indices, Values
 from ..weight_data import Bytes, Derived, FileWeight
@@ -19,7 +20,7 @@ from ..weight_data import Bytes, Derived, FileWeight
 Factors = tuple[Values, Values]
 
 
-@dataclass(frozen=True)
+@record
 class LowRank:
     """left · right, of [..., rows, rank] and [..., rank, columns]."""
 

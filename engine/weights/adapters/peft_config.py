@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ....errors import ModelFileError, UnsupportedError
 from ....formats import ModelFile
 from ....formats.diagnosis import quoted
 from ....formats.safetensors_model import ADAPTER_CONFIG
+from ....graph.record import record
 
 MERGE_IT = "Merge it into its model with PEFT's `merge_and_unload`, and load what that saves."
 LARGEST_NUMBER = 1e9
@@ -50,7 +50,7 @@ class _Pattern:
         return self._values[min(found, default=-1)]
 
 
-@dataclass(frozen=True)
+@record
 class PeftConfig:
     base: str | None
     rank: _Pattern

@@ -1,10 +1,11 @@
 """A tokenizer from `tokenizer.json` and the files beside it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ....errors import ModelFileError, UnsupportedError
+from ....formats import record
 from ....formats.model_file import ModelFile
 from .. import subwords, words
 from ..bpe import Encoder, TextEncoder, WordSplitter, rank_by_merges
@@ -22,7 +23,7 @@ MAX_UNUSED_IDS = 1 << 17
 _REMEDY = "Pass another tokenizer with --tokenizer."
 
 
-@dataclass(frozen=True)
+@record
 class JsonTokenizer:
     """What the files say, checked."""
 
