@@ -10,11 +10,13 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from copyreg import __newobj__  # type: ignore[attr-defined]
 from dataclasses import is_dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ..backends.cpu import kernel_cache
 from ..backends.interface import Backend, rank_of
@@ -31,6 +33,10 @@ _PLANNING_CODE = ("backends", "engine", "formats", "graph", "models", "passes", 
 _KEPT_STAGES = ("build", "split")
 """Only `seamline graph` shows those between, and it plans anew."""
 
+_PROCESS_START = 0.0
+with suppress(OSError, psutil.Error):
+    _PROCESS_START = psutil.Process().create_time()  # now, since a fork has its parent's code
+
 
 def entry_for(model: Model, devices: Sequence[Backend]) -> str | None:
     """A name that changes with all that the phases depend on. None where more than this can be known has a say.
@@ -41,11 +47,11 @@ def entry_for(model: Model, devices: Sequence[Backend]) -> str | None:
     if switch not in ("on", "off"):
         raise OptionError(f"{SWITCH_VARIABLE} is {switch!r}; it must be on or off.")
     on_one_host = all(device.is_host and not rank_of(device.name) for device in devices)
-    if switch == "off" or not on_one_host or not model.is_plain:
+    if switch == "off" or not on_one_host or not model.is_plain or not (source := _source_stamps()):
         return None
     file = model.file
     facts = (
-        (_source_stamps(), sys.version),
+        (source, sys.version),
         [(each.name, each.threads, each.arithmetic(), sorted(each.settings.refused_ops)) for each in devices],
         (model.options, file.name, [each.stat.st_mtime_ns for each in file.mapped_files()], model.stored.settings),
         {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.")},
@@ -103,15 +109,20 @@ def _dtype_named(name: str) -> DType:
     return DTYPES[name]
 
 
-@cache
-def _source_stamps() -> list[tuple[str, int, int]]:
-    """By size and time, as Python itself tells whether its bytecode is current."""
+def _source_stamps() -> list[tuple[str, int, int]] | None:
+    """By size and time, as Python tells whether its bytecode is current. None if this process may run older code."""
     root = Path(__file__).parents[1]
     waiting, files = [str(root / name) for name in _PLANNING_CODE], [str(root / "options.py")]
-    for folder in waiting:
-        for entry in os.scandir(folder):
-            if entry.name.endswith(".py"):
-                files.append(entry.path)
-            elif entry.is_dir() and entry.name != "__pycache__":
-                waiting.append(entry.path)
-    return [(file, (facts := os.stat(file)).st_size, facts.st_mtime_ns) for file in sorted(files)]
+    try:
+        for folder in waiting:
+            for entry in os.scandir(folder):
+                if entry.name.endswith(".py") and entry.is_file():
+                    files.append(entry.path)
+                elif entry.is_dir() and entry.name != "__pycache__":
+                    waiting.append(entry.path)
+        facts = {file: os.stat(file) for file in sorted(files)}
+    except OSError:
+        return None
+    if max(max(each.st_mtime, each.st_ctime) for each in facts.values()) >= _PROCESS_START:
+        return None
+    return [(file, each.st_size, each.st_mtime_ns) for file, each in facts.items()]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..errors import OptionError, UnsupportedError
 from ..formats import ModelFile
 from ..graph.blame import blame
-from ..models.common.registry import Architecture, registered, withdraw
+from ..models.common.registry import Architecture, file_of, registered, withdraw
 from ..models.common.settings import Settings
 from ..passes.plugin_rewrites import REGISTERED, PluginRewrite
 
@@ -40,7 +40,9 @@ def find_architecture(file: ModelFile, plugins: Sequence[str]) -> Architecture:
     def known(name: str = "") -> dict[str, Architecture]:
         candidates = [*registered(name), *read_plugins(plugins).architectures]
         if file.container == "gguf":
-            return {each.name: each for each in candidates}
+            # A built-in file may add a kind of checkpoint to another's architecture. That is not for a GGUF.
+            own = (each for each in candidates if not each.built_in or each.module.endswith(f".{file_of(each.name)}"))
+            return {each.name: each for each in own}
         return {kind: each for each in candidates for kind in each.checkpoint.model_types if suits(each, kind)}
 
     if file.container == "gguf" and (found := known(wanted).get(wanted)):

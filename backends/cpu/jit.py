@@ -107,18 +107,20 @@ def _engine() -> Any:
 def machine_identity() -> str:
     """What the speed of the kernels depends on, beside the threads."""
     processor = binding.get_host_cpu_name(), os.cpu_count(), binding.get_host_cpu_features().flatten()
-    return repr((processor, best_isa(), _source_digest(), llvmlite.__version__))
+    return repr((processor, best_isa(), _SOURCE_DIGEST, llvmlite.__version__))
 
 
 def _symbol(kernel: Specialised, isa: Isa) -> str:
     """A name that changes with everything that the machine code depends on."""
     body, triple = kernel.kernel.body, triple_for(isa.architecture, sys.platform)
-    facts = (_source_digest(), llvmlite.__version__, triple, isa, body.__module__, kernel.fixed)
+    facts = (_SOURCE_DIGEST, llvmlite.__version__, triple, isa, body.__module__, kernel.fixed)
     return f"{body.__name__}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
 
 
-@cache
 def _source_digest() -> str:
     here = Path(__file__).parent
     sources = [*sorted(here.rglob("*.py")), *sorted((here.parents[1] / "graph").glob("*.py")), Path(quants.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+_SOURCE_DIGEST = _source_digest()  # as imported: the files may be upgraded while a process runs

@@ -158,9 +158,14 @@ def registered(wanted: str = "") -> list[Architecture]:
     If a built-in file has the `wanted` name, the others are not imported, and may be missing here.
     """
     files = _built_in_files()
-    for name in files & {wanted.replace("-", "_")} or files:
+    for name in files & {file_of(wanted)} or files:
         importlib.import_module(f"{_ARCHITECTURES}.{name}")
     return [*sorted(_built_in, key=lambda each: each.module), *_added]
+
+
+def file_of(name: str) -> str:
+    """That of a built-in architecture, without `.py`."""
+    return name.replace("-", "_")
 
 
 def withdraw(module: str) -> list[Architecture]:

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
+from source_tree import copy_source
 from tiny_gguf import LLAMA, some_tokens, write_tiny
 from tiny_models import BUILT_IN, TOKENS, checkpoint, quick_for
 
@@ -84,9 +86,9 @@ def test_so_are_another_instruction_set_and_other_code(start, tiny, monkeypatch)
     start(tiny)
     monkeypatch.setenv("SEAMLINE_CPU_ISA", "portable")
     assert start(tiny)[0] == 2
-    (path, size, time), *others = plan_cache._source_stamps()
+    (path, size, changed), *others = plan_cache._source_stamps()
     assert pipeline.__file__ in [each[0] for each in others]
-    monkeypatch.setattr(plan_cache, "_source_stamps", lambda: [(path, size, time + 1), *others])
+    monkeypatch.setattr(plan_cache, "_source_stamps", lambda: [(path, size, changed + 1), *others])
     assert start(tiny)[0] == 2
 
 
@@ -144,3 +146,19 @@ def test_another_process_starts_from_it_without_the_slow_imports_and_mends_a_dam
     entry.write_bytes(entry.read_bytes()[:-100])
     assert run("3") == (wanted, first)
     assert run("4") == (wanted, second)
+
+
+def test_a_process_whose_source_has_changed_keeps_nothing_and_an_editors_lock_is_no_source(tiny, tmp_path):
+    copy_source(package := tmp_path / "seamline")
+    (package / "models" / ".#llama.py").symlink_to("nobody")
+    time.sleep(1.1)  # a process's start is known to a second
+
+    def entries_after(edit):
+        script = f"import os, seamline; seamline.plan({str(tiny)!r}); {edit}; seamline.load({str(tiny)!r}).close()"
+        environment = os.environ | {CACHE_VARIABLE: str(tmp_path / "cache")}
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+        return list(tmp_path.glob("cache/kernels/plan_*"))
+
+    kept = entries_after("pass")
+    assert len(kept) == 1
+    assert entries_after("os.utime('seamline/models/llama.py')") == kept

@@ -7,6 +7,8 @@ from tiny_models import BUILT_IN, KL_LIMIT, TOKENS, checkpoint, expected_logits,
 
 import seamline
 from seamline.benchmarks.llama_cpp import SMOLLM2
+from seamline.engine.plugins import find_architecture
+from seamline.formats import ModelFile
 from seamline.models.common.registry import registered
 
 pytestmark = pytest.mark.filterwarnings("error::seamline.SeamlineWarning")
@@ -52,3 +54,9 @@ def test_real_model_matches_transformers(repository):
         tokens = tuple(llm.tokenizer.encode(text))
         actual = llm.logits(tokens)
     assert worst_kl(expected_logits(repository, tokens), actual) < KL_LIMIT / 10
+
+
+@pytest.mark.parametrize("name", sorted({each.name for each in registered() if each.built_in}))
+def test_a_gguf_gets_the_file_of_its_name_whatever_was_imported(name):
+    file = ModelFile("model.gguf", "gguf", {"general.architecture": name}, {}, lambda _: None)
+    assert find_architecture(file, ()).module == f"seamline.models.{name.replace('-', '_')}"
