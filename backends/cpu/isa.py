@@ -24,6 +24,8 @@ _FAR, _NEAR = 1024, 256
 """Most processors' own prefetchers stop at the end of a page. Zen 4's does best if ours stays behind it."""
 _HOST_HAS = binding.get_host_cpu_features() if HOST == X86 else {}
 _ZEN_4 = _HOST_HAS.get("sse4a") and not _HOST_HAS.get("avxvnni")
+_STREAMING = 1 if _HOST_HAS.get("sse4a") else 16
+"""Intel's cores, which lack SSE4a, read one stream too slowly to keep a few tokens busy."""
 
 
 @record
@@ -40,6 +42,8 @@ class Isa:
     """The processor whose timings order the instructions. LLVM's default for Arm is a small core, and spills tiles."""
     fetch_ahead: int = _FAR
     """How far ahead of one token's use weights are fetched, in bytes."""
+    streaming_tokens: int = 1
+    """Up to so many read several bands side by side. More read them as one stream."""
 
     @property
     def portable(self) -> bool:
@@ -54,10 +58,12 @@ _VNNI = (*_AVX512, "avx512vnni", *filter(_HOST_HAS.get, ["avx512vbmi"]))
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512vnni", _VNNI, 16, 32, "vnni", X86, fetch_ahead=_NEAR if _ZEN_4 else _FAR),
-        Isa("avx512", _AVX512, 16, 32, "maddubs", X86),
-        Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, "vnni", X86),
-        Isa("avx2", _AVX2, 8, 16, "maddubs", X86),
+        Isa(
+            "avx512vnni", _VNNI, 16, 32, "vnni", X86, fetch_ahead=_NEAR if _ZEN_4 else _FAR, streaming_tokens=_STREAMING
+        ),
+        Isa("avx512", _AVX512, 16, 32, "maddubs", X86, streaming_tokens=_STREAMING),
+        Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 16, "vnni", X86, streaming_tokens=_STREAMING),
+        Isa("avx2", _AVX2, 8, 16, "maddubs", X86, streaming_tokens=_STREAMING),
         Isa("neondot", ("neon", "dotprod", "lse"), 4, 32, "sdot", ARM, "neoverse-n1"),
         Isa("portable", (), 4, 16, "portable", HOST),
     )

@@ -8,7 +8,8 @@ from tiny_gguf import EXPERTS, LLAMA, WINDOWED, some_tokens, write_tiny
 from wide_isas import OWN_ISAS, use_isa
 
 import seamline
-from seamline.backends.cpu.isa import runnable_isas
+from seamline.backends.cpu import backend, uploads
+from seamline.backends.cpu.isa import best_isa, runnable_isas
 from seamline.engine.session import Feed
 
 TOKENS = some_tokens(300)  # past the first segment of attention
@@ -37,6 +38,22 @@ def variant(request, tmp_path_factory):
 def test_any_threads_and_batch(variant, threads, batch):
     load, wanted = variant
     with load(threads=threads, batch=batch) as llm:
+        assert np.array_equal(llm.logits(TOKENS), wanted)
+
+
+@pytest.mark.parametrize(("streaming_tokens", "batch"), [(1, 7), (16, 7), (16, 70)])
+def test_bands_read_in_either_order(variant, streaming_tokens, batch, monkeypatch):
+    """The processor's maker decides which is used."""
+    load, wanted = variant
+    monkeypatch.setattr(backend, "best_isa", lambda: replace(best_isa(), streaming_tokens=streaming_tokens))
+    with load(threads=1, batch=batch) as llm:
+        assert np.array_equal(llm.logits(TOKENS), wanted)
+
+
+def test_weights_uploaded_in_many_batches(variant, monkeypatch):
+    load, wanted = variant
+    monkeypatch.setattr(uploads, "_BATCH_BYTES", 20_000)
+    with load(threads=3) as llm:
         assert np.array_equal(llm.logits(TOKENS), wanted)
 
 

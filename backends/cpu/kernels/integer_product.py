@@ -1,6 +1,6 @@
 """The inner loops for quantized weights and rounded activations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from ..dsl import (
     i64,
     loop,
     minimum,
+    select,
     short_dot,
     stack,
     target,
@@ -38,6 +39,8 @@ from .unpack import Block, Slab, code_range
 
 _TOKENS_TOGETHER = (4, 2, 1)
 """As many as keep their sums in registers, and then fewer for a ragged end."""
+_STREAMS_AHEAD = 2048
+"""In bytes, for each of several bands that a few tokens read side by side."""
 
 
 class _Token(NamedTuple):
@@ -91,20 +94,36 @@ class IntegerProduct:
                 self._accumulate([weights], [token], tile.sums + index * layout.lanes)
 
     def _any_tokens(self, tile: Tile) -> None:
-        """Each slab is unpacked once for the whole tile. The bands are read one after another, as one stream."""
+        """Each slab is unpacked once for the whole tile."""
         rows = self.layout.band_rows
         tile.clear(rows)
         stops = [tile.tokens - tile.tokens % count for count in _TOKENS_TOGETHER]
-        for band in loop(tile.bands.number):
-            start, sums = tile.band(band), tile.sums + band * tile.tokens * rows
+        for column, start, sums, ahead in self._in_reading_order(tile):
+            block, slab, read = self._place(column)
+            (start + read + ahead).prefetch(self._slab_share)
+            vectors = self._unpacked(start + block, slab)
+            for first, stop, count in zip((i64(0), *stops), stops, _TOKENS_TOGETHER, strict=False):
+                for top in loop(first, stop, count):
+                    tokens = [self._token(tile, top + n, column) for n in range(count)]
+                    self._accumulate(vectors, tokens, sums + top * rows)
+
+    def _in_reading_order(self, tile: Tile) -> Iterator[tuple[Value, Pointer, Pointer, Index]]:
+        """Loops over the slabs. Gives each one's column, its band, that band's sums, and how far to fetch ahead."""
+
+        def of_band(band: Value) -> tuple[Pointer, Pointer]:
+            return tile.band(band), tile.sums + band * tile.tokens * self.layout.band_rows
+
+        if target().streaming_tokens == 1:
+            for start, sums in map(of_band, loop(tile.bands.number)):
+                for column in loop(tile.x.width // SLAB):
+                    yield column, start, sums, tile_fetch_ahead()
+            return
+        few = tile.tokens <= target().streaming_tokens
+        together, ahead = select(few, tile.bands.number, 1), select(few, i64(_STREAMS_AHEAD), tile_fetch_ahead())
+        for first in loop(0, tile.bands.number, together):
             for column in loop(tile.x.width // SLAB):
-                block, slab, read = self._place(column)
-                (start + read + tile_fetch_ahead()).prefetch(self._slab_share)
-                vectors = self._unpacked(start + block, slab)
-                for first, stop, count in zip((i64(0), *stops), stops, _TOKENS_TOGETHER, strict=False):
-                    for top in loop(first, stop, count):
-                        tokens = [self._token(tile, top + n, column) for n in range(count)]
-                        self._accumulate(vectors, tokens, sums + top * rows)
+                for band in loop(first, first + together):
+                    yield column, *of_band(band), ahead
 
     def _token(self, tile: Tile, index: Index, column: Value) -> _Token:
         slab = tile.token(index) + column * tile.x.stride

@@ -19,6 +19,7 @@ from ..dsl import (
     minimum,
     select,
     stack,
+    target,
     vector_loop,
 )
 from ..layout import Layout
@@ -63,9 +64,10 @@ class Weights(NamedTuple):
     scratch_per_thread: Int
 
     def spread(self, layout: Layout, row_tile: Value, tokens: Value) -> Spread:
-        """Several tokens take neighbouring bands. One waits for the weights: its bands lie far apart and are read side
+        """Many tokens take neighbouring bands. Few wait for the weights: their bands lie far apart and are read side
         by side, and those of the next unit follow each of them."""
-        bands, tiles, many = ceil_divide(self.rows, layout.band_rows), self.row_tiles, tokens > 1
+        many = tokens > (target().streaming_tokens if layout.dtype.quantized else 1)
+        bands, tiles = ceil_divide(self.rows, layout.band_rows), self.row_tiles
         first, stop = (tile * bands // tiles for tile in (row_tile, row_tile + 1))
         near, far = Spread(first, i64(1), stop - first), Spread(row_tile, tiles, ceil_divide(bands - row_tile, tiles))
         return Spread(*(select(many, *choices) for choices in zip(near, far, strict=True)))
