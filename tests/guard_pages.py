@@ -22,7 +22,8 @@ from seamline.backends.interface import Buffer, Tensor
 from seamline.formats.quants import PACKED_FORMATS
 from seamline.graph import Symbol
 from seamline.graph.ops import Weight
-from seamline.scheduler import loaded, residence, trials
+from seamline.passes import pipeline
+from seamline.scheduler import loaded, residence
 
 _GUARD = 1 << 20
 """Wide enough that a stray row or band lands in it too."""
@@ -51,8 +52,6 @@ def guard_everything(patch, side):
 
     def scratch(context, nbytes):
         planned_scratch(context, nbytes)
-        if not context.scratch_address:
-            return 0
         pieces_of_scratch.append(guarded(nbytes, side))
         return pieces_of_scratch[-1].ctypes.data
 
@@ -84,13 +83,13 @@ def fill_the_bounds(patch):
 
 
 def leave_matrices_in_the_file(patch):
-    run_passes = trials.run_passes
+    run_passes = pipeline.run_passes
 
     def run(graph, target, *rest, **keywords):
         matrices = frozenset(n.op.key for n in graph.nodes if isinstance(n.op, Weight) and len(n.shape) > 1)
         return run_passes(graph, replace(target, in_file=matrices), *rest, **keywords)
 
-    patch.setattr(trials, "run_passes", run)
+    patch.setattr(pipeline, "run_passes", run)
 
 
 def _packed(m, dtype, build):

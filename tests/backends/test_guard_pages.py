@@ -37,9 +37,9 @@ def test_kernels_stay_inside_their_buffers(arguments):
 def test_the_guards_catch_a_kernel_that_reads_one_value_too_many():
     code = """
 import guard_pages
-from seamline.backends.cpu.lowering.call import Operand
+from seamline.backends.cpu.lowering.call import Context, Operand
 dense = Operand.dense
-Operand.dense = lambda operand: dense(operand) + 4 * (operand.address % 4096 > 4000 and operand.address % 256 > 0)
+Operand.dense = lambda operand: dense(operand) + 4 * (Context.scratch.__module__ == "guard_pages")
 guard_pages.check(next(case for case in guard_pages.CASES if case.name == "take_rows-f32"), in_file=False)
 """
     run = run_guarded("-c", code)

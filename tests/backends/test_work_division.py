@@ -56,7 +56,7 @@ def step(request, tmp_path_factory):
         patch.setattr(backend, "best_isa", lambda: isa)
         patch.setattr(backend, "TaskTable", Recorded)
         patch.setattr(backend, "ThreadPool", lambda *_: SimpleNamespace(run=tables.append, close=tables.clear))
-        patch.setattr(backend.CpuBackend, "upload_weight", lambda *_: None)
+        patch.setattr(backend.CpuBackend, "upload_weights", lambda *_: None)
         with seamline.load(path, devices="cpu", threads=THREADS, context=CONTEXT, batch=512) as llm:
 
             def run(tokens):
