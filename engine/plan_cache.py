@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copyreg import __newobj__  # type: ignore[attr-defined]
 from dataclasses import is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ..backends.cpu import kernel_cache
 from ..backends.interface import Backend, rank_of
+from ..backends.source_files import COMPILER, ROOT, source_files
 from ..errors import OptionError
 from ..graph.dtypes import DTYPES, DType
 from ..graph.node import Node
@@ -29,7 +29,6 @@ from ..scheduler.trials import DECODE, KnownPhases
 from .model import Model
 
 SWITCH_VARIABLE = "SEAMLINE_PLAN_CACHE"
-_PLANNING_CODE = ("backends", "engine", "formats", "graph", "models", "passes", "scheduler")
 _KEPT_STAGES = ("build", "split")
 """Only `seamline graph` shows those between, and it plans anew."""
 
@@ -111,16 +110,8 @@ def _dtype_named(name: str) -> DType:
 
 def _source_stamps() -> list[tuple[str, int, int]] | None:
     """By size and time, as Python tells whether its bytecode is current. None if this process may run older code."""
-    root = Path(__file__).parents[1]
-    waiting, files = [str(root / name) for name in _PLANNING_CODE], [str(root / "options.py")]
     try:
-        for folder in waiting:
-            for entry in os.scandir(folder):
-                if entry.name.endswith(".py") and entry.is_file():
-                    files.append(entry.path)
-                elif entry.is_dir() and entry.name != "__pycache__":
-                    waiting.append(entry.path)
-        facts = {file: os.stat(file) for file in sorted(files)}
+        facts = {file: os.stat(file) for file in (str(ROOT / "options.py"), *source_files(*COMPILER))}
     except OSError:
         return None
     if max(max(each.st_mtime, each.st_ctime) for each in facts.values()) >= _PROCESS_START:

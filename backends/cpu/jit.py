@@ -13,6 +13,7 @@ from llvmlite import binding
 
 from ...errors import DeviceError
 from ...formats import quants
+from ..source_files import source_files
 from . import kernel_cache
 from .dsl.kernel import Specialised
 from .isa import HOST, Isa, best_isa
@@ -118,9 +119,8 @@ def _symbol(kernel: Specialised, isa: Isa) -> str:
 
 
 def _source_digest() -> str:
-    here = Path(__file__).parent
-    sources = [*sorted(here.rglob("*.py")), *sorted((here.parents[1] / "graph").glob("*.py")), Path(quants.__file__)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    sources = [*source_files("backends/cpu", "graph"), quants.__file__]
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in sources)).hexdigest()
 
 
 _SOURCE_DIGEST = _source_digest()  # as imported: the files may be upgraded while a process runs

@@ -28,6 +28,7 @@ from ..cpu.kernel_cache import cache_root
 from ..host_memory import ArrayWeight
 from ..interface import Backend, Best, Bindings, DeviceSettings, Tensor
 from ..reference import ReferenceBackend
+from ..source_files import source_files
 from .described import Card
 from .samples import COLUMNS, SAMPLES, Sample, as_in_a_large_model
 
@@ -125,5 +126,5 @@ def _finds_the_best(card: Backend) -> bool:
 def _digest(product: str) -> str:
     """Of all that decides the machine code."""
     facts = product, torch.__version__, triton.__version__, os.environ.get("DISABLE_MMA_V3")
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = (Path(file).read_bytes() for file in source_files("backends/cuda"))
     return hashlib.sha256(b"".join([repr(facts).encode(), *sources])).hexdigest()[:32]

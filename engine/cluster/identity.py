@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...backends.host_memory import ArrayWeight, upload_spans
 from ...backends.interface import WeightData, rank_of
+from ...backends.source_files import COMPILER, source_files
 from ...formats import ModelFile
 from ...graph.dtypes import DTYPES
 from ...graph.ops import Weight
@@ -18,18 +19,15 @@ from ...scheduler.trials import Trial
 
 SAMPLED_BYTES = 256 << 20
 """Enough to refuse another model quickly. `weight_checksums` finds the rest, once it is known who holds what."""
-_SHARED_CODE = ("backends", "engine", "formats", "graph", "models", "passes", "scheduler")
 _DIGITS = 12
 
 
 @cache
 def version() -> str:
     """With a hash of the source, since two checkouts have one number."""
-    root, digest, number = Path(__file__).parents[2], hashlib.sha256(), "unreleased"
-    for path in sorted(
-        path.relative_to(root).as_posix() for name in _SHARED_CODE for path in (root / name).rglob("*.py")
-    ):
-        digest.update((root / path).read_bytes().replace(b"\r\n", b"\n"))
+    digest, number = hashlib.sha256(), "unreleased"
+    for file in source_files(*COMPILER):
+        digest.update(Path(file).read_bytes().replace(b"\r\n", b"\n"))
     with suppress(metadata.PackageNotFoundError):
         number = metadata.version("seamline")
     return f"{number}+{digest.hexdigest()[:_DIGITS]}"

@@ -150,7 +150,8 @@ def test_another_process_starts_from_it_without_the_slow_imports_and_mends_a_dam
 
 def test_a_process_whose_source_has_changed_keeps_nothing_and_an_editors_lock_is_no_source(tiny, tmp_path):
     copy_source(package := tmp_path / "seamline")
-    (package / "models" / ".#llama.py").symlink_to("nobody")
+    for lock in ("models/.#llama.py", "backends/cpu/.#jit.py"):
+        (package / lock).symlink_to("nobody")
     time.sleep(1.1)  # a process's start is known to a second
 
     def entries_after(edit):
