@@ -32,7 +32,7 @@ class Grid:
 
     @property
     def pairs(self) -> int:
-        """In a slab. Two neighbouring runs are looked up at once, each in one half of a word."""
+        """In a slab. Two neighbouring runs share a word of indices, or of what permutes find for them."""
         return SLAB // self.run // 2
 
     @property
@@ -83,15 +83,11 @@ class Grid:
 
 @cache
 def tables_of(grid: Grid) -> tuple[Sequence[int], Sequence[int]]:
-    """For each index, its places in 16 bits; and for each code, its weight.
-
-    An entry is the word of its run's quads, with the upper half folded into the bits that the lower one leaves free.
-    """
+    """For each index, the word of its run's quads, without flags; and for each code, its weight."""
     rows = grid_rows(grid.codes.grid)
     plain, flagged = (rows, -rows) if grid.codes.signs else np.split(rows, 2)
     places = np.searchsorted(np.unique(plain), plain)
     book = np.zeros(2 * FLAG, int)
     book[places], book[places + FLAG] = plain, flagged
     quads, columns = np.divmod(np.arange(grid.run), 4)
-    shifts = columns % 2 * 8 + columns // 2 * (16 // grid.run) + quads * (32 // QUADS)
-    return (places << shifts).sum(-1).tolist(), book.tolist()
+    return (places << 8 * columns + 32 // QUADS * quads).sum(-1).tolist(), book.tolist()

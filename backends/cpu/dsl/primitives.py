@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import groupby
 
 from llvmlite import ir
 
@@ -58,30 +59,54 @@ def look_up(entries: Sequence[int], codes: Value) -> Value:
     return _x86("avx2.pshuf.b", "avx512.pshuf.b.512", u8, repeated, codes)
 
 
-def look_up_shorts(entries: Sequence[int], low: Value, high: Value) -> Callable[[int], Value]:
-    """Begins to find one of a power of two of entries for each u8 lane, whose index comes as two bytes.
+def permutes_shorts(count: int) -> bool:
+    """Whether `look_up_shorts` serves a table of this length. `look_up_words` serves any, more slowly."""
+    return "avx512vbmi" in target().features or (target().lanes == 16 and count <= _MOST_PERMUTED_SHORTS)
 
-    The result gives, as u16, those of the even lanes (0) or of the odd ones (1). Call it as late as possible.
+
+def look_up_shorts(entries: Sequence[int], low: Value, high: Value) -> Callable[[int], Value]:
+    """One of a power of two of entries for each u8 lane, whose index comes as two bytes.
+
+    The result gives, as u16, those of the even lanes (0) or of the odd ones (1).
     """
     if "avx512vbmi" in target().features:
-        planes = cache(lambda: [_permuted([e >> shift & 0xFF for e in entries], low, high) for shift in (0, 8)])
-        return lambda odd: _paired(planes()[0], planes()[1], odd)
-    indices = [_paired(low, high, odd) for odd in (0, 1)]
-    if target().lanes == 16 and len(entries) <= _MOST_PERMUTED_SHORTS:
-        return lambda odd: _permuted(entries, indices[odd])
+        planes = cache(lambda: _byte_planes(entries, low, high))
+        return lambda odd: _paired(*planes(), odd)
+    return lambda odd: _permuted(entries, _paired(low, high, odd))
+
+
+def look_up_words(entries: Sequence[int], low: Value, high: Value) -> Callable[[int], Value]:
+    """Begins to find an entry for each u8 lane, whose index comes as two bytes.
+
+    The result gives, as u32, those of every fourth lane, from 0, 2, 1 or 3 on. Call it as late as possible.
+    """
     # Plain loads beat a gather, which some processors' microcode also slows tenfold; and they beat extracting lanes.
-    shorts, waiting, lanes = table(u16, entries), stack(u16, len(low)), len(low) // 2
-    for odd, each in enumerate(indices):
-        _hidden(waiting + odd * lanes).store(each)
+    words, waiting, half = table(u32, entries), stack(u16, len(low)), len(low) // 2
+    for odd in (0, 1):
+        _hidden(waiting + odd * half).store(_paired(low, high, odd))
 
     def loaded(first: int) -> Value:
-        found = u16(0, 8)
-        for lane in range(8):
-            entry = shorts[waiting[first + lane].to(u32)]
+        found = u32(0, 4)
+        for lane in range(4):
+            entry = words[waiting[first + 2 * lane].to(u32)]
             found = found.like(current().builder.insert_element(found.llvm, entry.llvm, i32(lane).llvm))
         return settled(found)
 
-    return lambda odd: join([loaded(odd * lanes + first) for first in range(0, lanes, 8)])
+    return lambda which: join([loaded(which // 2 * half + which % 2 + first) for first in range(0, half, 8)])
+
+
+def _byte_planes(entries: Sequence[int], low: Value, high: Value) -> tuple[Value, Value]:
+    """The low bytes of the entries, and their high ones."""
+    upper_nibbles = [entry >> 4 & 0x0F | entry >> 8 & 0xF0 for entry in entries]
+    spans = [upper_nibbles[first : first + 16] for first in range(0, len(entries), 16)]
+    if any(len(list(groupby(span))) > 2 for span in spans):
+        return _permuted([e & 0xFF for e in entries], low, high), _permuted([e >> 8 for e in entries], low, high)
+    # In a long sorted table these change at most once in a span, so three short tables stand in for half of it.
+    of_span = partial(_permuted, indices=low >> 4 | high << 4)
+    last_before_change = of_span([16 * n + span.count(span[0]) - 1 & 0xFF for n, span in enumerate(spans)])
+    upper = select(low > last_before_change, *(of_span([span[end] for span in spans]) for end in (-1, 0)))
+    lower = _permuted([entry & 0x0F | entry >> 4 & 0xF0 for entry in entries], low, high)
+    return lower & 0x0F | upper << 4, lower >> 4 | upper & 0xF0
 
 
 def _paired(low: Value, high: Value, odd: int) -> Value:

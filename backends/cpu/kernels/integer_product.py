@@ -1,6 +1,6 @@
 """The inner loops for quantized weights and rounded activations."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -67,8 +67,9 @@ class IntegerProduct:
     bits: int
 
     def multiply(self, tile: Tile) -> None:
+        one_token = self._one_token_of_packed if self.layout.packed else self._one_token
         for streams in both_ways(tile.tokens.equals(1) & (tile.bands.number >= MOST_BANDS - 1)):
-            (self._one_token if streams else self._any_tokens)(tile)
+            (one_token if streams else self._any_tokens)(tile)
 
     def _one_token(self, tile: Tile) -> None:
         """The last band stands in for one that is lacking."""
@@ -86,12 +87,27 @@ class IntegerProduct:
                 for start in bands
             ]
             places = product(bands, range(BAND_VECTORS))
-            slabs: Iterable[Slab] = (self._slab(band + block, slab, vector) for band, vector in places)
+            slabs = (self._slab(band + block, slab, vector) for band, vector in places)
             count = MOST_BANDS * BAND_VECTORS
-            for index, weights in enumerate(list(slabs) if layout.grid else slabs):  # all look-ups begin early
+            for index, weights in enumerate(slabs):
                 for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                     line.prefetch()
                 self._accumulate([weights], [token], tile.sums + index * layout.lanes)
+
+    def _one_token_of_packed(self, tile: Tile) -> None:
+        """Here unpacking is the limit. A band's vectors share the loads of tables, and longer code would run slower."""
+        rows = self.layout.band_rows
+        tile.sums.store(f32(0, MOST_BANDS * rows))
+        for column in loop(tile.x.width // SLAB):
+            token, (block, slab, read) = self._token(tile, 0, column), self._place(column)
+            for first in loop(0, MOST_BANDS, 2):
+                bands = [tile.band(first), tile.band(minimum(tile.bands.number - 1, first + 1))]
+                for start in bands:
+                    (start + read + target().fetch_ahead).prefetch(self._slab_share)
+                # All look-ups begin before the first is needed.
+                slabs = [[self._slab(start + block, slab, vector) for vector in range(BAND_VECTORS)] for start in bands]
+                for n, vectors in enumerate(slabs):
+                    self._accumulate(vectors, [token], tile.sums + (first + n) * rows)
 
     def _any_tokens(self, tile: Tile) -> None:
         """Each slab is unpacked once for the whole tile."""
@@ -104,6 +120,9 @@ class IntegerProduct:
             vectors = self._unpacked(start + block, slab)
             for first, stop, count in zip((i64(0), *stops), stops, _TOKENS_TOGETHER, strict=False):
                 for top in loop(first, stop, count):
+                    # An expert's tokens lie apart, and so do the slabs of a few: the processor sees no stream in them.
+                    for n in range(count):
+                        (tile.token(top + n) + (column + 1) * tile.x.stride).prefetch()
                     tokens = [self._token(tile, top + n, column) for n in range(count)]
                     self._accumulate(vectors, tokens, sums + top * rows)
 
