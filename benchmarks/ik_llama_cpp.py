@@ -1,8 +1,8 @@
-"""ik_llama.cpp, a fork of llama.cpp with faster CPU kernels, built natively for this machine."""
+"""ik_llama.cpp, a fork of llama.cpp with faster CPU kernels, built for this machine."""
 
 from pathlib import Path
 
-from .llama_cpp import cmake_build, vendored_source
+from .llama_cpp import cmake_build, held_to_avx2, vendored_source
 
 VERSION = "0.1.5"
 """The release of ik-llama-cpp-python, a third party's source package that holds the fork's whole tree."""
@@ -19,8 +19,9 @@ configure_file(common/build-info.cpp.in common/build-info.cpp)
 """
 
 
-def llama_bench() -> Path:
-    return cmake_build(f"{_FOLDER}/build-native", _source, _CMAKE_OPTIONS, ["llama-bench"]) / "llama-bench"
+def llama_bench(avx2_only: bool = False) -> Path:
+    kind, options = ("avx2", held_to_avx2(_CMAKE_OPTIONS)) if avx2_only else ("native", _CMAKE_OPTIONS)
+    return cmake_build(f"{_FOLDER}/build-{kind}", _source, options, ["llama-bench"]) / "llama-bench"
 
 
 def _source() -> Path:

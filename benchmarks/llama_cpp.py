@@ -31,7 +31,12 @@ CMAKE_OPTIONS = (
     "-DLLAMA_BUILD_SERVER=OFF",
     "-DLLAMA_BUILD_APP=OFF",
 )
-_AVX2_OPTIONS = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2")))
+_AVX2_OPTIONS = (
+    "-DGGML_NATIVE=OFF",
+    *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2")),
+    # Only the wider instructions are to be lost, and not the tuning for this core.
+    *(f"-DCMAKE_{language}_FLAGS=-march=haswell -mtune=native" for language in ("C", "CXX")),
+)
 _CONVERTER_TYPES = ("F32", "F16", "BF16")
 
 
@@ -43,9 +48,12 @@ def source() -> Path:
 def build(avx2_only: bool = False) -> Path:
     """The folder of llama.cpp's programs and libraries, built if need be."""
     if avx2_only:
-        options = [*(option for option in CMAKE_OPTIONS if "NATIVE" not in option), *_AVX2_OPTIONS]
-        return cmake_build(f"{FOLDER}/build-avx2", source, options, ["llama"])
+        return cmake_build(f"{FOLDER}/build-avx2", source, held_to_avx2(CMAKE_OPTIONS), ["llama"])
     return cmake_build(f"{FOLDER}/build-native", source, CMAKE_OPTIONS, PROGRAMS)
+
+
+def held_to_avx2(options: Sequence[str]) -> list[str]:
+    return [*(option for option in options if "NATIVE" not in option), *_AVX2_OPTIONS]
 
 
 def cmake_build(name: str, tree: Callable[[], Path], options: Sequence[str], targets: Sequence[str]) -> Path:

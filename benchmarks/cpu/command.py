@@ -67,7 +67,7 @@ ROWS = {
     "python": Row(overhead_rows.pythons_share, [SMOLLM2_Q8_0]),
     "kl": Row(speed_rows.divergence, [SMOLLM2_Q8_0, SMOLLM2_Q4_K_M]),
     "high": Row(speed_rows.high_precision, [SMOLLM2_Q8_0, SMOLLM2_Q4_K_M]),
-    "avx2": Row(speed_rows.avx2, _SMALL_AND_MIDDLING),
+    "avx2": Row(speed_rows.avx2, list(EIGHT_FILES)),
 }
 
 
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add, peers, flash = parser.add_argument, list(FURTHER_PEERS), Settings.flash_attention
     add("--rows", nargs="*", choices=ROWS, default=list(ROWS), help="with none, only print what is saved")
     add("--files", nargs="+", metavar="FILE", help=f"instead of each row's own. {model_file.__doc__}")
-    add("--peers", nargs="*", choices=peers, default=peers, help="further peers in `speed` and `types`")
+    add("--peers", nargs="*", choices=peers, default=peers, help="further peers in `speed`, `types` and `avx2`")
     add("--rounds", type=positive, default=Settings.rounds, help="turns of Seamline and of llama.cpp")
     add("--peer-rounds", type=positive, default=Settings.peer_rounds, help="how many of those the further peers join")
     add("--flash-attention", nargs="+", choices=flash, default=flash, help="llama.cpp's settings to try")

@@ -61,7 +61,7 @@ def _ik_llama_bench(setup: Setup, repacks: int) -> Speeds:
         "json",
     )
     try:
-        printed = run(ik_llama_cpp.llama_bench(), "-m", setup.file, *flags)
+        printed = run(ik_llama_cpp.llama_bench(setup.avx2_only), "-m", setup.file, *flags)
     except BenchmarkError as error:
         raise BenchmarkError(f"{IK} failed: {str(error).splitlines()[-1]}") from None
     tests = json.loads(printed[printed.index("[") :])

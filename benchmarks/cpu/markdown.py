@@ -27,7 +27,7 @@ _MODEL_ROWS = {
     **dict.fromkeys(("speed", "families", "hybrid"), ""),
     **dict.fromkeys(("depth-f16", "long-f16", "hybrid-depth"), ", at depth {depth}"),
     **dict.fromkeys(("depth-q8_0", "long-q8_0"), ", at depth {depth} in q8_0"),
-    "avx2": ", both on AVX2",
+    "avx2": ", all on AVX2",
 }
 """Each with what follows a file's name."""
 _OUTCOMES = {True: "met", False: "**missed**", None: "not measured"}
@@ -111,7 +111,7 @@ def _notes(results: Results) -> Iterator[str]:
         yield "AVX2 is this machine's best instruction set, so the native figures are also those for AVX2."
     failures = [
         f"- {title(file)}: {' '.join(reason.split())}"
-        for row in ("speed", "types")
+        for row in ("speed", "types", "avx2")
         for file, own in results.row(row).items()
         for reason in own["failures"].values()
     ]

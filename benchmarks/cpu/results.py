@@ -13,7 +13,7 @@ from ..processes import BenchmarkError
 from .contest import Figures
 from .files import in_usual_order
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 @dataclass(frozen=True)

@@ -46,10 +46,14 @@ class Settings:
     def setup(self, file: Path) -> Setup:
         return Setup(file, self.threads, self.prompt, self.generate)
 
+    def with_built_peers(self) -> "Settings":
+        """Without those that come as wheels."""
+        return replace(self, peers=[peer for peer in self.peers if peer == IK])
 
-def speed(file: Path, settings: Settings) -> Figures:
+
+def speed(file: Path, settings: Settings, avx2_only: bool = False) -> Figures:
     """Prefill and decode of every engine, and the read bandwidth just after each of our turns of decode."""
-    setup, bandwidths = settings.setup(file), []
+    setup, bandwidths = replace(settings.setup(file), avx2_only=avx2_only), []
     visits: dict[str, list[dict[str, float]]] = {peer: [] for peer in settings.peers}
     failures: dict[str, str] = {}
     probe = CpuBackend(DeviceSettings("cpu"), settings.threads)
@@ -73,8 +77,7 @@ def speed(file: Path, settings: Settings) -> Figures:
 
 
 def of_a_type(file: Path, settings: Settings) -> Figures:
-    peers = [peer for peer in settings.peers if peer == IK]
-    return speed(file, replace(settings, peers=peers, prompt=min(settings.prompt, _PROMPT_OF_A_TYPE)))
+    return speed(file, replace(settings.with_built_peers(), prompt=min(settings.prompt, _PROMPT_OF_A_TYPE)))
 
 
 def alone_with_llama_cpp(file: Path, settings: Settings) -> Figures:
@@ -95,7 +98,7 @@ def hybrid(file: Path, settings: Settings) -> Figures:
 
 
 def avx2(file: Path, settings: Settings) -> Figures:
-    return _duel(replace(settings.setup(file), avx2_only=True), settings)
+    return speed(file, settings.with_built_peers(), avx2_only=True)
 
 
 def beside_a_busy_process(file: Path, settings: Settings) -> Figures:

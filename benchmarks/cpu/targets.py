@@ -1,7 +1,7 @@
 """The targets, and whether the figures meet them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from operator import truediv
@@ -66,19 +66,29 @@ def kl_ratio(figures: Figures) -> float:
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    groups = (_speed, _types, _limits, _depth, _families, _overheads, _accuracy)
+    groups = (_native, _held_to_avx2, _types, _limits, _depth, _families, _overheads, _accuracy)
     return [verdict for group in groups for verdict in group(results)]
 
 
-def _speed(results: Results) -> Iterator[Verdict]:
+def _native(results: Results) -> Iterator[Verdict]:
     row = results.row("speed")
-    mean, least = (2.5, 1.3) if results.machine.has_vnni else (1.5, 1.1)
-    prefill = f"Prefill of {_values(row, lambda own: own['tokens']['prefill'], 512)}"
+    yield from _speed(row, results.machine.has_vnni)
+    yield _ahead(f"{_prefill_of(row)} against {MISTRAL_RS}, every file that it runs", row, "prefill", MISTRAL_RS)
+
+
+def _held_to_avx2(results: Results) -> Iterator[Verdict]:
+    row = results.row("avx2")
+    for verdict in _speed(row, has_vnni=False) if row else ():
+        yield replace(verdict, work=f"On AVX2: {verdict.work}")
+
+
+def _speed(row: Row, has_vnni: bool) -> Iterator[Verdict]:
+    mean, least = (2.5, 1.3) if has_vnni else (1.5, 1.1)
+    prefill = _prefill_of(row)
     yield _on_average(f"{prefill}, geometric mean", row, "prefill", mean)
     yield _at_least(f"{prefill}, every file", row, lambda own: ratio(own, "prefill"), least, "{:.2f}×")
-    against, least = _run_by(IK, row), 1.9 if results.machine.has_vnni else 1.6
+    against, least = _run_by(IK, row), 1.9 if has_vnni else 1.6
     yield _on_average(f"{prefill} against {IK}, geometric mean", against, "prefill", least, IK)
-    yield _ahead(f"{prefill} against {MISTRAL_RS}, every file that it runs", row, "prefill", MISTRAL_RS)
     yield _on_average("Decode, geometric mean", row, "decode", 1.25)
     yield _at_least("Decode, every file", row, lambda own: ratio(own, "decode"), 1.05, "{:.2f}×")
     for is_large, which, share in ((True, "from 0.6B up", 0.9), (False, "below that", 0.8)):
@@ -189,6 +199,10 @@ def _median_of(key: str, figures: Figures) -> float:
 
 def _count(row: Row) -> str:
     return f"{len(row)} file{'s' * (len(row) > 1)}"
+
+
+def _prefill_of(row: Row) -> str:
+    return f"Prefill of {_values(row, lambda own: own['tokens']['prefill'], 512)}"
 
 
 def _values(row: Row, setting: Callable[[Figures], int], usual: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from statistics import median
 from xml.etree import ElementTree
@@ -11,7 +12,8 @@ from gguf import GGUFReader
 from tiny_gguf import HYBRID, write_tiny
 
 import seamline
-from seamline.benchmarks.cpu import command, contest, further_peers, worker
+from seamline.benchmarks import ik_llama_cpp
+from seamline.benchmarks.cpu import command, contest, further_peers, speed_rows, worker
 from seamline.benchmarks.cpu.chart import chart
 from seamline.benchmarks.cpu.engines import LLAMA_CPP, OURS, Setup, seamline_timer
 from seamline.benchmarks.cpu.files import weights_of
@@ -98,6 +100,35 @@ def with_ik(figures, lead):
     for phase in ("prefill", "decode"):
         figures[phase]["ik_llama.cpp"] = [median(figures[phase][OURS]) / lead]
     return figures
+
+
+def test_the_row_avx2_has_the_targets_of_a_processor_without_vnni():
+    row = {"m": with_ik(speed(prefill=1.6, decode=1.7), 1.7)}
+    table = judged({"speed": row, "avx2": row}, "avx512vnni")
+    for work in ("Prefill of 512, geometric mean", "Prefill of 512 against ik_llama.cpp, geometric mean"):
+        assert (table[work][1], table[f"On AVX2: {work}"][1]) == (False, True)
+    assert table["On AVX2: Decode's share of the read bandwidth, from 0.6B up"] == ("85% (m)", False)
+
+
+def test_the_row_avx2_holds_every_engine_to_it_and_leaves_out_those_that_cannot_be_held(tiny, monkeypatch):
+    held = {}
+
+    def engine(name, timers):
+        return lambda setup, *_: held.update({name: setup.avx2_only}) or nullcontext(timers)
+
+    def ik_build(name, tree, options, targets):
+        held["ik"] = "-DGGML_NATIVE=ON" not in options and "-DGGML_AVX2=ON" in options
+        return tiny.parent
+
+    monkeypatch.setattr(speed_rows, "seamline_timer", engine("ours", lambda phase: 2))
+    monkeypatch.setattr(speed_rows, "llama_cpp_timers", engine("theirs", {"on": lambda phase: 1}))
+    monkeypatch.setattr(ik_llama_cpp, "cmake_build", ik_build)
+    monkeypatch.setattr(
+        further_peers, "run", lambda *_: json.dumps([{"n_prompt": n, "samples_ts": [1]} for n in (0, 9)])
+    )
+    figures = speed_rows.avx2(tiny, speed_rows.Settings(1, rounds=1, peers=list(further_peers.FURTHER_PEERS)))
+    assert held == {"ours": True, "theirs": True, "ik": True}
+    assert (list(figures["prefill"]), figures["failures"]) == ([OURS, LLAMA_CPP, "ik_llama.cpp"], {})
 
 
 def other_rows(good):
