@@ -95,7 +95,7 @@ def leave_matrices_in_the_file(patch):
 def _packed(m, dtype, build):
     """Any bytes will do: the runs are compared with each other, NaNs included."""
     with pytest.MonkeyPatch.context() as patch:
-        stored = m.rng.integers(0, 256, 1 << 16, np.uint8)
+        stored = m.rng.integers(0, 256, 1 << 18, np.uint8)
         patch.setattr(op_cases, "random_blocks", lambda _, kind, shape: stored[: kind.nbytes(int(np.prod(shape)))])
         patch.setattr(op_cases, "_width", lambda _: 256)
         return build(m, dtype.name)
@@ -114,6 +114,7 @@ def _experts_of_scores_that_are_not_numbers(m):
 
 
 _SHORT = partial(attention, new=(9, 1), lengths=(41, 33))
+_TALL_FOR_ONE_TOKEN = partial(linear, tokens=1, rows=2200)
 GROUPS = {
     "table": [
         *CASES,
@@ -126,6 +127,7 @@ GROUPS = {
     ],
     "rare": [
         *(Case(f"linear-{t}", partial(_packed, dtype=t, build=partial(linear, tokens=3))) for t in PACKED_FORMATS),
+        *(Case(f"linear-tall-{t}-1", partial(_packed, dtype=t, build=_TALL_FOR_ONE_TOKEN)) for t in PACKED_FORMATS),
         *(Case(f"take_rows-{t}", partial(_packed, dtype=t, build=take_rows)) for t in PACKED_FORMATS),
         Case("attention-heads-of-512", partial(_SHORT, heads=(8, 1), size=512)),
         Case("attention-heads-of-6", partial(_SHORT, size=6, value_size=3)),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from seamline.errors import SeamlineError
 
+from .. import ik_llama_cpp
 from ..compare import positive
 from ..machine import usable_cores
 from ..model_names import model_file
@@ -35,7 +36,7 @@ from .files import (
     SMOLLM2_Q8_0,
     title,
 )
-from .further_peers import FURTHER_PEERS, PREPARATIONS
+from .further_peers import FURTHER_PEERS, IK, PREPARATIONS
 from .markdown import markdown
 from .results import Machine, Results
 from .speed_rows import Settings
@@ -98,11 +99,7 @@ def _measured(arguments: argparse.Namespace) -> Results:
         raise BenchmarkError(f"{path} is from {results.machine}, and this is {machine}. Name another file with --json.")
     files = {name: model_file(name) for _, name in missing}
     results.write(path)  # a path that cannot be written should not cost a measurement
-    for peer in arguments.peers if any(row in ("speed", "types") for row, _ in missing) else ():
-        try:
-            PREPARATIONS[peer]()
-        except BenchmarkError as error:
-            raise BenchmarkError(f"{error}\n{peer} cannot be set up here. Leave it out of --peers.") from None
+    _prepare(arguments.peers, {row for row, _ in missing})
     settings = Settings(**{name: getattr(arguments, name) for name in Settings.__dataclass_fields__})
     for row, name in missing:
         start = time.perf_counter()
@@ -110,6 +107,18 @@ def _measured(arguments: argparse.Namespace) -> Results:
         results.write(path)
         print(f"{row}, {title(name)}: measured in {time.perf_counter() - start:.0f} s", file=sys.stderr)
     return results
+
+
+def _prepare(peers: Sequence[str], rows: set[str]) -> None:
+    """Beforehand, so that a peer that cannot be built is not taken for one that cannot run a file."""
+    for peer in peers:
+        try:
+            if rows & {"speed", "types"}:
+                PREPARATIONS[peer]()
+            if "avx2" in rows and peer == IK:
+                ik_llama_cpp.llama_bench(avx2_only=True)
+        except BenchmarkError as error:
+            raise BenchmarkError(f"{error}\n{peer} cannot be set up here. Leave it out of --peers.") from None
 
 
 def _parser() -> argparse.ArgumentParser:

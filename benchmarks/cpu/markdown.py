@@ -37,7 +37,7 @@ Section = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 def markdown(results: Results) -> str:
     judged = [(each.work, each.target, each.measured, _OUTCOMES[each.met]) for each in verdicts(results)]
-    caption = f"{results.machine}. Ratios are to native llama.cpp unless another peer is named."
+    caption = f"{results.machine}. Ratios are to llama.cpp or the named peer, built natively or, if said, for AVX2."
     sections = [(caption, ("Work", "Target", "Measured", ""), judged), *_speeds(results), *_others(results)]
     tables = [f"{caption}\n\n{markdown_table(header, rows)}" for caption, header, rows in sections if rows]
     return "\n\n".join([*tables, *_notes(results)])
@@ -110,7 +110,7 @@ def _notes(results: Results) -> Iterator[str]:
     if results.machine.isa == "avx2":
         yield "AVX2 is this machine's best instruction set, so the native figures are also those for AVX2."
     failures = [
-        f"- {title(file)}: {' '.join(reason.split())}"
+        f"- {title(file)}{_MODEL_ROWS.get(row, '')}: {' '.join(reason.split())}"
         for row in ("speed", "types", "avx2")
         for file, own in results.row(row).items()
         for reason in own["failures"].values()

@@ -131,6 +131,18 @@ def test_the_row_avx2_holds_every_engine_to_it_and_leaves_out_those_that_cannot_
     assert (list(figures["prefill"]), figures["failures"]) == ([OURS, LLAMA_CPP, "ik_llama.cpp"], {})
 
 
+@pytest.mark.parametrize("row", ["speed", "avx2"])
+def test_a_peer_that_cannot_be_built_stops_the_run_before_it_measures(row, tiny, tmp_path, monkeypatch):
+    def no_compiler(*_):
+        raise BenchmarkError("no compiler")
+
+    monkeypatch.setattr(ik_llama_cpp, "cmake_build", no_compiler)
+    monkeypatch.setattr(Machine, "here", lambda threads: Machine("CPU", "avx512vnni", threads))
+    monkeypatch.setitem(command.ROWS, row, command.Row(lambda *_: pytest.fail("measured"), [str(tiny)]))
+    with pytest.raises(SystemExit, match=r"no compiler\nik_llama\.cpp cannot be set up here"):
+        command.main(["--rows", row, "--peers", "ik_llama.cpp", "--json", str(tmp_path / "figures.json")])
+
+
 def other_rows(good):
     margin = 1.02 if good else 0.98
     kl = {"llama_cpp": 0.004, "tokens": 9}

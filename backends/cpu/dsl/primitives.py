@@ -78,7 +78,7 @@ def look_up_shorts(entries: Sequence[int], low: Value, high: Value) -> Callable[
 def look_up_words(entries: Sequence[int], low: Value, high: Value) -> Callable[[int], Value]:
     """Begins to find an entry for each u8 lane, whose index comes as two bytes.
 
-    The result gives, as u32, those of every fourth lane, from 0, 2, 1 or 3 on. Call it as late as possible.
+    For 0 to 3, the result gives as u32 those of every fourth lane, from lane 0, 2, 1 or 3. Call it as late as possible.
     """
     # Plain loads beat a gather, which some processors' microcode also slows tenfold; and they beat extracting lanes.
     words, waiting, half = table(u32, entries), stack(u16, len(low)), len(low) // 2
@@ -101,7 +101,7 @@ def _byte_planes(entries: Sequence[int], low: Value, high: Value) -> tuple[Value
     spans = [upper_nibbles[first : first + 16] for first in range(0, len(entries), 16)]
     if any(len(list(groupby(span))) > 2 for span in spans):
         return _permuted([e & 0xFF for e in entries], low, high), _permuted([e >> 8 for e in entries], low, high)
-    # In a long sorted table these change at most once in a span, so three short tables stand in for half of it.
+    # In IQ1's sorted table these change at most once in a span, so three short tables stand in for half of it.
     of_span = partial(_permuted, indices=low >> 4 | high << 4)
     last_before_change = of_span([16 * n + span.count(span[0]) - 1 & 0xFF for n, span in enumerate(spans)])
     upper = select(low > last_before_change, *(of_span([span[end] for span in spans]) for end in (-1, 0)))

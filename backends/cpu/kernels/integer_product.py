@@ -95,7 +95,7 @@ class IntegerProduct:
                 self._accumulate([weights], [token], tile.sums + index * layout.lanes)
 
     def _one_token_of_packed(self, tile: Tile) -> None:
-        """Here unpacking is the limit. A band's vectors share the loads of tables, and longer code would run slower."""
+        """Unpacking is the limit, and is fastest in short code. The last band stands in for one that is lacking."""
         rows = self.layout.band_rows
         tile.sums.store(f32(0, MOST_BANDS * rows))
         for column in loop(tile.x.width // SLAB):
