@@ -86,10 +86,9 @@ class IntegerProduct:
                 for line in range(0, self._slab_share, CACHE_LINE)
                 for start in bands
             ]
-            places = product(bands, range(BAND_VECTORS))
-            slabs = (self._slab(band + block, slab, vector) for band, vector in places)
             count = MOST_BANDS * BAND_VECTORS
-            for index, weights in enumerate(slabs):
+            for index, (band, vector) in enumerate(product(bands, range(BAND_VECTORS))):
+                weights = self._slab(band + block, slab, vector)
                 for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                     line.prefetch()
                 self._accumulate([weights], [token], tile.sums + index * layout.lanes)
